@@ -1,0 +1,53 @@
+"""KV events: how a replica tells gateways what its cache holds.
+
+On the wire they are JSON Lines, and an empty line is a heartbeat. Names follow vLLM's events.
+A "hash" here is an opaque handle, good only for naming a parent or a removal in the same stream.
+"""
+
+from collections.abc import Iterable
+
+import msgspec
+
+EVENTS_PATH = "/v1/kv_events"
+HEARTBEAT_S = 2.0
+
+
+class BlockStored(msgspec.Struct, tag=True, omit_defaults=True):
+    """Consecutive blocks that can now be hit. `token_ids` covers all of them."""
+
+    block_hashes: list[int]
+    parent_block_hash: int | None
+    token_ids: list[int]
+    block_size: int
+    lora_name: str | None = None
+    cache_salt: str | None = None
+
+
+class BlockRemoved(msgspec.Struct, tag=True):
+    block_hashes: list[int]
+
+
+class AllBlocksCleared(msgspec.Struct, tag=True):
+    pass
+
+
+KVEvent = BlockStored | BlockRemoved | AllBlocksCleared
+
+_encoder = msgspec.json.Encoder()
+_decoder: msgspec.json.Decoder[KVEvent] = msgspec.json.Decoder(KVEvent)
+
+
+def encode_events(events: Iterable[KVEvent]) -> bytes:
+    return _encoder.encode_lines(events)
+
+
+class EventDecoder:
+    """Reads a stream that arrives in pieces of any size."""
+
+    def __init__(self) -> None:
+        self._unfinished = b""
+
+    def feed(self, data: bytes) -> list[KVEvent]:
+        """The events that `data` completes. Raises `msgspec.DecodeError` on anything else."""
+        lines, _, self._unfinished = (self._unfinished + data).rpartition(b"\n")
+        return _decoder.decode_lines(lines)
