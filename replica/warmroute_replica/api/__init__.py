@@ -1,0 +1,1 @@
+"""The replica's HTTP routes and metrics."""

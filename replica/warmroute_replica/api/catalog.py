@@ -1,0 +1,61 @@
+"""The names that a replica answers to: its model, and the adapters loaded on it."""
+
+import asyncio
+import time
+from typing import Any
+
+from warmroute_core.errors import ApiError, quote, unknown_model
+from warmroute_replica.config import ReplicaConfig
+from warmroute_replica.engine.loop import EngineLoop
+from warmroute_replica.model.adapter import Adapter, AdapterError, read_adapter
+
+
+class Catalog:
+    def __init__(self, config: ReplicaConfig, loop: EngineLoop) -> None:
+        self._config = config
+        self._loop = loop
+        self._adapters: dict[str, Adapter] = {}
+        self._changing = asyncio.Lock()
+        self._created = int(time.time())
+
+    def resolve(self, name: str | None) -> Adapter | None:
+        """The adapter that a request's `model` names, or None for the base model."""
+        if not name or name == self._config.name:
+            return None
+        if name not in self._adapters:
+            raise unknown_model(name, [self._config.name, *self._adapters])
+        return self._adapters[name]
+
+    async def load(self, name: str, path: str, *, replace: bool = False) -> None:
+        """Requests under way finish on the weights that they started with."""
+        if name == self._config.name:
+            raise ApiError(f"{quote(name)} is the base model's name. Choose another.", "lora_name")
+        if not name.isprintable():
+            raise ApiError(f"The adapter name {quote(name)} is not printable.", "lora_name")
+        async with self._changing:
+            if name in self._adapters and not replace:
+                message = f"Adapter {quote(name)} is already loaded. `load_inplace` replaces it."
+                raise ApiError(message, "lora_name")
+            engine = self._loop.engine
+            try:
+                adapter = await asyncio.to_thread(read_adapter, name, path, engine.model)
+            except AdapterError as error:
+                raise ApiError(str(error), "lora_path") from None
+            self._adapters[name] = adapter
+            await self._loop.call(lambda: engine.retire_older_weights(adapter))
+
+    def unload(self, name: str) -> None:
+        if self._adapters.pop(name, None) is None:
+            raise ApiError(f"Adapter {quote(name)} is not loaded.", "lora_name", status=404)
+
+    def listing(self) -> dict[str, Any]:
+        """`/v1/models`, with vLLM's extra fields."""
+        config = self._config
+        common = {"object": "model", "created": self._created, "owned_by": "warmroute"}
+        limit = self._loop.engine.max_model_len
+        models = [{"id": config.name, "root": config.model, "parent": None, "max_model_len": limit}]
+        models += [
+            {"id": name, "root": adapter.path, "parent": config.name, "max_model_len": None}
+            for name, adapter in self._adapters.items()
+        ]
+        return {"object": "list", "data": [{**model, **common} for model in models]}

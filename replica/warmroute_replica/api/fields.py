@@ -1,0 +1,159 @@
+"""The fields that a request may have.
+
+Each is either acted on, or known not to change the answer. Any other is refused by name.
+"""
+
+import difflib
+import functools
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from warmroute_core.chat import Chat
+from warmroute_core.errors import ApiError, quote
+
+MAX_CHOICES = 128
+MAX_LOGPROBS = 20
+
+_Count = Annotated[int, Meta(ge=0)]
+_Length = Annotated[int, Meta(ge=1)]
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
+_Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
+
+_HARMLESS = frozenset(
+    {
+        "cache_prompt",
+        "metadata",
+        "parallel_tool_calls",
+        "prediction",
+        "priority",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "request_id",
+        "safety_identifier",
+        "service_tier",
+        "session_id",
+        "store",
+        "user",
+    }
+)
+
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    # Features that the replica lacks, with the values that ask nothing of them.
+    "audio": (),
+    "bad_words": ([],),
+    "best_of": (1,),
+    "echo": (False,),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "length_penalty": (1,),
+    "modalities": (["text"],),
+    "response_format": ({"type": "text"},),
+    "spaces_between_special_tokens": (True,),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "use_beam_search": (False,),
+}
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class GenerationFields(msgspec.Struct, kw_only=True):
+    """What chat and completions share. A sampling field left at None takes the model's default."""
+
+    model: str | None = None
+    cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
+    max_tokens: _Length | None = None
+    max_completion_tokens: _Length | None = None
+    min_tokens: _Count = 0
+    temperature: Annotated[float, Meta(ge=0, le=1e6)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0, le=1e6)] | None = None
+    presence_penalty: _Penalty = 0.0
+    frequency_penalty: _Penalty = 0.0
+    logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    seed: int | None = None
+    stop: _Stop | Annotated[list[_Stop], Meta(max_length=64)] = []
+    stop_token_ids: list[int] = []
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    prompt_logprobs: _TopCount | None = None
+    return_token_ids: bool = False
+    stream: bool = False
+    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
+
+
+class ChatFields(GenerationFields, kw_only=True):
+    """Read together with `Chat`, which has the fields that make the prompt."""
+
+    add_special_tokens: bool = False
+    logprobs: bool = False
+    top_logprobs: _TopCount = 0
+
+
+class CompletionFields(GenerationFields, kw_only=True):
+    prompt: str | list[int | str | list[int]]
+    add_special_tokens: bool = True
+    logprobs: _TopCount | None = None
+
+
+class TokenizeFields(msgspec.Struct):
+    model: str | None = None
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class AdapterFields(msgspec.Struct):
+    lora_name: Annotated[str, Meta(min_length=1, max_length=256)]
+    lora_path: str = ""
+    load_inplace: bool = False
+
+
+_S = TypeVar("_S", bound=msgspec.Struct)
+
+
+def read(body: dict[str, Any], fields: type[_S]) -> _S:
+    """Check types and ranges. Null means the same as leaving a field out."""
+    given = {name: value for name, value in body.items() if value is not None}
+    try:
+        return msgspec.convert(given, fields, str_keys=True)
+    except msgspec.ValidationError as error:
+        problem, _, path = str(error).partition(" - at ")
+        where = path.removeprefix("`key` in ").strip("`$.")
+        if not where:
+            raise ApiError(f"Invalid request: {problem}.") from None
+        raise ApiError(f"Invalid `{where}`: {problem}.", where) from None
+
+
+def refuse_others(body: dict[str, Any], fields: type[GenerationFields]) -> None:
+    """Refuse whatever would otherwise be ignored, and might have changed the answer."""
+    known = _known_names(fields)
+    for name, value in body.items():
+        if value is None:
+            continue
+        if name in _UNSUPPORTED:
+            if value not in _UNSUPPORTED[name]:
+                raise ApiError(f"This replica does not support `{name}`: {quote(value)}.", name)
+        elif name not in known:
+            similar = difflib.get_close_matches(name[:100], known, n=1, cutoff=0.8)
+            hint = f"Did you mean `{similar[0]}`?" if similar else "Leave it out."
+            message = f"This replica does not support the field {quote(name)}. {hint}"
+            raise ApiError(message, name[:100])
+
+
+@functools.cache
+def _known_names(fields: type[GenerationFields]) -> frozenset[str]:
+    prompt_names = Chat.__struct_fields__ if fields is ChatFields else ()
+    return _HARMLESS.union(fields.__struct_fields__, prompt_names)

@@ -1,0 +1,108 @@
+"""The JSON of an answer, in the two shapes that OpenAI gives it."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from warmroute_replica.engine.generation import Generation, Output
+from warmroute_replica.engine.text import Vocabulary
+from warmroute_replica.model.sampler import Candidate
+
+Json = dict[str, Any]
+
+
+class Format(ABC):
+    """Made for one request, since a stream's later pieces depend on its earlier ones."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    piece_object: ClassVar[str]
+    has_one_prompt: ClassVar[bool]
+    """If so, what is said of the prompt goes beside the choices and not inside each."""
+    opening: ClassVar[Json | None] = None
+    """A piece that comes before a choice's first token. SDKs count logprobs in it twice."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+
+    @abstractmethod
+    def whole(self, text: str) -> Json: ...
+
+    @abstractmethod
+    def piece(self, text: str) -> Json: ...
+
+    @abstractmethod
+    def logprobs(self, outputs: list[Output]) -> Json: ...
+
+    def prompt_logprobs(self, generation: Generation) -> list[Json | None]:
+        """In vLLM's shape. The first token has nothing before it to be predicted from."""
+        return [None] + [
+            {
+                str(token): {
+                    "logprob": logprob,
+                    "rank": rank,
+                    "decoded_token": self._vocabulary.spell([token]),
+                }
+                for token, logprob, rank in (position.chosen, *position.top)
+            }
+            for position in generation.prompt_logprobs
+        ]
+
+
+class ChatFormat(Format):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    piece_object = "chat.completion.chunk"
+    has_one_prompt = True
+    opening: ClassVar[Json] = {"delta": {"role": "assistant", "content": ""}}
+
+    def whole(self, text: str) -> Json:
+        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+
+    def piece(self, text: str) -> Json:
+        return {"delta": {"content": text}}
+
+    def logprobs(self, outputs: list[Output]) -> Json:
+        content = [
+            self._describe(position.chosen)
+            | {"top_logprobs": [self._describe(candidate) for candidate in position.top]}
+            for output in outputs
+            if (position := output.logprobs)
+        ]
+        return {"content": content, "refusal": None}
+
+    def _describe(self, candidate: Candidate) -> Json:
+        data = self._vocabulary.bytes_of(candidate.token)
+        token = data.decode(errors="replace")
+        return {"token": token, "logprob": candidate.logprob, "bytes": list(data)}
+
+
+class CompletionFormat(Format):
+    id_prefix = "cmpl"
+    whole_object = piece_object = "text_completion"
+    has_one_prompt = False
+
+    def whole(self, text: str) -> Json:
+        return {"text": text}
+
+    def piece(self, text: str) -> Json:
+        return {"text": text}
+
+    def logprobs(self, outputs: list[Output]) -> Json:
+        positions = [output.logprobs for output in outputs if output.logprobs]
+        return {
+            "tokens": [self._name(position.chosen.token) for position in positions],
+            "token_logprobs": [position.chosen.logprob for position in positions],
+            "top_logprobs": [
+                {self._name(each.token): each.logprob for each in (*position.top, position.chosen)}
+                for position in positions
+            ],
+            "text_offset": [output.text_offset for output in outputs],
+        }
+
+    def _name(self, token: int) -> str:
+        """Parts of characters are written out, as OpenAI does, so that they stay distinct."""
+        data = self._vocabulary.bytes_of(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

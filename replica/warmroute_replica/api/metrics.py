@@ -1,0 +1,158 @@
+"""A replica's metrics, under vLLM's names, and its periodic log line."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from warmroute_core.window import RollingWindow
+from warmroute_replica.config import ReplicaConfig
+from warmroute_replica.engine.engine import StepReport
+from warmroute_replica.engine.loop import EngineLoop
+
+log = logging.getLogger(__name__)
+
+_LOG_INTERVAL_S = 5.0
+_SECONDS = [0.001 * 2**power for power in range(20)]
+
+
+class ReplicaMetrics(Collector):
+    def __init__(self, config: ReplicaConfig, loop: EngineLoop) -> None:
+        self._config = config
+        self._loop = loop
+        self._window = RollingWindow()
+        self._computed_since_log = self._generated_since_log = 0
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+        loop.on_step = self._count_step
+
+        labels = {"engine": "0", "model_name": config.name}
+
+        def add(kind: Any, name: str, meaning: str, **options: Any) -> Any:
+            metric = kind(f"vllm:{name}", meaning, labels, registry=self.registry, **options)
+            return metric.labels(**labels)
+
+        self._queries = add(Counter, "prefix_cache_queries", "Prompt tokens looked up.")
+        self._hits = add(Counter, "prefix_cache_hits", "Prompt tokens found in the cache.")
+        self._prompt = add(Counter, "prompt_tokens", "Prompt tokens admitted.")
+        self._cached = add(Counter, "prompt_tokens_cached", "Prompt tokens not computed.")
+        self._generated = add(Counter, "generation_tokens", "Tokens generated.")
+        self._preemptions = add(Counter, "num_preemptions", "Sequences put back to wait for KV.")
+        self._ttft, self._token_gap, self._latency = (
+            add(Histogram, f"{name}_seconds", meaning, buckets=_SECONDS)
+            for name, meaning in (
+                ("time_to_first_token", "From arrival to the first token."),
+                ("inter_token_latency", "From one token to the next."),
+                ("e2e_request_latency", "From arrival to the last token."),
+            )
+        )
+        finished = Counter(
+            "vllm:request_success",
+            "Answers finished.",
+            [*labels, "finished_reason"],
+            registry=self.registry,
+        )
+        self._finished = {
+            reason: finished.labels(*labels.values(), reason) for reason in ("stop", "length")
+        }
+        for name, meaning, read in (
+            ("num_requests_running", "Sequences in the batch.", self._running),
+            ("num_requests_waiting", "Sequences not in the batch yet.", self._waiting),
+            ("kv_cache_usage_perc", "Share of blocks that requests hold, 0 to 1.", self._kv_usage),
+        ):
+            add(Gauge, name, meaning).set_function(read)
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        config, engine = self._config, self._loop.engine
+        yield _info(
+            "cache_config_info",
+            1,
+            block_size=config.block_size,
+            num_gpu_blocks=engine.cache.pool.size,
+            enable_prefix_caching=config.enable_prefix_caching,
+            prefix_caching_hash_algo=config.prefix_caching_hash_algo,
+            engine=0,
+        )
+        running, waiting = (
+            ",".join(sorted({sequence.table.scope.adapter or "" for sequence in queue[:]} - {""}))
+            for queue in (engine.scheduler.running, engine.scheduler.waiting)
+        )
+        yield _info(
+            "lora_requests_info",
+            time.time(),
+            max_lora=config.max_loras,
+            running_lora_adapters=running,
+            waiting_lora_adapters=waiting,
+        )
+
+    def clear_window(self) -> None:
+        self._window.clear()
+
+    async def log_while_busy(self) -> None:
+        while True:
+            await asyncio.sleep(_LOG_INTERVAL_S)
+            if not (self._computed_since_log or self._generated_since_log):
+                continue
+            rate = self._window.hit_rate
+            log.info(
+                "prefill %.0f tok/s, output %.0f tok/s, %d running, %d waiting, KV %.0f%% in use, "
+                "rolling hit rate %s",
+                self._computed_since_log / _LOG_INTERVAL_S,
+                self._generated_since_log / _LOG_INTERVAL_S,
+                self._running(),
+                self._waiting(),
+                self._kv_usage() * 100,
+                "unknown" if rate is None else f"{rate:.1%}",
+            )
+            self._computed_since_log = self._generated_since_log = 0
+
+    def _count_step(self, report: StepReport) -> None:
+        now_s = time.monotonic()
+        for generation in report.admitted:
+            if generation.choice == 0:  # as in `usage`, a prompt counts once
+                queries = generation.sequence.prompt_tokens
+                hits = generation.sequence.cached_tokens or 0
+                self._queries.inc(queries)
+                self._prompt.inc(queries)
+                self._hits.inc(hits)
+                self._cached.inc(hits)
+                self._window.add(now_s, 1, queries, hits)
+        self._preemptions.inc(report.preemptions)
+        self._generated.inc(len(report.outputs))
+        self._computed_since_log += report.prefill_tokens
+        self._generated_since_log += len(report.outputs)
+        for output in report.outputs:
+            if not (answers := self._loop.live.get(output.generation)):
+                continue
+            last_s = answers.last_token_s.get(output.generation)
+            answers.last_token_s[output.generation] = now_s
+            if last_s is None:
+                self._ttft.observe(now_s - answers.arrival_s)
+            else:
+                self._token_gap.observe(now_s - last_s)
+            if output.finish_reason:
+                self._finished[output.finish_reason].inc()
+                self._latency.observe(now_s - answers.arrival_s)
+
+    def _running(self) -> int:
+        return len(self._loop.engine.scheduler.running)
+
+    def _waiting(self) -> int:
+        """Includes those that arrived during the present step."""
+        return max(0, len(self._loop.live) - self._running())
+
+    def _kv_usage(self) -> float:
+        pool = self._loop.engine.cache.pool
+        return 1 - pool.free / pool.size
+
+
+def _info(name: str, value: float, **labels: object) -> GaugeMetricFamily:
+    family = GaugeMetricFamily(f"vllm:{name}", "Settings and state, as labels.", labels=[*labels])
+    family.add_metric([str(label) for label in labels.values()], value)
+    return family

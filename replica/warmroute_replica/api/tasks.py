@@ -1,0 +1,165 @@
+"""Turns a checked request into the engine's tasks, or says what the model cannot do with it."""
+
+from typing import Any
+
+from warmroute_core.chat import Chat
+from warmroute_core.errors import ApiError
+from warmroute_core.scope import Scope
+from warmroute_replica.api.fields import ChatFields, CompletionFields, GenerationFields
+from warmroute_replica.engine.engine import Engine
+from warmroute_replica.engine.generation import Task
+from warmroute_replica.model.adapter import Adapter
+from warmroute_replica.model.sampler import SamplingParams
+
+MAX_SEQUENCES = 1024
+"""In one request: its prompts times `n`."""
+_DEFAULT_COMPLETION_TOKENS = 16
+_MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+class TaskMaker:
+    """Its methods tokenise, so they belong off the event loop."""
+
+    def __init__(self, engine: Engine, model_name: str) -> None:
+        self._model_name = model_name
+        self._tokenizer = engine.vocabulary.tokenizer
+        self._max_model_len = engine.max_model_len
+        self._vocabulary_size: int = engine.model.get_input_embeddings().num_embeddings
+        defaults = engine.model.generation_config
+        self._defaults = _given(defaults, _MODEL_DEFAULTS)
+        eos = defaults.eos_token_id
+        eos_tokens = [*(eos if isinstance(eos, list) else [eos]), self._tokenizer.eos_token_id]
+        self._eos_tokens = frozenset(
+            token for token in eos_tokens if token is not None and token < self._vocabulary_size
+        )
+
+    def for_chat(self, fields: ChatFields, chat: Chat, adapter: Adapter | None) -> list[Task]:
+        if fields.top_logprobs and not fields.logprobs:
+            raise ApiError("`top_logprobs` needs `logprobs` set to true.", "top_logprobs")
+        prompt = self.encode(self._tokenizer.render(chat), fields.add_special_tokens, "messages")
+        task = self._task(
+            fields,
+            prompt,
+            adapter,
+            param="messages",
+            default_max_tokens=self._max_model_len,
+            logprobs=fields.top_logprobs if fields.logprobs else None,
+            opens_text=not chat.continue_final_message,
+        )
+        return [task]
+
+    def for_completion(self, fields: CompletionFields, adapter: Adapter | None) -> list[Task]:
+        prompts = _each_prompt(fields.prompt)
+        if len(prompts) * fields.n > MAX_SEQUENCES:
+            raise ApiError(
+                f"{len(prompts)} prompts with `n` = {fields.n} are over the limit of "
+                f"{MAX_SEQUENCES} answers to one request.",
+                "prompt",
+            )
+        special = fields.add_special_tokens
+        return [
+            self._task(
+                fields,
+                self.encode(prompt, special, "prompt") if isinstance(prompt, str) else prompt,
+                adapter,
+                param="prompt",
+                default_max_tokens=_DEFAULT_COMPLETION_TOKENS,
+                logprobs=fields.logprobs,
+                opens_text=False,
+            )
+            for prompt in prompts
+        ]
+
+    def encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
+        if len(text) > self._max_model_len * self._tokenizer.longest_token_chars:
+            raise self._too_long(f"the prompt has {len(text)} characters", param)
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def _task(
+        self,
+        fields: GenerationFields,
+        prompt: list[int],
+        adapter: Adapter | None,
+        *,
+        param: str,
+        default_max_tokens: int,
+        logprobs: int | None,
+        opens_text: bool,
+    ) -> Task:
+        if not prompt:
+            raise ApiError("The prompt is empty. Send at least one token.", param)
+        if fields.stream and fields.prompt_logprobs is not None:
+            raise ApiError("`prompt_logprobs` cannot be used with `stream`.", "prompt_logprobs")
+        self._check_tokens(prompt, param)
+        self._check_tokens(list(fields.logit_bias), "logit_bias")
+        self._check_tokens(fields.stop_token_ids, "stop_token_ids")
+        sampling = SamplingParams(
+            **self._defaults | _given(fields, _MODEL_DEFAULTS),
+            presence_penalty=fields.presence_penalty,
+            frequency_penalty=fields.frequency_penalty,
+            logit_bias=fields.logit_bias,
+            seed=fields.seed,
+        )
+        name, digest = (adapter.name, adapter.digest) if adapter else (None, None)
+        eos_tokens = frozenset() if fields.ignore_eos else self._eos_tokens
+        return Task(
+            prompt=prompt,
+            scope=Scope(self._model_name, name, fields.cache_salt, digest),
+            max_tokens=self._max_tokens(fields, len(prompt), default_max_tokens, param),
+            sampling=sampling,
+            adapter=adapter,
+            min_tokens=fields.min_tokens,
+            stop=(fields.stop,) if isinstance(fields.stop, str) else tuple(fields.stop),
+            stop_tokens=eos_tokens.union(fields.stop_token_ids),
+            include_stop=fields.include_stop_str_in_output,
+            skip_special_tokens=fields.skip_special_tokens,
+            opens_text=opens_text,
+            logprobs=logprobs,
+            prompt_logprobs=fields.prompt_logprobs,
+        )
+
+    def _max_tokens(self, fields: GenerationFields, length: int, default: int, param: str) -> int:
+        room = self._max_model_len - length
+        if room < 1:
+            raise self._too_long(f"the prompt has {length} tokens and leaves no room", param)
+        asked = fields.max_completion_tokens or fields.max_tokens
+        if asked and asked > room:
+            name = "max_completion_tokens" if fields.max_completion_tokens else "max_tokens"
+            raise self._too_long(f"the prompt has {length} tokens and `{name}` is {asked}", name)
+        max_tokens = asked or min(default, room)
+        if fields.min_tokens > max_tokens:
+            message = f"`min_tokens` is {fields.min_tokens}, over the {max_tokens} tokens allowed."
+            raise ApiError(message, "min_tokens")
+        return max_tokens
+
+    def _too_long(self, but: str, param: str) -> ApiError:
+        return ApiError(
+            f"This model's maximum context length is {self._max_model_len} tokens, but {but}. "
+            "Shorten the prompt or the answer.",
+            param,
+        )
+
+    def _check_tokens(self, tokens: list[int], param: str) -> None:
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < self._vocabulary_size:
+                raise ApiError(
+                    f"Token id {token} in `{param}` is outside the vocabulary, which runs from 0 "
+                    f"to {self._vocabulary_size - 1}.",
+                    param,
+                )
+
+
+def _given(source: object, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(source, name)) is not None}
+
+
+def _each_prompt(prompt: str | list[Any]) -> list[str | list[int]]:
+    if isinstance(prompt, str):
+        return [prompt]
+    kinds = set(map(type, prompt))
+    if len(kinds) > 1:
+        raise ApiError(
+            "`prompt` mixes shapes. Send a string, strings, token ids or lists of token ids.",
+            "prompt",
+        )
+    return [prompt] if kinds <= {int} else prompt

@@ -1,0 +1,33 @@
+"""A replica's settings. Importing this needs no torch."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class ReplicaConfig:
+    """Each field is the option of the same name, and its default is the option's."""
+
+    model: str
+    served_model_name: str | None = None
+    device: str = "auto"
+    dtype: str = "auto"
+    threads: int | None = None
+    block_size: int = 16
+    kv_blocks: int | None = None
+    kv_cache_memory_bytes: int | None = None
+    gpu_memory_utilization: float = 0.9
+    max_model_len: int | None = None
+    max_num_batched_tokens: int | None = None
+    max_num_seqs: int = 256
+    lora: tuple[tuple[str, str], ...] = ()
+    """Each adapter's name and folder."""
+    max_loras: int = 8
+    enable_prefix_caching: bool = True
+    prefix_caching_hash_algo: str = "xxhash"
+    chat_template: str | None = None
+    """The template itself, not its file."""
+    secret: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.served_model_name or self.model

@@ -1,0 +1,112 @@
+"""One answer in progress: what it was asked, and what each new token means for it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from warmroute_core.scope import Scope
+from warmroute_replica.engine.scheduler import Chunk, Sequence
+from warmroute_replica.engine.text import Detokenizer, StopScanner, Vocabulary
+from warmroute_replica.model.adapter import Adapter
+from warmroute_replica.model.runner import Work
+from warmroute_replica.model.sampler import Logprobs, Sampler, SamplingParams, logprobs_of
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """A prompt and how to answer it. The choices of one request share a task."""
+
+    prompt: list[int]
+    scope: Scope
+    max_tokens: int
+    sampling: SamplingParams
+    adapter: Adapter | None = None
+    min_tokens: int = 0
+    stop: tuple[str, ...] = ()
+    stop_tokens: frozenset[int] = frozenset()
+    """End-of-sequence tokens included, unless they are to be ignored."""
+    include_stop: bool = False
+    skip_special_tokens: bool = True
+    opens_text: bool = False
+    """A chat's answer is a text of its own; a completion carries on the prompt's."""
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """What one step added to one answer."""
+
+    generation: "Generation"
+    token: int
+    text: str
+    text_offset: int
+    """Where the token's own text starts in the answer. `text` may lag behind it."""
+    logprobs: Logprobs | None
+    finish_reason: str | None
+    stop_reason: str | None
+
+
+class Generation:
+    def __init__(
+        self, task: Task, choice: int, vocabulary: Vocabulary, device: torch.device
+    ) -> None:
+        self.task = task
+        self.choice = choice
+        self._scores_prompt = task.prompt_logprobs is not None and choice == 0
+        # Logits are not cached, so scoring a prompt means computing all of it.
+        self.sequence = Sequence(task.prompt, task.scope, reads_cache=not self._scores_prompt)
+        self.prompt_logprobs: list[Logprobs] = []
+        """For each prompt token but the first. Complete by the first output of choice 0."""
+        self._sampler = Sampler(task.sampling, choice, device)
+        self._detokenizer = Detokenizer(
+            vocabulary, opens_text=task.opens_text, skip_special_tokens=task.skip_special_tokens
+        )
+        self._stops = StopScanner(task.stop, include_stop=task.include_stop)
+        self._text_chars = 0
+
+    @property
+    def generated(self) -> int:
+        return len(self.sequence.tokens) - self.sequence.prompt_tokens
+
+    def work(self, chunk: Chunk) -> Work:
+        tokens = self.sequence.tokens
+        if self._scores_prompt and not self.generated:
+            logit_rows = max(0, chunk.end - max(chunk.start, len(self.prompt_logprobs)))
+        else:
+            logit_rows = int(chunk.end == len(tokens))
+        blocks, adapter = self.sequence.table.blocks, self.task.adapter
+        return Work(tokens[chunk.start : chunk.end], chunk.start, blocks, logit_rows, adapter)
+
+    def score_prompt(self, chunk: Chunk, logits: Tensor) -> None:
+        if self._scores_prompt and not self.generated:
+            following = self.task.prompt[len(self.prompt_logprobs) + 1 : chunk.end + 1]
+            top = self.task.prompt_logprobs or 0
+            self.prompt_logprobs += logprobs_of(logits[: len(following)], following, top)
+
+    def sample(self, logits: Tensor) -> Tensor:
+        banned = list(self.task.stop_tokens) if self.generated < self.task.min_tokens else []
+        sequence = self.sequence
+        return self._sampler.sample(logits, sequence.tokens, sequence.prompt_tokens, banned)
+
+    def accept(self, token: int, logits: Tensor) -> Output:
+        """Append a token that was sampled from `logits`."""
+        task = self.task
+        self.sequence.tokens.append(token)
+        is_stop = token in task.stop_tokens
+        text = "" if is_stop and not task.include_stop else self._detokenizer.add(token)
+        offset, self._text_chars = self._text_chars, self._text_chars + len(text)
+        if self.generated >= task.min_tokens:
+            text = self._stops.add(text)
+        finish_reason = None
+        if is_stop or self._stops.found is not None:
+            finish_reason = "stop"
+        elif self.generated >= task.max_tokens:
+            finish_reason = "length"
+        if finish_reason:
+            text += self._stops.flush()
+        logprobs = None
+        if task.logprobs is not None:
+            [logprobs] = logprobs_of(logits[None], [token], task.logprobs)
+        return Output(self, token, text, offset, logprobs, finish_reason, self._stops.found)

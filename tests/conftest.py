@@ -1,0 +1,43 @@
+import asyncio
+import functools
+
+import pytest
+import uvloop
+
+from tests.support import tiny
+from tests.support.servers import Servers
+
+
+def pytest_addoption(parser):
+    parser.addoption("--mt-bench", help="MT-Bench's question.jsonl, for the two-turn test")
+
+
+def pytest_asyncio_loop_factories(config, item):
+    return {"uvloop": uvloop.new_event_loop}
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Gives the folder of a family's tiny model."""
+    return functools.cache(lambda family: tiny.save_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def llama(tiny_model):
+    return tiny_model("llama")
+
+
+@pytest.fixture(scope="session")
+def adapters(llama, tmp_path_factory):
+    """Names and folders, as `--lora` gives them."""
+    return tuple(
+        (name, tiny.save_adapter(tmp_path_factory.mktemp(name), llama, seed))
+        for seed, name in enumerate(["red", "green", "blue"])
+    )
+
+
+@pytest.fixture
+async def servers():
+    async with Servers() as servers:
+        yield servers
+    await asyncio.sleep(0.01)  # lets closed transports finish

@@ -1,0 +1,78 @@
+import json
+
+import msgspec
+import pytest
+
+from tests.support import tiny
+from warmroute_core.chat import Chat
+from warmroute_core.errors import ApiError
+from warmroute_core.tokenizer import Tokenizer
+
+PARTS = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
+
+
+def render(template, *messages, **fields):
+    chat = msgspec.convert({"messages": messages} | fields, Chat)
+    return Tokenizer(tiny.byte_level_tokenizer(), template).render(chat)
+
+
+def given(*messages, template=""):
+    return json.loads(render(template + "{{ messages | tojson }}", *messages))
+
+
+def said(role, content, **fields):
+    return {"role": role, "content": content} | fields
+
+
+def test_parts_are_joined_by_a_newline_and_null_is_empty():
+    messages = given(said("user", PARTS, extra=1), said("assistant", None))
+    assert messages == [said("user", "one\ntwo"), said("assistant", "")]
+
+
+def test_template_that_loops_over_content_gets_parts():
+    loop = "{% for m in [] %}{% for part in m['content'] %}{% endfor %}{% endfor %}"
+    messages = given(said("user", "one"), said("tool", PARTS), template=loop)
+    assert messages == [said("user", PARTS[:1]), said("tool", "one\ntwo")]
+
+
+@pytest.mark.parametrize(("text", "parsed"), [('{"a": 1}', {"a": 1}), ("", {}), ("[1]", {})])
+def test_tool_call_arguments_become_an_object(text, parsed):
+    call = {"id": "1", "function": {"name": "f", "arguments": text}}
+    [message] = given(said("assistant", None, tool_calls=[call]))
+    assert message["tool_calls"] == [{"id": "1", "function": {"name": "f", "arguments": parsed}}]
+
+
+def test_tools_are_printed_in_a_fixed_order():
+    tools = [
+        {"function": {"parameters": {"b": 1, "a": 2}, "name": "f", "x": 1}, "type": "function"}
+    ]
+    assert render("{{ tools[0] | tojson }}", said("user", ""), tools=tools) == (
+        '{"type": "function", "function": '
+        '{"name": "f", "description": null, "parameters": {"b": 1, "a": 2}}}'
+    )
+
+
+def test_developer_is_system_unless_the_template_knows_it():
+    messages = [said("system", "a"), said("user", "b"), said("developer", "c")]
+    assert given(*messages) == [said("system", "a\n\nc"), said("user", "b")]
+    assert given(*messages, template="{% if 'developer' %}{% endif %}") == messages
+
+
+def test_billing_line_is_dropped():
+    billing = {"type": "text", "text": "x-anthropic-billing-header: 1f3\nrest"}
+    assert given(said("system", [billing])) == [said("system", "rest")]
+
+
+def test_variables_reach_the_template():
+    fields = {"chat_template_kwargs": {"mood": "calm"}, "reasoning_effort": "none"}
+    assert render("{{ mood }} {{ enable_thinking }}", said("user", ""), **fields) == "calm False"
+
+
+def test_templates_own_complaint_is_passed_on():
+    with pytest.raises(ApiError, match="roles must alternate"):
+        render("{{ raise_exception('roles must alternate') }}", said("user", ""))
+
+
+def test_model_without_a_template_names_the_remedy():
+    with pytest.raises(ApiError, match="--chat-template"):
+        render("", said("user", ""))

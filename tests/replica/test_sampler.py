@@ -1,0 +1,50 @@
+from collections import Counter
+
+import pytest
+import torch
+
+from warmroute_replica.model.sampler import Sampler, SamplingParams
+
+PROBABILITIES = [0.05, 0.4, 0.1, 0.3, 0.15]
+
+
+def draws(count, tokens=(0,), prompt_tokens=1, banned=(), choice=0, **settings):
+    sampler = Sampler(SamplingParams(**{"seed": 1} | settings), choice, torch.device("cpu"))
+    logits = torch.tensor(PROBABILITIES).log() + 3
+    return [
+        int(sampler.sample(logits, list(tokens), prompt_tokens, list(banned))) for _ in range(count)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("settings", "weights"),
+    [
+        ({}, PROBABILITIES),
+        ({"temperature": 0.5}, [p**2 for p in PROBABILITIES]),
+        ({"temperature": 0}, [0, 1, 0, 0, 0]),
+        ({"top_k": 2}, [0, 0.4, 0, 0.3, 0]),
+        ({"top_k": -1}, PROBABILITIES),
+        ({"top_p": 0.75}, [0, 0.4, 0, 0.3, 0.15]),
+        ({"top_p": 0}, [0, 1, 0, 0, 0]),
+        ({"top_k": 3, "top_p": 0.8}, [0, 0.4, 0, 0.3, 0]),
+        ({"min_p": 0.2}, [0, 0.4, 0.1, 0.3, 0.15]),
+        ({"logit_bias": {1: -100, 0: 1}}, [0.05 * torch.e, 0, 0.1, 0.3, 0.15]),
+        ({"banned": [1, 3]}, [0.05, 0, 0.1, 0, 0.15]),
+        (
+            {"tokens": [4, 1, 1, 3], "presence_penalty": 0.5, "frequency_penalty": 0.25},
+            [0.05, 0.4 * torch.e**-1, 0.1, 0.3 * torch.e**-0.75, 0.15],
+        ),
+    ],
+)
+def test_draws_follow_the_distribution_asked_for(settings, weights):
+    counts = Counter(draws(4000, **settings))
+    assert set(counts) == {token for token, weight in enumerate(weights) if weight}
+    expected = [weight / sum(weights) for weight in weights]
+    assert [counts[token] / 4000 for token in range(5)] == pytest.approx(expected, abs=0.025)
+
+
+def test_seed_fixes_the_draws_of_each_choice():
+    assert draws(30, seed=-(2**70)) == draws(30, seed=-(2**70))
+    assert draws(30, seed=1) != draws(30, seed=2)
+    assert draws(30, seed=1, choice=1) not in (draws(30, seed=1), draws(30, seed=2))
+    assert draws(30, seed=None) != draws(30, seed=None)

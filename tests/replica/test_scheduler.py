@@ -1,0 +1,147 @@
+import pytest
+
+from warmroute_core.chain import HashChain
+from warmroute_core.events import BlockRemoved, BlockStored
+from warmroute_core.scope import Scope
+from warmroute_replica.cache.manager import CacheManager
+from warmroute_replica.engine.scheduler import Scheduler, Sequence, StepLimits
+
+
+def make(blocks=16, tokens=64, adapters=1):
+    return Scheduler(CacheManager(blocks, HashChain(4)), StepLimits(tokens, 8, adapters))
+
+
+def add(scheduler, prompt, adapter=None, **settings):
+    scheduler.add(sequence := Sequence(list(prompt), Scope("m", adapter), **settings))
+    return sequence
+
+
+def step(scheduler):
+    plan = scheduler.plan()
+    for chunk in plan.chunks:
+        if scheduler.complete(chunk):
+            chunk.sequence.tokens.append(99)
+    return plan
+
+
+def prefill(scheduler, prompt, **settings):
+    """Compute a prompt and end it. Gives its hit."""
+    sequence = add(scheduler, prompt, **settings)
+    while len(sequence.tokens) == sequence.prompt_tokens:
+        step(scheduler)
+    scheduler.remove(sequence)
+    return sequence.cached_tokens
+
+
+def test_prompt_of_whole_blocks_recomputes_its_last_block_in_a_block_of_its_own():
+    scheduler = make()
+    first = add(scheduler, range(8))
+    step(scheduler)
+    second = add(scheduler, range(8))
+    chunk = step(scheduler).chunks[1]
+    assert (chunk.start, chunk.end) == (4, 8)
+    assert second.table.blocks[0] == first.table.blocks[0]
+    assert second.table.blocks[1] != first.table.blocks[1]
+
+
+def test_abort_before_the_forward_pass_caches_nothing():
+    scheduler = make()
+    sequence = add(scheduler, range(13))
+    [chunk] = scheduler.plan().chunks
+    scheduler.remove(sequence)
+    assert not scheduler.complete(chunk)
+    assert prefill(scheduler, range(13)) == 0
+
+
+def test_abort_between_chunks_caches_only_what_was_computed():
+    scheduler = make(tokens=6)
+    sequence = add(scheduler, range(13))
+    step(scheduler)
+    scheduler.remove(sequence)
+    assert prefill(scheduler, range(13)) == 4
+
+
+def test_preemption_between_chunks_caches_only_what_was_computed():
+    scheduler = make(blocks=6, tokens=6)
+    decoding, long = add(scheduler, [50, 51, 52]), add(scheduler, range(20))
+    assert [step(scheduler).preemptions for _ in range(3)] == [0, 0, 1]
+    scheduler.remove(long)
+    scheduler.remove(decoding)
+    assert prefill(scheduler, range(20)) == 8
+
+
+def test_abort_during_the_last_step_releases_once():
+    scheduler = make()
+    staying, leaving = add(scheduler, range(9)), add(scheduler, range(9))
+    step(scheduler)
+    plan = scheduler.plan()
+    scheduler.remove(leaving)
+    assert [scheduler.complete(chunk) for chunk in plan.chunks] == [True, False]
+    scheduler.remove(leaving)
+    assert sum(scheduler.cache.pool.references) == len(staying.table.blocks)
+    scheduler.remove(staying)
+    assert not any(scheduler.cache.pool.references)
+
+
+def test_hit_is_counted_at_first_admission_only():
+    scheduler = make(blocks=6)
+    older, newer = add(scheduler, range(50, 57)), add(scheduler, range(11))
+    plans = [step(scheduler) for _ in range(8)]
+    assert scheduler.waiting == [newer]
+    scheduler.remove(older)
+    plans.append(step(scheduler))
+    assert plans[-1].chunks[0].start > 0, "it should come back to its own blocks"
+    assert [sequence for plan in plans for sequence in plan.admitted] == [older, newer]
+    assert newer.cached_tokens == 0
+
+
+def test_evicting_one_of_two_copies_announces_nothing():
+    scheduler = make(blocks=2)
+    prefill(scheduler, range(4))
+    prefill(scheduler, range(4))
+    assert scheduler.cache.prefixes.take_events() == [BlockStored([0], None, [0, 1, 2, 3], 4)]
+    holder = add(scheduler, [7])
+    step(scheduler)
+    assert scheduler.cache.prefixes.take_events() == []
+    add(scheduler, [8])
+    step(scheduler)
+    assert holder in scheduler.running
+    assert scheduler.cache.prefixes.take_events() == [BlockRemoved([0])]
+
+
+def test_base_request_is_served_while_every_adapter_slot_is_in_use():
+    scheduler = make(adapters=1)
+    first, blocked = add(scheduler, [1], "a"), add(scheduler, [2], "b")
+    later, base = add(scheduler, [3], "a"), add(scheduler, [4])
+    assert step(scheduler).admitted == [first, base]
+    scheduler.remove(first)
+    assert step(scheduler).admitted == [blocked]
+    assert scheduler.waiting == [later]
+
+
+def test_eviction_takes_empty_blocks_and_then_the_oldest_tail():
+    scheduler = make(blocks=6)
+    prefill(scheduler, range(13))
+    prefill(scheduler, range(20, 25))
+    prefill(scheduler, range(30, 39))
+    table = add(scheduler, range(13)).table
+    assert len(scheduler.cache.look_up(table, list(range(13)))) == 2
+
+
+def test_siblings_compute_their_shared_prefix_once():
+    scheduler = make(blocks=32, tokens=30)
+    siblings = [add(scheduler, [*range(40), 50 + index]) for index in range(4)]
+    for _ in range(3):
+        step(scheduler)
+    assert [sibling.cached_tokens for sibling in siblings] == [0, 40, 40, 40]
+
+
+def test_sequence_that_skips_the_cache_still_fills_it():
+    scheduler = make()
+    assert [prefill(scheduler, range(9), reads_cache=False) for _ in range(2)] == [0, 0]
+    assert prefill(scheduler, range(9)) == 8
+
+
+def test_releasing_a_free_block_is_an_error():
+    with pytest.raises(RuntimeError, match="released twice"):
+        make().cache.pool.release(0)

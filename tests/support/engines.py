@@ -1,0 +1,47 @@
+"""Drives an engine with no HTTP."""
+
+from dataclasses import dataclass, field
+
+from warmroute_core.scope import Scope
+from warmroute_replica.config import ReplicaConfig
+from warmroute_replica.engine.engine import Engine
+from warmroute_replica.engine.generation import Task
+from warmroute_replica.model.sampler import SamplingParams
+
+
+def start_engine(model, **settings):
+    return Engine(ReplicaConfig(model, **{"dtype": "float32", "kv_blocks": 256} | settings))
+
+
+def greedy(prompt, count, adapter=None, **settings):
+    scope = Scope("m", adapter.name, None, adapter.digest) if adapter else Scope("m")
+    return Task(prompt, scope, count, SamplingParams(temperature=0), adapter, **settings)
+
+
+@dataclass
+class Outcome:
+    generations: list
+    preemptions: int = 0
+    batch_sizes: list = field(default_factory=list)
+
+    @property
+    def answers(self):
+        return [each.sequence.tokens[each.sequence.prompt_tokens :] for each in self.generations]
+
+    @property
+    def cached(self):
+        return [each.sequence.cached_tokens for each in self.generations]
+
+
+def run(engine, tasks):
+    """Submit the tasks together and step until all have ended."""
+    outcome = Outcome([engine.prepare(task) for task in tasks])
+    for generation in outcome.generations:
+        engine.add(generation)
+    while engine.busy:
+        report = engine.step()
+        assert not report.failed
+        outcome.preemptions += report.preemptions
+        outcome.batch_sizes.append(len(report.outputs))
+    assert engine.cache.pool.free == engine.cache.pool.size
+    return outcome

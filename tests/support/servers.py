@@ -1,0 +1,134 @@
+"""Replicas, gateways and scripted stand-ins on loopback, inside the test's own event loop."""
+
+import asyncio
+import contextlib
+import json
+import time
+
+import aiohttp
+from aiohttp import web
+from prometheus_client.parser import text_string_to_metric_families
+
+from warmroute_cli.process import bind, serving, url_of
+from warmroute_cli.servers import GatewayPorts, serving_gateway
+from warmroute_gateway.config import GatewayConfig
+from warmroute_replica.api.server import open_replica
+from warmroute_replica.config import ReplicaConfig
+
+
+class Client:
+    def __init__(self, http, url, model="tiny"):
+        self.http, self.url, self.model = http, url, model
+
+    async def post(self, path, body=None, **options):
+        """The response, with its body already read."""
+        async with self.http.post(self.url + path, json=body, **options) as response:
+            response.data = await response.read()
+            return response
+
+    async def get(self, path):
+        async with self.http.get(self.url + path) as response:
+            response.data = await response.read()
+            return response
+
+    async def ask(self, path, body):
+        """The answer's JSON, with `replica` and `predicted` added from the gateway's headers."""
+        response = await self.post(path, {"model": self.model, "temperature": 0} | body)
+        assert response.status == 200, response.data
+        return json.loads(response.data) | {
+            "replica": response.headers.get("x-warmroute-replica"),
+            "predicted": int(response.headers.get("x-warmroute-predicted-cached-tokens", -1)),
+        }
+
+    async def complete(self, prompt, **fields):
+        defaults = {"prompt": prompt, "max_tokens": 4, "ignore_eos": True, "return_token_ids": True}
+        return await self.ask("/v1/completions", defaults | fields)
+
+    async def chat(self, messages, **fields):
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
+        defaults = {"messages": messages, "max_tokens": 4}
+        return await self.ask("/v1/chat/completions", defaults | fields)
+
+    async def stream(self, path, body):
+        """The events of a stream that ended properly."""
+        response = await self.post(path, {"model": self.model, "stream": True} | body)
+        assert response.status == 200, response.data
+        *events, done, rest = response.data.decode().split("\n\n")
+        assert (done, rest) == ("data: [DONE]", "")
+        return [json.loads(event.removeprefix("data: ")) for event in events]
+
+    async def metric(self, name, **labels):
+        """The values of the matching samples."""
+        page = (await self.get("/metrics")).data.decode()
+        return [
+            sample.value
+            for family in text_string_to_metric_families(page)
+            for sample in family.samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        ]
+
+
+def cached(answer):
+    return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def token_ids(answer):
+    return answer["choices"][0]["token_ids"]
+
+
+async def eventually(check, timeout_s=60):
+    """Wait for a condition, which may be async. The limit only ends a test that has failed."""
+    deadline = time.monotonic() + timeout_s
+    while True:
+        result = check()
+        if await result if asyncio.iscoroutine(result) else result:
+            return
+        assert time.monotonic() < deadline, "the condition never held"
+        await asyncio.sleep(0.02)
+
+
+class Servers(contextlib.AsyncExitStack):
+    async def __aenter__(self):
+        connector = aiohttp.TCPConnector(limit=0)
+        self.http = await self.enter_async_context(aiohttp.ClientSession(connector=connector))
+        return self
+
+    async def serve(self, opened, port=0):
+        """Serve the application that a context manager gives. The client's `stop` ends it."""
+        stack = await self.enter_async_context(contextlib.AsyncExitStack())
+        claimed = bind("127.0.0.1", port, "--port")
+        client = Client(self.http, url_of(claimed))
+        client.port, client.stop = claimed.getsockname()[1], stack.aclose
+        await stack.enter_async_context(serving(await stack.enter_async_context(opened), claimed))
+        return client
+
+    async def replica(self, model, port=0, **settings):
+        defaults = {"served_model_name": "tiny", "dtype": "float32", "kv_blocks": 512, "threads": 1}
+        return await self.serve(open_replica(ReplicaConfig(model, **defaults | settings)), port)
+
+    async def stand_in(self, answer, model="tiny", root=None):
+        """A server that looks like a stock engine and answers every POST with `answer`."""
+
+        async def models(_):
+            return web.json_response({"data": [{"id": model, "root": root}]})
+
+        app = web.Application(client_max_size=2**26)
+        app.router.add_get("/health", models)
+        app.router.add_get("/v1/models", models)
+        app.router.add_post("/{path:.*}", answer)
+        return await self.serve(contextlib.nullcontext(app))
+
+    async def gateway(self, replicas, **settings):
+        """Returns once it follows the events of each of our own replicas."""
+        urls = {f"r{index}": replica.url for index, replica in enumerate(replicas)}
+        ports = GatewayPorts.claim("127.0.0.1", 0, 0)
+        gateway = await self.enter_async_context(
+            serving_gateway(GatewayConfig(urls, **settings), ports)
+        )
+        client = Client(self.http, url_of(ports.client))
+        client.admin = Client(self.http, url_of(ports.admin))
+        client.replicas = list(gateway.fleet.replicas.values())
+        ours = [each for each in client.replicas if each.listing and each.listing.is_ours]
+        await eventually(lambda: all(each.target.follows_events for each in ours))
+        return client
