@@ -1,0 +1,48 @@
+"""Reads a replica's `/v1/models`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+
+class _Entry(msgspec.Struct):
+    id: str
+    root: str | None = None
+    parent: str | None = None
+    owned_by: str | None = None
+    max_model_len: int | None = None
+
+
+class _Page(msgspec.Struct):
+    data: list[dict[str, Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    """A replica serves one base model, perhaps under several names."""
+
+    names: tuple[str, ...]
+    adapters: tuple[str, ...]
+    root: str | None
+    max_model_len: int | None
+    is_ours: bool
+    entries: dict[str, dict[str, Any]]
+    """By name, as the replica gave them."""
+
+
+def parse_listing(body: bytes) -> Listing:
+    """Raises `ValueError` if it is not a list with a base model in it."""
+    given = msgspec.json.decode(body, type=_Page).data
+    entries = msgspec.convert(given, list[_Entry])
+    bases = [entry for entry in entries if entry.parent is None]
+    if not bases:
+        raise ValueError("/v1/models lists no base model")
+    return Listing(
+        names=tuple(entry.id for entry in bases),
+        adapters=tuple(entry.id for entry in entries if entry.parent is not None),
+        root=bases[0].root,
+        max_model_len=bases[0].max_model_len,
+        is_ours=bases[0].owned_by == "warmroute",
+        entries={entry.id: raw for entry, raw in zip(entries, given, strict=True)},
+    )

@@ -1,0 +1,81 @@
+"""The gateway's metrics. Label values come from the fleet and the settings, never from clients."""
+
+import time
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from warmroute_gateway.fleet.fleet import Fleet
+
+
+class GatewayMetrics(Collector):
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+        self.time_to_first_token = Histogram(
+            "warmroute_time_to_first_token_seconds",
+            "From a streamed request's arrival to its first event.",
+            ["model"],
+            registry=self.registry,
+            buckets=[0.005 * 2**power for power in range(16)],
+        )
+
+    def collect(self) -> Iterator[Metric]:
+        """What is unknown has no sample: it is never shown as zero."""
+        yield from self._by_replica()
+        yield from self._by_model()
+
+    def _by_replica(self) -> list[Metric]:
+        labels = ["model", "replica"]
+        queries, hits = (
+            CounterMetricFamily(f"warmroute_prefix_cache_{name}", meaning, labels=labels)
+            for name, meaning in (
+                ("queries", "Prompt tokens that the replica looked up."),
+                ("hits", "Prompt tokens that the replica found in its cache."),
+            )
+        )
+        rate, healthy, events, in_flight = (
+            GaugeMetricFamily(f"warmroute_replica_{name}", meaning, labels=labels)
+            for name, meaning in (
+                ("prefix_cache_rolling_hit_rate", "Hits over queries for its latest requests."),
+                ("healthy", "1 if it is being sent requests."),
+                ("events_connected", "1 if its KV events are being followed."),
+                ("requests_in_flight", "Requests from this gateway that it has not finished."),
+            )
+        )
+        for replica in self._fleet.replicas.values():
+            if not (replica.model and replica.target):
+                continue
+            values = [replica.model.name, replica.name]
+            healthy.add_metric(values, replica.healthy)
+            events.add_metric(values, replica.target.follows_events)
+            in_flight.add_metric(values, len(replica.target.in_flight))
+            if tally := replica.tally:
+                queries.add_metric(values, tally.queries)
+                hits.add_metric(values, tally.hits)
+                _add_if_known(rate, values, tally.window.hit_rate)
+        return [queries, hits, rate, healthy, events, in_flight]
+
+    def _by_model(self) -> list[Metric]:
+        rate, span, by_text = (
+            GaugeMetricFamily(f"warmroute_{name}", meaning, labels=["model"])
+            for name, meaning in (
+                ("prefix_cache_rolling_hit_rate", "Hits over queries for the latest requests."),
+                ("prefix_cache_rolling_span_seconds", "How far back those requests reach."),
+                ("routing_by_text", "1 if prompts are routed by text, for want of a tokenizer."),
+            )
+        )
+        for name, model in self._fleet.models.items():
+            _add_if_known(rate, [name], model.window.hit_rate)
+            _add_if_known(span, [name], model.window.span_s(time.monotonic()))
+            by_text.add_metric([name], model.reader.chainer is None)
+        return [rate, span, by_text]
+
+
+def _add_if_known(family: GaugeMetricFamily, labels: list[str], value: float | None) -> None:
+    if value is not None:
+        family.add_metric(labels, value)

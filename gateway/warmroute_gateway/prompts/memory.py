@@ -1,0 +1,82 @@
+"""Remembered tokenisation: a chat's next turn pays only for its new text."""
+
+import sys
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import xxhash
+
+from warmroute_core.chain import HashChain, Link, pack
+
+DEFAULT_BUDGET_BYTES = 128 * 2**20
+_PIECE_BYTES = 400
+_KEY_BYTES = 8 + sys.getsizeof(2**63)
+
+
+class Piece(NamedTuple):
+    """What one piece of text adds to the chain, given all the text before it."""
+
+    keys: list[int]
+    length: int
+    end: Link
+
+    @property
+    def size_bytes(self) -> int:
+        return _PIECE_BYTES + _KEY_BYTES * len(self.keys) + len(self.end.tail)
+
+
+@dataclass(frozen=True, slots=True)
+class Recall:
+    start: Link
+    pieces: list[tuple[int, Piece | None]]
+    """Each piece's digest, and the piece if it is remembered."""
+    missing: list[str]
+    """The text of the others, in order."""
+
+
+class ChainMemory:
+    """Pieces by the digest of their scope and text so far. The least recently used go first."""
+
+    def __init__(self, chain: HashChain, budget_bytes: int = DEFAULT_BUDGET_BYTES) -> None:
+        self._chain = chain
+        self._budget_bytes = budget_bytes
+        self._pieces: OrderedDict[int, Piece] = OrderedDict()
+        self.size_bytes = 0
+
+    def recall(self, start: Link, texts: list[str]) -> Recall:
+        recall = Recall(start, [], [])
+        digest = xxhash.xxh3_64_intdigest(start.tail, start.key)
+        for text in texts:
+            digest = xxhash.xxh3_64_intdigest(text.encode(), digest)
+            piece = self._pieces.get(digest)
+            recall.pieces.append((digest, piece))
+            if piece is None:
+                recall.missing.append(text)
+            else:
+                self._pieces.move_to_end(digest)
+        return recall
+
+    def complete(self, recall: Recall, tokens: list[list[int]]) -> Piece:
+        """The whole text as one piece, given the tokens of each missing one."""
+        supplied = iter(tokens)
+        keys: list[int] = []
+        length, link = 0, recall.start
+        for digest, piece in recall.pieces:
+            if piece is None:
+                new = next(supplied)
+                new_keys, end = self._chain.extend(link, pack(new))
+                piece = Piece(new_keys, len(new), end)
+                self._remember(digest, piece)
+            keys += piece.keys
+            length += piece.length
+            link = piece.end
+        return Piece(keys, length, link)
+
+    def _remember(self, digest: int, piece: Piece) -> None:
+        if digest in self._pieces:
+            return
+        self._pieces[digest] = piece
+        self.size_bytes += piece.size_bytes
+        while self.size_bytes > self._budget_bytes:
+            self.size_bytes -= self._pieces.popitem(last=False)[1].size_bytes

@@ -1,0 +1,1 @@
+"""The hot path: a request to a replica, and its answer to the client."""

@@ -1,0 +1,201 @@
+"""Kept-alive HTTP/1.1 connections to one replica, read by callback.
+
+aiohttp's client wakes a task for each streamed event. Here the parser's callback hands the bytes
+straight on, which halves the cost of a stream.
+"""
+
+import asyncio
+import functools
+import ssl
+from typing import Protocol, cast
+from urllib.parse import urlsplit
+
+import httptools
+
+_CONNECT_TIMEOUT_S = 5.0
+_MAX_IDLE_CONNECTIONS = 256
+_MAX_HEAD_BYTES = 2**16
+
+
+class Receiver(Protocol):
+    """Gets one answer: its head, its body in pieces, and then its end or its failure."""
+
+    def on_head(self, status: int, headers: list[tuple[str, str]]) -> None: ...
+    def on_data(self, data: bytes) -> None: ...
+    def on_end(self, data: bytes) -> None: ...
+    def on_failure(self, error: "UpstreamError") -> None: ...
+
+
+class UpstreamError(Exception):
+    """The replica gave no whole answer."""
+
+
+class UnreachableError(UpstreamError):
+    """No connection could be made."""
+
+
+class StaleConnectionError(UpstreamError):
+    """A kept-alive connection closed before any byte of the answer. That is nobody's fault."""
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, idle: "list[Connection]") -> None:
+        self._idle = idle
+        self._transport: asyncio.Transport
+        self._parser = httptools.HttpResponseParser(self)
+        self._receiver: Receiver | None = None
+        self._answers = 0
+        self._reset()
+
+    def _reset(self) -> None:
+        self._head_bytes = 0
+        self._headers: list[tuple[str, str]] = []
+        self._pieces: list[bytes] = []
+        self._in_body = self._complete = self._ends_at_close = self._reusable = False
+
+    @property
+    def is_open(self) -> bool:
+        return not self._transport.is_closing()
+
+    def send(self, head: bytes, body: bytes, receiver: Receiver) -> None:
+        self._receiver = receiver
+        self._transport.writelines((head, body))
+
+    def pause(self, receiver: Receiver) -> None:
+        if self._receiver is receiver and self.is_open:
+            self._transport.pause_reading()
+
+    def resume(self, receiver: Receiver) -> None:
+        if self._receiver is receiver and self.is_open:
+            self._transport.resume_reading()
+
+    def abandon(self, receiver: Receiver | None) -> None:
+        """Hang up, which makes the engine stop. Does nothing once the receiver's answer is over."""
+        if self._receiver is receiver:
+            self._receiver = None
+            self._transport.abort()
+
+    # asyncio's callbacks
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        receiver = self._receiver
+        if receiver is None:
+            self._transport.abort()
+            return
+        problem = None
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            problem, self._reusable = f"its answer is not valid HTTP ({error})", False
+        body, self._pieces = b"".join(self._pieces), []
+        if self._complete:
+            self._finish(receiver, body)
+            return
+        if body:
+            receiver.on_data(body)
+        elif not self._in_body:
+            self._head_bytes += len(data)
+            if self._head_bytes > _MAX_HEAD_BYTES:
+                problem = "its answer's headers are too long"
+        if problem:
+            self.abandon(receiver)
+            receiver.on_failure(UpstreamError(problem))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self in self._idle:
+            self._idle.remove(self)
+        receiver, self._receiver = self._receiver, None
+        if receiver is None:
+            return
+        if self._ends_at_close and exc is None:
+            receiver.on_end(b"")
+        elif self._answers and not self._head_bytes and not self._in_body:
+            receiver.on_failure(StaleConnectionError())
+        else:
+            receiver.on_failure(UpstreamError("it closed the connection"))
+
+    def _finish(self, receiver: Receiver, body: bytes) -> None:
+        reusable = self._reusable and not self._transport.get_write_buffer_size()
+        self._receiver = None
+        self._answers += 1
+        self._reset()
+        if reusable and len(self._idle) < _MAX_IDLE_CONNECTIONS:
+            self._idle.append(self)
+        else:
+            self._transport.abort()
+        receiver.on_end(body)
+
+    # The parser's callbacks
+
+    def on_message_begin(self) -> None:
+        if self._complete:
+            raise UpstreamError("a second answer to one request")
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self._in_body:  # trailers are dropped
+            self._headers.append((name.decode().lower(), value.decode(errors="replace")))
+
+    def on_headers_complete(self) -> None:
+        status, headers, self._headers = self._parser.get_status_code(), self._headers, []
+        if status < 200 or self._receiver is None:  # an interim answer
+            return
+        framed = any(
+            name == "content-length" or (name == "transfer-encoding" and "chunked" in value.lower())
+            for name, value in headers
+        )
+        self._in_body, self._ends_at_close = True, not framed
+        self._receiver.on_head(status, headers)
+
+    def on_body(self, body: bytes) -> None:
+        self._pieces.append(body)
+
+    def on_message_complete(self) -> None:
+        if self._in_body:
+            self._complete, self._reusable = True, self._parser.should_keep_alive()
+
+
+class Upstream:
+    def __init__(self, url: str) -> None:
+        parts = urlsplit(url)
+        self._tls = _tls_context() if parts.scheme == "https" else None
+        self._host = parts.hostname or ""
+        self._port = parts.port or (443 if self._tls else 80)
+        self._prefix = parts.path
+        self._authority = parts.netloc
+        self._idle: list[Connection] = []
+
+    def request_head(self, path: str, header_lines: str, body_bytes: int) -> bytes:
+        return (
+            f"POST {self._prefix}{path} HTTP/1.1\r\nHost: {self._authority}\r\n"
+            f"Content-Length: {body_bytes}\r\n{header_lines}\r\n"
+        ).encode(errors="surrogateescape")
+
+    def take_idle(self) -> Connection | None:
+        while self._idle:
+            if (connection := self._idle.pop()).is_open:
+                return connection
+        return None
+
+    async def connect(self) -> Connection:
+        try:
+            async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+                _, connection = await asyncio.get_running_loop().create_connection(
+                    lambda: Connection(self._idle), self._host, self._port, ssl=self._tls
+                )
+        except OSError as error:
+            raise UnreachableError(error.strerror or "it does not accept connections") from error
+        if not connection.is_open:
+            raise UpstreamError("it closed the connection")
+        return connection
+
+    def close(self) -> None:
+        while connection := self.take_idle():
+            connection.abandon(None)
+
+
+@functools.cache
+def _tls_context() -> ssl.SSLContext:
+    return ssl.create_default_context()

@@ -1,0 +1,116 @@
+"""Remembered tokenisation gives exactly the keys of the tokenizer's own ids."""
+
+import random
+from unittest import mock
+
+import pytest
+import transformers
+from tokenizers import AddedToken
+
+from tests.support import tiny
+from warmroute_core.chain import HashChain, pack
+from warmroute_core.scope import Scope
+from warmroute_core.tokenizer import Tokenizer
+from warmroute_gateway.prompts.memory import ChainMemory
+from warmroute_gateway.prompts.reader import PromptReader, TokenChainer
+
+SCOPE = Scope("m")
+FRAGMENTS = [
+    *tiny.WORDS[:8],
+    *tiny.SPECIAL,
+    *("<|im_start|>", "<|im_end|>", "<|", "|>", "<", "x<|sta", "start|>", "<|end|>!"),
+    *(" ", "  ", "\n", "\n\n", "\t", "日本語", "🙂", "é", "123", "'s", "▁"),
+]
+
+
+def with_awkward_tokens():
+    tokenizer = tiny.byte_level_tokenizer()
+    tokenizer.add_tokens([AddedToken("x<|sta", normalized=False)])
+    tokenizer.add_tokens([AddedToken("<|end|>!", normalized=False, lstrip=True)])
+    return tokenizer
+
+
+def with_stripping_markers():
+    tokenizer = tiny.sentencepiece_tokenizer()
+    marker = {"special": True, "normalized": False}
+    markers = [AddedToken("<L>", lstrip=True, **marker), AddedToken("<R>", rstrip=True, **marker)]
+    tokenizer.add_tokens(markers)
+    tokenizer.chat_template = tiny.CHAT_TEMPLATE.replace("<|start|>", " <L> <R> <|start|>")
+    return tokenizer
+
+
+def smollm():
+    return transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+def make_reader(pretrained):
+    chain = HashChain(3)
+    reader = PromptReader(chain)
+    reader.chainer = pretrained and TokenChainer(Tokenizer(pretrained), chain)
+    return reader, lambda ids: (chain.extend(chain.start(SCOPE), pack(ids))[0], len(ids))
+
+
+@pytest.mark.parametrize(
+    "make_tokenizer",
+    [
+        tiny.byte_level_tokenizer,
+        tiny.sentencepiece_tokenizer,
+        with_awkward_tokens,
+        with_stripping_markers,
+        pytest.param(smollm, marks=pytest.mark.real_model),
+    ],
+)
+async def test_keys_equal_those_of_the_whole_text(make_tokenizer):
+    pretrained, rng = make_tokenizer(), random.Random(0)
+    reader, expected = make_reader(pretrained)
+    chats = [[]]
+    for _ in range(300):
+        text = "".join(rng.choices(FRAGMENTS, k=rng.randint(0, 12)))
+        messages = [
+            *rng.choice(chats),
+            {"role": rng.choice(["user", "assistant"]), "content": text},
+        ]
+        chats.append(messages)
+        prompt = await reader.read_chat({"messages": messages}, 0, SCOPE)
+        ids = pretrained.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        assert (prompt.keys, prompt.length) == expected(ids)
+
+        plain = "".join(message["content"] for message in messages)
+        prompt = await reader.read_completion({"prompt": plain}, 0, SCOPE)
+        assert (prompt.keys, prompt.length) == expected(pretrained.encode(plain))
+
+
+async def test_next_turn_tokenises_only_its_new_text_and_only_in_its_own_scope():
+    reader, _ = make_reader(tiny.byte_level_tokenizer())
+    messages = [{"role": "user", "content": tiny.words(5000, seed=0)}]
+    await reader.read_chat({"messages": messages}, 0, SCOPE)
+    messages += [{"role": "assistant", "content": "yes"}, {"role": "user", "content": "why"}]
+
+    async def tokenised_chars(scope):
+        tokenizer = reader.chainer.tokenizer
+        with mock.patch.object(tokenizer, "encode_each", wraps=tokenizer.encode_each) as encode:
+            await reader.read_chat({"messages": messages}, 0, scope)
+        return sum(map(len, encode.call_args.args[0]))
+
+    assert await tokenised_chars(SCOPE) < 100
+    assert await tokenised_chars(Scope("m", salt="other")) > 20_000
+
+
+def test_memory_keeps_to_its_budget_and_stays_right_with_holes():
+    chain, rng = HashChain(2), random.Random(0)
+    memory, start = ChainMemory(chain, budget_bytes=5000), chain.start(SCOPE)
+    for _ in range(500):
+        texts = rng.choices(["abc", "defgh"], k=rng.randint(1, 8))
+        recall = memory.recall(start, texts)
+        whole = memory.complete(recall, [list(text.encode()) for text in recall.missing])
+        assert whole.keys == chain.extend(start, pack(list("".join(texts).encode())))[0]
+        assert 0 < memory.size_bytes <= 5000
+
+
+async def test_without_a_tokenizer_a_chat_still_extends_its_own_keys():
+    reader, _ = make_reader(None)
+    messages = [{"role": "user", "content": tiny.words(100, seed=0)}]
+    first = await reader.read_chat({"messages": messages}, 0, SCOPE)
+    second = await reader.read_chat({"messages": messages * 2}, 0, SCOPE)
+    assert not first.exact
+    assert second.keys[: len(first.keys) - 1] == first.keys[:-1] != []
