@@ -1,0 +1,1 @@
+"""The `warmroute` command: options, sockets, signals and child processes."""

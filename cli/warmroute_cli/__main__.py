@@ -1,0 +1,3 @@
+from warmroute_cli.main import main
+
+main(prog_name="warmroute")

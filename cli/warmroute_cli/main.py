@@ -1,0 +1,89 @@
+"""The commands."""
+
+from typing import Any
+
+import click
+
+from warmroute_cli import options, process
+from warmroute_cli.servers import run_gateway, run_replica
+from warmroute_cli.up import DEMO_MODEL, run_up
+from warmroute_gateway.config import GatewayConfig, replica_name
+from warmroute_replica.config import ReplicaConfig
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="warmroute")
+def main() -> None:
+    """Send each LLM request to the replica that already holds its prefix.
+
+    Every option is also a variable: --admin-port is WARMROUTE_ADMIN_PORT.
+    """
+
+
+@main.command(
+    params=[
+        click.Argument(["model"], required=False, envvar="WARMROUTE_MODEL"),
+        options.REPLICAS,
+        *options.LISTENING,
+        *options.GATEWAY,
+        *options.REPLICA,
+        options.SECRET,
+    ]
+)
+def up(**values: Any) -> None:
+    """Start replicas of MODEL and a gateway in front of them.
+
+    MODEL is a Hugging Face name or a folder. Without one, a small chat model runs on the CPU.
+    """
+    if not values["model"]:
+        values["model"] = DEMO_MODEL
+        values["device"] = "cpu" if values["device"] == "auto" else values["device"]
+    config = _replica_config(values)
+    process.set_up("up")
+    process.run(run_up(values, config))
+
+
+@main.command(
+    params=[
+        options.URLS,
+        *options.LISTENING,
+        *options.GATEWAY,
+        options.TOKENIZER,
+        options.CHAT_TEMPLATE,
+        options.SECRET,
+    ]
+)
+def gateway(**values: Any) -> None:
+    """Route requests over the replicas at URLS."""
+    replicas = {replica_name(url): url for url in values["urls"]}
+    config = options.make_config(GatewayConfig, values | {"replicas": replicas})
+    process.set_up("gateway")
+    process.run(run_gateway(config, values["host"], values["port"], values["admin_port"]))
+
+
+@main.command(
+    params=[
+        click.Argument(["model"], envvar="WARMROUTE_MODEL"),
+        *options.LISTENING,
+        *options.REPLICA,
+        options.SECRET,
+        options.SUPERVISED_AS,
+    ]
+)
+def replica(**values: Any) -> None:
+    """Serve MODEL, a Hugging Face name or a folder, on the paged-KV engine."""
+    config = _replica_config(values)
+    process.set_up(values["supervised_as"] or "replica")
+    if values["supervised_as"]:
+        process.exit_with_parent()
+    process.run(run_replica(config, values["host"], values["port"]))
+
+
+def _replica_config(values: dict[str, Any]) -> ReplicaConfig:
+    config = options.make_config(ReplicaConfig, values)
+    if config.kv_blocks and config.kv_cache_memory_bytes:
+        raise click.UsageError("Give --kv-blocks or --kv-cache-memory-bytes, not both.")
+    names = [name for name, _ in config.lora]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise click.UsageError(f"--lora names {repeated[0]!r} more than once.")
+    return config

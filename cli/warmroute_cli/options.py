@@ -1,0 +1,161 @@
+"""Every option, declared once. Its variable, its help and its default follow from here."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import click
+
+from warmroute_core.chain import BLOCK_HASHES
+from warmroute_gateway.config import GatewayConfig
+from warmroute_gateway.routing.router import POLICIES
+from warmroute_replica.config import ReplicaConfig
+
+_DEFAULTS = {
+    field.name: field.default
+    for config in (GatewayConfig, ReplicaConfig)
+    for field in dataclasses.fields(config)
+    if field.default is not dataclasses.MISSING
+}
+_POSITIVE = click.IntRange(min=1)
+_PORT = click.IntRange(1, 65535)
+
+
+def option(flag: str, help: str, **settings: Any) -> click.Option:
+    name = flag.partition("/")[0].removeprefix("--").replace("-", "_")
+    if settings.get("type") is _POSITIVE or settings.get("type") is _PORT:
+        settings["metavar"] = "N"
+    settings.setdefault("default", _DEFAULTS.get(name))
+    variable = f"WARMROUTE_{name.upper()}"
+    return click.Option([flag], help=help, envvar=variable, show_default=True, **settings)
+
+
+class _AdapterSpec(click.ParamType[tuple[str, str]]):
+    name = "NAME=PATH"
+
+    def convert(self, value: str, param: Any, ctx: Any) -> tuple[str, str]:
+        name, _, path = value.partition("=")
+        if not (name and path):
+            self.fail(f"{value!r} is not NAME=PATH.", param, ctx)
+        return name, path
+
+
+class _ReplicaUrl(click.ParamType[str]):
+    name = "URL"
+
+    def convert(self, value: str, param: Any, ctx: Any) -> str:
+        """Also takes the forms that people paste: no scheme, a final slash, or `/v1`."""
+        try:
+            parts = urlsplit(value if "://" in value else f"http://{value}")
+            is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError as error:
+            self.fail(f"{value!r} is not a URL: {error}.", param, ctx)
+        if parts.username is not None:
+            self.fail("a replica's URL may not hold a user name or a password.", param, ctx)
+        if not is_valid or parts.query or "," in value:
+            self.fail(f"{value!r} is not one URL like http://HOST:PORT.", param, ctx)
+        path = parts.path.rstrip("/").removesuffix("/v1")
+        return f"{parts.scheme}://{parts.netloc.lower()}{path}"
+
+
+URLS = click.Argument(
+    ["urls"], nargs=-1, required=True, type=_ReplicaUrl(), envvar="WARMROUTE_URLS"
+)
+REPLICAS = option("--replicas", "How many replicas to start.", type=_POSITIVE, default=2)
+SUPERVISED_AS = click.Option(["--supervised-as"], hidden=True)
+
+LISTENING = [
+    option("--host", "The address to listen on.", default="127.0.0.1"),
+    option("--port", "The port that serves the API.", type=_PORT, default=8000),
+]
+CHAT_TEMPLATE = option(
+    "--chat-template",
+    "A Jinja file to use in place of the model's own chat template.",
+    type=click.Path(exists=True, dir_okay=False),
+)
+SECRET = option(
+    "--secret", "Shared by a deployment. Guards a replica's events and admin routes off loopback."
+)
+TOKENIZER = option(
+    "--tokenizer", "A name or folder, for every model. By default, each replica's own model's."
+)
+
+GATEWAY = [
+    option("--admin-port", "The port that serves /metrics.", type=_PORT, default=8001),
+    option("--policy", "How a replica is chosen.", type=click.Choice(list(POLICIES))),
+    option("--rolling-window", "Requests that the rolling hit rate covers.", type=_POSITIVE),
+]
+
+REPLICA = [
+    option("--served-model-name", "The name that clients use. By default, MODEL."),
+    option(
+        "--device", "auto takes a GPU if there is one.", type=click.Choice(["auto", "cpu", "cuda"])
+    ),
+    option(
+        "--dtype",
+        "Of the weights and the KV cache.",
+        type=click.Choice(["auto", "float32", "bfloat16", "float16"]),
+    ),
+    option("--threads", "CPU threads for each replica. By default, its cores.", type=_POSITIVE),
+    option("--block-size", "Tokens in a KV block.", type=click.IntRange(1, 128), metavar="N"),
+    option("--kv-blocks", "Blocks in each replica's KV pool.", type=_POSITIVE),
+    option("--kv-cache-memory-bytes", "The same, in bytes.", type=_POSITIVE),
+    option(
+        "--gpu-memory-utilization",
+        "The share of each GPU to fill, if neither of the two above is given.",
+        type=click.FloatRange(0, 1, min_open=True),
+        metavar="SHARE",
+    ),
+    option("--max-model-len", "The longest prompt and answer, in tokens.", type=_POSITIVE),
+    option(
+        "--max-num-batched-tokens",
+        "Tokens computed in one step. By default, 512 on a CPU and 2048 on a GPU.",
+        type=_POSITIVE,
+    ),
+    option("--max-num-seqs", "Sequences in one step.", type=_POSITIVE),
+    option("--lora", "Serve a PEFT folder. Repeatable.", type=_AdapterSpec(), multiple=True),
+    option("--max-loras", "Different adapters in one step.", type=_POSITIVE),
+    option("--enable-prefix-caching/--no-enable-prefix-caching", "Reuse computed KV blocks."),
+    option(
+        "--prefix-caching-hash-algo",
+        "How blocks are looked up. A hit is verified against its tokens either way.",
+        type=click.Choice(list(BLOCK_HASHES)),
+    ),
+    CHAT_TEMPLATE,
+]
+
+_C = TypeVar("_C")
+
+
+def make_config(kind: Callable[..., _C], values: dict[str, Any]) -> _C:
+    """A package's settings, from the options that bear its fields' names."""
+    names = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    chosen = {name: value for name, value in values.items() if name in names}
+    if file := chosen.get("chat_template"):
+        chosen["chat_template"] = _read_template(file)
+    return kind(**chosen)
+
+
+def to_arguments(options: Iterable[click.Option], values: dict[str, Any]) -> list[str]:
+    """The command line that gives these options these values."""
+    arguments = []
+    for each in options:
+        value = values[each.name or ""]
+        if value is None or value == each.default:
+            continue
+        if each.is_flag:
+            arguments += each.opts if value else each.secondary_opts
+        elif each.multiple:
+            arguments += [f"{each.opts[0]}={'='.join(pair)}" for pair in value]
+        else:
+            arguments.append(f"{each.opts[0]}={value}")
+    return arguments
+
+
+def _read_template(file: str) -> str:
+    try:
+        return Path(file).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise click.UsageError(f"The chat template {file} is not UTF-8 text: {error}") from None

@@ -1,0 +1,101 @@
+"""`warmroute up`: replicas as child processes, and the gateway in this one."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import secrets
+import shlex
+import time
+from typing import Any
+
+import aiohttp
+
+from warmroute_cli import options
+from warmroute_cli.process import bind, url_of
+from warmroute_cli.servers import GatewayPorts, require_torch, serve_forever, serving_gateway
+from warmroute_cli.shares import divide, visible_gpus
+from warmroute_cli.supervisor import Child
+from warmroute_gateway.config import GatewayConfig
+from warmroute_replica.config import ReplicaConfig
+
+log = logging.getLogger(__name__)
+
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_PROGRESS_INTERVAL_S = 10.0
+
+
+async def run_up(values: dict[str, Any], replica: ReplicaConfig) -> None:
+    require_torch()
+    ports = GatewayPorts.claim(values["host"], values["port"], values["admin_port"])
+    values = values | {"secret": values["secret"] or secrets.token_urlsafe(32)}
+    children = _plan_children(values, replica)
+    urls = {child.name: child.url for child in children}
+    config = options.make_config(GatewayConfig, values | {"replicas": urls})
+    log.info("Starting %d replica(s) of %s", len(children), replica.model)
+    started: list[Child] = []
+    keepers: list[asyncio.Task[None]] = []
+    try:
+        for child in children:
+            await child.start()
+            started.append(child)
+        await _wait_until_ready(children)
+        keepers = [asyncio.create_task(child.keep_running()) for child in children]
+        async with serving_gateway(config, ports) as gateway:
+            chainer = gateway.fleet.models[replica.name].reader.chainer
+            can_chat = chainer is None or chainer.tokenizer.has_chat_template
+            print(_welcome(ports, urls, replica.name, can_chat=can_chat), flush=True)
+            await serve_forever()
+    finally:
+        for keeper in keepers:
+            keeper.cancel()
+        await asyncio.gather(*(child.stop() for child in started))
+
+
+def _plan_children(values: dict[str, Any], replica: ReplicaConfig) -> list[Child]:
+    # Our own variables are already among `values`, and some, like the port, are not for them.
+    inherited = {
+        name: text for name, text in os.environ.items() if not name.startswith("WARMROUTE_")
+    }
+    inherited["WARMROUTE_SECRET"] = values["secret"]
+    shares = divide(replica, values["replicas"], visible_gpus(replica.device))
+    children = []
+    with contextlib.ExitStack() as claims:  # held until all are chosen, so that they differ
+        for index, share in enumerate(shares):
+            claimed = claims.enter_context(bind("127.0.0.1", 0, "--replicas"))
+            arguments = options.to_arguments(options.REPLICA, values | share.options)
+            arguments += [f"--port={claimed.getsockname()[1]}", "--", replica.model]
+            environment = inherited | share.environment
+            children.append(Child(f"replica-{index}", url_of(claimed), arguments, environment))
+    return children
+
+
+async def _wait_until_ready(children: list[Child]) -> None:
+    began_s = reported_s = time.monotonic()
+    waiting = children
+    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=5)) as http:
+        while waiting:
+            await asyncio.sleep(0.1)
+            before, waiting = waiting, [each for each in waiting if not await each.is_ready(http)]
+            if waiting != before or time.monotonic() - reported_s > _PROGRESS_INTERVAL_S:
+                reported_s = time.monotonic()
+                ready = len(children) - len(waiting)
+                log.info("%d of %d ready after %.0f s", ready, len(children), reported_s - began_s)
+
+
+def _welcome(ports: GatewayPorts, urls: dict[str, str], model: str, *, can_chat: bool) -> str:
+    base = url_of(ports.client)
+    body: dict[str, Any] = {"model": model, "max_tokens": 40}
+    if can_chat:
+        path, body["messages"] = "chat/completions", [{"role": "user", "content": "Hello!"}]
+    else:
+        path, body["prompt"] = "completions", "Once upon a time"
+    places = {"OpenAI API": f"{base}/v1", "Metrics": f"{url_of(ports.admin)}/metrics"} | urls
+    table = "".join(f"  {name:<12}{url}\n" for name, url in places.items())
+    return (
+        f"\nwarmroute is ready. Ctrl-C stops it.\n\n{table}\n"
+        "Send this twice, and see `cached_tokens` rise:\n\n"
+        f"  curl {base}/v1/{path} -H 'Content-Type: application/json' \\\n"
+        f"    -d {shlex.quote(json.dumps(body))}\n"
+    )

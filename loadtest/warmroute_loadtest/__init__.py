@@ -1,0 +1,1 @@
+"""Benchmarks that drive warmroute over HTTP, as a user would."""

@@ -1,0 +1,75 @@
+"""The project as users install it: outside the checkout, into an empty environment."""
+
+import importlib.metadata
+import subprocess
+import sys
+from pathlib import Path
+
+import openai
+import pytest
+
+from tests.support.commands import Command
+
+pytestmark = [pytest.mark.install, pytest.mark.real_model]
+
+CHECKOUT = Path(__file__).parents[2]
+# Left to itself, pip would fetch the newest torch and gigabytes of CUDA.
+TORCH = "torch==" + importlib.metadata.version("torch").partition("+")[0]
+
+
+class Environment:
+    def __init__(self, folder):
+        self.folder = folder
+        subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
+        self.warmroute = [str(folder / "venv/bin/warmroute")]
+
+    def python(self, *arguments):
+        command = [self.folder / "venv/bin/python", *arguments]
+        return subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
+
+    def install(self, *requirements):
+        result = self.python("-m", "pip", "install", "--no-compile", *requirements)
+        assert result.returncode == 0, result.stderr
+
+    def start(self, *arguments):
+        return Command(self.folder, *arguments, program=self.warmroute)
+
+
+def check_serves(command):
+    command.wait_until_ready()
+    with openai.OpenAI(base_url=command.url + "/v1", api_key="none") as sdk:
+        [model] = sdk.models.list()
+        messages = [{"role": "user", "content": "What is the capital of France?"}]
+        for _ in range(2):
+            raw = sdk.chat.completions.with_raw_response.create(
+                model=model.id, messages=messages, temperature=0, max_tokens=20
+            )
+    assert "Paris" in raw.parse().choices[0].message.content
+    assert raw.headers["x-warmroute-predicted-cached-tokens"] == "32"
+
+
+def test_wheel_runs_the_gateway_without_torch_and_everything_with_the_extra(tmp_path):
+    subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, CHECKOUT], check=True)
+    [wheel] = tmp_path.glob("*.whl")
+    environment = Environment(tmp_path)
+    environment.install(str(wheel))
+    assert "No module named 'torch'" in environment.python("-c", "import torch").stderr
+    with environment.start("up") as refused:
+        assert refused.process.wait(60) == 1
+        assert "`replica` extra" in refused.output
+    with Command(tmp_path, "up", "--replicas=1") as engine:
+        engine.wait_until_ready()
+        replica_url = engine.printed(r"  replica-0 +(\S+)\n")
+        with environment.start("gateway", replica_url) as gateway:
+            check_serves(gateway)
+
+    environment.install(f"{wheel}[replica]", TORCH)
+    with environment.start("up") as up:
+        check_serves(up)
+
+
+def test_git_url_installs_the_last_commit_and_it_serves(tmp_path):
+    environment = Environment(tmp_path)
+    environment.install(f"warmroute[replica] @ git+{CHECKOUT.as_uri()}", TORCH)
+    with environment.start("up") as up:
+        check_serves(up)
