@@ -82,7 +82,7 @@ class Reply:
             return _event(head | {"choices": choices})
         self._started.add(output.generation)
         if opening := self._format.opening:
-            empty = {"logprobs": None, "finish_reason": None, "token_ids": []}
+            empty: Json = {"logprobs": None, "finish_reason": None, "token_ids": []}
             choices.insert(0, {"index": choices[0]["index"], **empty, **opening})
         bodies = [head | {"choices": [choice]} for choice in choices]
         self._describe_prompt(output.generation, bodies[0], choices[0])
