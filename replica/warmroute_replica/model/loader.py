@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-import huggingface_hub.constants
-import huggingface_hub.utils
 import torch
 import transformers
+from huggingface_hub.constants import HF_HUB_DISABLE_PROGRESS_BARS
+from huggingface_hub.utils.tqdm import enable_progress_bars
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from warmroute_core.errors import StartupError
@@ -30,8 +30,8 @@ def load_model(config: ReplicaConfig) -> LoadedModel:
     device = _device(config.device)
     # Several replicas share a terminal, so show the download's progress bar and no other.
     transformers.utils.logging.disable_progress_bar()
-    if not huggingface_hub.constants.HF_HUB_DISABLE_PROGRESS_BARS:
-        huggingface_hub.utils.enable_progress_bars()
+    if not HF_HUB_DISABLE_PROGRESS_BARS:
+        enable_progress_bars()
     try:
         model = _from_pretrained(config, device)
         return LoadedModel(model, admit(model))
