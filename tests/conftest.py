@@ -2,10 +2,13 @@ import asyncio
 import functools
 
 import pytest
+import torch
 import uvloop
 
 from tests.support import tiny
 from tests.support.servers import Servers
+
+torch.set_num_threads(1)
 
 
 def pytest_addoption(parser):

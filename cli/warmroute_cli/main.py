@@ -1,5 +1,6 @@
 """The commands."""
 
+from pathlib import Path
 from typing import Any
 
 import click
@@ -81,6 +82,8 @@ def replica(**values: Any) -> None:
 
 def _replica_config(values: dict[str, Any]) -> ReplicaConfig:
     config = options.make_config(ReplicaConfig, values)
+    if config.model.startswith((".", "/", "~")) and not Path(config.model).is_dir():
+        raise click.UsageError(f"The model's folder {config.model} does not exist.")
     if config.kv_blocks and config.kv_cache_memory_bytes:
         raise click.UsageError("Give --kv-blocks or --kv-cache-memory-bytes, not both.")
     names = [name for name, _ in config.lora]

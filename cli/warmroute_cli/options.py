@@ -98,7 +98,12 @@ REPLICA = [
         "Of the weights and the KV cache.",
         type=click.Choice(["auto", "float32", "bfloat16", "float16"]),
     ),
-    option("--threads", "CPU threads for each replica. By default, its cores.", type=_POSITIVE),
+    option(
+        "--threads",
+        "CPU threads for each replica. By default, its cores.",
+        type=click.IntRange(1, 4096),
+        metavar="N",
+    ),
     option("--block-size", "Tokens in a KV block.", type=click.IntRange(1, 128), metavar="N"),
     option("--kv-blocks", "Blocks in each replica's KV pool.", type=_POSITIVE),
     option("--kv-cache-memory-bytes", "The same, in bytes.", type=_POSITIVE),

@@ -82,8 +82,8 @@ def bind(host: str, port: int, flag: str) -> socket.socket:
         claimed = socket.socket(family, kind)
         claimed.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         claimed.bind(address)
-    except OSError as error:
-        message = f"Cannot listen on {host} port {port}: {error.strerror}. Change --host or {flag}."
+    except (OSError, UnicodeError) as error:
+        message = f"Cannot listen on {host} port {port}: {error}. Change --host or {flag}."
         raise StartupError(message) from error
     return claimed
 

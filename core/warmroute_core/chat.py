@@ -3,7 +3,6 @@
 The rules are vLLM's, so that one request is the same tokens on our replica and on a stock one.
 """
 
-import json
 import re
 from typing import Any
 
@@ -141,7 +140,7 @@ def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
     arguments = function.get("arguments")
     if isinstance(arguments, str):
         try:
-            arguments = json.loads(arguments)
+            arguments = msgspec.json.decode(arguments)
         except (ValueError, RecursionError):
             arguments = None
     parsed = arguments if isinstance(arguments, dict) else {}

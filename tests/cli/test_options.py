@@ -45,6 +45,7 @@ def test_urls_as_people_paste_them_are_one_replica(url):
         (["gateway", "host:port"], "host:port"),
         (["gateway", "http://a,http://b"], "one URL"),
         (["up", "--block-size=129"], "1<=x<=128"),
+        (["up", "./nowhere"], "./nowhere does not exist"),
         (["up", "--lora=folder"], "NAME=PATH"),
         (["up", "--lora=a=x", "--lora=a=y"], "more than once"),
         (["up", "--kv-blocks=1", "--kv-cache-memory-bytes=1"], "not both"),

@@ -35,7 +35,9 @@ def test_template_that_loops_over_content_gets_parts():
     assert messages == [said("user", PARTS[:1]), said("tool", "one\ntwo")]
 
 
-@pytest.mark.parametrize(("text", "parsed"), [('{"a": 1}', {"a": 1}), ("", {}), ("[1]", {})])
+@pytest.mark.parametrize(
+    ("text", "parsed"), [('{"a": 1}', {"a": 1}), ("", {}), ("[1]", {}), (r'{"a": "\ud83d"}', {})]
+)
 def test_tool_call_arguments_become_an_object(text, parsed):
     call = {"id": "1", "function": {"name": "f", "arguments": text}}
     [message] = given(said("assistant", None, tool_calls=[call]))

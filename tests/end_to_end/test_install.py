@@ -70,6 +70,6 @@ def test_wheel_runs_the_gateway_without_torch_and_everything_with_the_extra(tmp_
 
 def test_git_url_installs_the_last_commit_and_it_serves(tmp_path):
     environment = Environment(tmp_path)
-    environment.install(f"warmroute[replica] @ git+{CHECKOUT.as_uri()}", TORCH)
+    environment.install(f"warmroute[replica] @ git+file://localhost{CHECKOUT}", TORCH)
     with environment.start("up") as up:
         check_serves(up)

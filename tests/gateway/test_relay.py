@@ -5,6 +5,7 @@ import gzip
 import json
 import random
 import ssl
+from unittest import mock
 
 import aiohttp
 import pytest
@@ -118,8 +119,8 @@ async def test_body_and_headers_go_on_untouched_but_for_this_hops(servers):
     names = [name.lower() for name, _ in seen["headers"]]
     assert len(names) == len(set(names))
     assert not {"x-hop", "connection", "content-encoding", "transfer-encoding"} & set(names)
-    assert ["Authorization", "Bearer k"] in seen["headers"]
-    assert ["x-request-id", "7"] in seen["headers"]
+    values = {name.lower(): value for name, value in seen["headers"]}
+    assert (values["authorization"], values["x-request-id"]) == ("Bearer k", "7")
     assert (response.headers["x-request-id"], response.headers["x-warmroute-replica"]) == (
         "7",
         "r0",
@@ -216,6 +217,25 @@ async def test_kept_alive_connection_that_the_replica_closes_costs_nothing(serve
     for _ in range(3):
         await gateway.complete("a")
     assert len(used) == 3
+
+
+async def test_request_that_crashes_replicas_is_not_offered_to_all(servers, monkeypatch):
+    crashes = 0
+
+    async def fragile(request):
+        nonlocal crashes
+        if b"crash" not in await request.read():
+            return await echo(request)
+        crashes += 1
+        return await raw_answer()(request)
+
+    gateway = await gateway_for(servers, *[fragile] * 4)
+    for _ in range(4):  # so that each has a kept-alive connection
+        await gateway.complete("a")
+    refusal = mock.AsyncMock(side_effect=upstream.UnreachableError)
+    monkeypatch.setattr(upstream.Upstream, "connect", refusal)
+    assert (await gateway.post(PATH, BODY | {"prompt": "crash"})).status == 502
+    assert crashes == 2
 
 
 async def test_hundreds_of_open_streams_count_as_load_until_they_end(servers):

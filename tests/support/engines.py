@@ -10,7 +10,9 @@ from warmroute_replica.model.sampler import SamplingParams
 
 
 def start_engine(model, **settings):
-    return Engine(ReplicaConfig(model, **{"dtype": "float32", "kv_blocks": 256} | settings))
+    # One thread, because several spin for each other on a machine that is busy.
+    defaults = {"dtype": "float32", "kv_blocks": 256, "threads": 1}
+    return Engine(ReplicaConfig(model, **defaults | settings))
 
 
 def greedy(prompt, count, adapter=None, **settings):

@@ -16,6 +16,7 @@ from warmroute_gateway.relay.sse import EventSplitter
 from warmroute_gateway.relay.upstream import (
     Connection,
     StaleConnectionError,
+    UnreachableError,
     Upstream,
     UpstreamError,
 )
@@ -40,7 +41,10 @@ async def relay(
             connection.send(head, body, exchange)
             return await exchange.run(extra_headers)
         except StaleConnectionError:
-            connection = await upstream.connect()
+            try:
+                connection = await upstream.connect()
+            except UnreachableError as error:  # so it was not stale: the replica died on this
+                raise UpstreamError("it closed the connection") from error
         finally:
             exchange.hang_up()
 

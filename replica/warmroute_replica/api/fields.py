@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Meta
 
-from warmroute_core.chat import Chat
+from warmroute_core.chat import Chat, Message
 from warmroute_core.errors import ApiError, quote
 
 MAX_CHOICES = 128
@@ -40,6 +40,8 @@ _HARMLESS = frozenset(
         "user",
     }
 )
+
+_MESSAGE_NAMES = frozenset({*Message.__struct_fields__, "annotations", "cache_control", "id"})
 
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     # Features that the replica lacks, with the values that ask nothing of them.
@@ -151,6 +153,17 @@ def refuse_others(body: dict[str, Any], fields: type[GenerationFields]) -> None:
             hint = f"Did you mean `{similar[0]}`?" if similar else "Leave it out."
             message = f"This replica does not support the field {quote(name)}. {hint}"
             raise ApiError(message, name[:100])
+
+
+def refuse_others_in_messages(messages: list[dict[str, Any]]) -> None:
+    """Call once the messages have been read as a `Chat`."""
+    for index, message in enumerate(messages):
+        for name, value in message.items():
+            if value and name not in _MESSAGE_NAMES:
+                problem = f"This replica does not support {quote(name)} in `messages[{index}]`."
+                raise ApiError(problem, "messages")
+        if message.get("content") is None and message["role"] != "assistant":
+            raise ApiError(f"`messages[{index}]` has no `content`.", "messages")
 
 
 @functools.cache

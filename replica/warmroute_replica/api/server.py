@@ -89,6 +89,7 @@ class Routes:
         asked, chat = fields.read(body, fields.ChatFields), fields.read(body, Chat)
         adapter = self.catalog.resolve(asked.model)
         fields.refuse_others(body, fields.ChatFields)
+        fields.refuse_others_in_messages(body["messages"])
         tasks = await asyncio.to_thread(self._tasks.for_chat, asked, chat, adapter)
         return await self._answer(request, asked, tasks, ChatFormat)
 

@@ -36,6 +36,8 @@ class TaskMaker:
     def for_chat(self, fields: ChatFields, chat: Chat, adapter: Adapter | None) -> list[Task]:
         if fields.top_logprobs and not fields.logprobs:
             raise ApiError("`top_logprobs` needs `logprobs` set to true.", "top_logprobs")
+        if chat.documents and "documents" not in self._tokenizer.control_text:
+            raise ApiError("This model's chat template does not use `documents`.", "documents")
         prompt = self.encode(self._tokenizer.render(chat), fields.add_special_tokens, "messages")
         task = self._task(
             fields,

@@ -45,7 +45,7 @@ class Engine:
         self.max_model_len = _context_limit(config, position_limit(model.config), blocks)
         try:
             store = KVStore(loaded.kv_shape, blocks, config.block_size, model.dtype, model.device)
-        except (MemoryError, torch.OutOfMemoryError) as error:
+        except (MemoryError, ValueError, torch.OutOfMemoryError) as error:
             message = f"A KV pool of {blocks:,} blocks does not fit. Lower --kv-blocks: {error}"
             raise StartupError(message) from error
         self._runner = ModelRunner(model, store)
