@@ -13,6 +13,8 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--mt-bench", help="MT-Bench's question.jsonl, for the two-turn test")
+    for engine in ("vllm", "llama-cpp"):
+        parser.addoption(f"--{engine}", help=f"a command that serves {engine} on {{port}}")
 
 
 def pytest_asyncio_loop_factories(config, item):

@@ -10,7 +10,7 @@ import click
 
 from warmroute_core.chain import BLOCK_HASHES
 from warmroute_gateway.config import GatewayConfig
-from warmroute_gateway.routing.router import POLICIES
+from warmroute_gateway.routing.policies import POLICIES
 from warmroute_replica.config import ReplicaConfig
 
 _DEFAULTS = {
@@ -84,7 +84,7 @@ TOKENIZER = option(
 
 GATEWAY = [
     option("--admin-port", "The port that serves /metrics.", type=_PORT, default=8001),
-    option("--policy", "How a replica is chosen.", type=click.Choice(list(POLICIES))),
+    option("--policy", "How a replica is chosen.", type=click.Choice(POLICIES)),
     option("--rolling-window", "Requests that the rolling hit rate covers.", type=_POSITIVE),
 ]
 

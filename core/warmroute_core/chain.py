@@ -41,12 +41,17 @@ class Link(NamedTuple):
 
 
 class HashChain:
-    """Makes keys. They depend on a random seed, so they mean nothing to any other instance."""
+    """Makes keys. Unless it is given a seed, they mean nothing to any other instance."""
 
-    def __init__(self, block_size: int, block_hash: BlockHash = BLOCK_HASHES["xxhash"]) -> None:
+    def __init__(
+        self,
+        block_size: int,
+        block_hash: BlockHash = BLOCK_HASHES["xxhash"],
+        seed: int | None = None,
+    ) -> None:
         self.block_size = block_size
         self._hash = block_hash
-        self._seed = secrets.randbits(64)
+        self._seed = secrets.randbits(64) if seed is None else seed
 
     def start(self, scope: Scope) -> Link:
         return Link(self._hash(scope.encode(), self._seed), b"")

@@ -1,9 +1,10 @@
 """From a chat request to what a chat template is given.
 
-The rules are vLLM's, so that one request is the same tokens on our replica and on a stock one.
+The default rules are vLLM's, so a request is the same tokens on our replica and on a stock one.
 """
 
 import re
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -38,11 +39,24 @@ class Chat(msgspec.Struct):
 
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
     documents: list[dict[str, Any]] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    """Where engines differ in what they give a template."""
+
+    part_separator: str = "\n"
+    keeps_tool_key_order: bool = False
+    prints_only_chosen_tools: bool = False
+
+
+VLLM_RULES = Rules()
 
 
 class TemplateStyle:
@@ -53,17 +67,17 @@ class TemplateStyle:
         self.knows_developer = bool(_NAMES_DEVELOPER.search(template))
 
 
-def template_messages(chat: Chat, style: TemplateStyle) -> list[dict[str, Any]]:
+def template_messages(chat: Chat, style: TemplateStyle, rules: Rules) -> list[dict[str, Any]]:
     if not chat.messages:
         raise ApiError("`messages` is empty. Send at least one message.", "messages")
     messages = chat.messages
     if not style.knows_developer and any(message.role == "developer" for message in messages):
         messages = _developer_as_system(messages)
-    return [_template_message(message, style) for message in messages]
+    return [_template_message(message, style, rules) for message in messages]
 
 
-def template_tools(chat: Chat) -> list[dict[str, Any]] | None:
-    """Tools with their keys in a fixed order, since templates print them."""
+def template_tools(chat: Chat, rules: Rules) -> list[dict[str, Any]] | None:
+    """Templates print these as JSON, so even the order of their keys changes the tokens."""
     tools = []
     for tool in chat.tools or ():
         given = tool.get("function")
@@ -71,7 +85,10 @@ def template_tools(chat: Chat) -> list[dict[str, Any]] | None:
             raise ApiError(f"A tool has no `function` object: {quote(tool)}", "tools")
         function = {key: given.get(key) for key in ("name", "description", "parameters")}
         function |= {key: given[key] for key in ("strict", "defer_loading") if key in given}
-        tools.append({"type": "function", "function": function})
+        if rules.keeps_tool_key_order:
+            function = {key: function[key] for key in given if key in function} | function
+        if not rules.prints_only_chosen_tools or _is_chosen(function["name"], chat.tool_choice):
+            tools.append({"type": "function", "function": function})
     return tools or None
 
 
@@ -83,7 +100,13 @@ def template_variables(chat: Chat) -> dict[str, Any]:
     return variables
 
 
-def _template_message(message: Message, style: TemplateStyle) -> dict[str, Any]:
+def _is_chosen(name: object, choice: str | dict[str, Any] | None) -> bool:
+    if isinstance(choice, dict) and isinstance(function := choice.get("function"), dict):
+        return function.get("name") == name
+    return choice != "none"
+
+
+def _template_message(message: Message, style: TemplateStyle, rules: Rules) -> dict[str, Any]:
     if message.role not in _ROLES:
         known = ", ".join(_ROLES)
         raise ApiError(f"Unknown role {quote(message.role)}. Use one of: {known}.", "messages")
@@ -92,7 +115,7 @@ def _template_message(message: Message, style: TemplateStyle) -> dict[str, Any]:
     if style.wants_parts and message.role != "tool":
         result["content"] = [{"type": "text", "text": text} for text in texts]
     else:
-        result["content"] = "\n".join(texts)
+        result["content"] = rules.part_separator.join(texts)
     if message.role == "assistant":
         if message.tool_calls:
             result["tool_calls"] = [_with_parsed_arguments(call) for call in message.tool_calls]

@@ -4,7 +4,9 @@ import inspect
 from typing import Any, Self
 
 from warmroute_core.chat import (
+    VLLM_RULES,
     Chat,
+    Rules,
     TemplateStyle,
     template_messages,
     template_tools,
@@ -60,7 +62,7 @@ class Tokenizer:
         pretrained = self._pretrained
         return f"{pretrained.chat_template} {pretrained.bos_token} {pretrained.eos_token}"
 
-    def render(self, chat: Chat) -> str:
+    def render(self, chat: Chat, rules: Rules = VLLM_RULES) -> str:
         if not self.has_chat_template:
             raise ApiError(
                 "This model has no chat template. Use /v1/completions, or start the server with "
@@ -72,14 +74,14 @@ class Tokenizer:
                 "`continue_final_message` needs `add_generation_prompt` set to false.",
                 "continue_final_message",
             )
-        tools, variables = template_tools(chat), template_variables(chat)
+        tools, variables = template_tools(chat, rules), template_variables(chat)
         if reserved := sorted(variables.keys() & self._reserved_variables):
             message = f"`chat_template_kwargs` may not set {quote(reserved[0])}."
             raise ApiError(message, "chat_template_kwargs")
         template = self._pretrained.get_chat_template(tools=tools)
         if template not in self._styles:
             self._styles[template] = TemplateStyle(template)
-        messages = template_messages(chat, self._styles[template])
+        messages = template_messages(chat, self._styles[template], rules)
         try:
             text: str = self._pretrained.apply_chat_template(
                 messages,

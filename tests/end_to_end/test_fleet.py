@@ -26,7 +26,7 @@ async def has_metric(gateway, name, expected, **labels):
 
 
 def mirrored_blocks(gateway):
-    return [len(replica.target.mirror.copies) for replica in gateway.replicas]
+    return [len(target.index.mirror.copies) for target in gateway.targets]
 
 
 @pytest.mark.parametrize("block_sizes", [(16, 16), (4, 4), (64, 64), (16, 48)])
@@ -132,9 +132,14 @@ async def test_counters_equal_what_clients_were_told_through_a_reset_and_a_resta
         await has_metric(gateway, "prefix_cache_rolling_hit_rate", expected)
     assert await gateway.admin.metric("warmroute_replica_prefix_cache_rolling_hit_rate") == [0.96]
 
+    told.append(await gateway.complete(PROMPT))  # not yet scraped when the reset comes
     await replica.post("/reset_prefix_cache")
-    await eventually(lambda: mirrored_blocks(gateway) == [0])
-    assert await gateway.admin.metric(rolling) == []
+
+    async def window_is_clear():
+        return await gateway.admin.metric(rolling) == []
+
+    await has_metric(gateway, "prefix_cache_queries_total", 400)
+    await eventually(window_is_clear)
     await ask()
 
     await replica.stop()
@@ -142,7 +147,9 @@ async def test_counters_equal_what_clients_were_told_through_a_reset_and_a_resta
     await servers.replica(llama, port=replica.port)
     await has_metric(gateway, "replica_events_connected", 1)
     await ask()
-    assert list(map(cached, told)) == [answer["predicted"] for answer in told] == [0, 96, 96, 0, 0]
+    assert (
+        list(map(cached, told)) == [answer["predicted"] for answer in told] == [0, 96, 96, 96, 0, 0]
+    )
 
 
 async def test_dead_replica_is_passed_over_and_taken_back(servers, llama):

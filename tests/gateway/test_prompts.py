@@ -11,8 +11,9 @@ from tests.support import tiny
 from warmroute_core.chain import HashChain, pack
 from warmroute_core.scope import Scope
 from warmroute_core.tokenizer import Tokenizer
+from warmroute_gateway.prompts.chainer import TokenChainer
 from warmroute_gateway.prompts.memory import ChainMemory
-from warmroute_gateway.prompts.reader import PromptReader, TokenChainer
+from warmroute_gateway.prompts.reader import PromptReader
 
 SCOPE = Scope("m")
 FRAGMENTS = [
@@ -71,25 +72,25 @@ async def test_keys_equal_those_of_the_whole_text(make_tokenizer):
             {"role": rng.choice(["user", "assistant"]), "content": text},
         ]
         chats.append(messages)
-        prompt = await reader.read_chat({"messages": messages}, 0, SCOPE)
+        prompt = await reader.read_chat({"messages": messages}, SCOPE)
         ids = pretrained.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
         assert (prompt.keys, prompt.length) == expected(ids)
 
         plain = "".join(message["content"] for message in messages)
-        prompt = await reader.read_completion({"prompt": plain}, 0, SCOPE)
+        prompt = await reader.read_completion({"prompt": plain}, SCOPE)
         assert (prompt.keys, prompt.length) == expected(pretrained.encode(plain))
 
 
 async def test_next_turn_tokenises_only_its_new_text_and_only_in_its_own_scope():
     reader, _ = make_reader(tiny.byte_level_tokenizer())
     messages = [{"role": "user", "content": tiny.words(5000, seed=0)}]
-    await reader.read_chat({"messages": messages}, 0, SCOPE)
+    await reader.read_chat({"messages": messages}, SCOPE)
     messages += [{"role": "assistant", "content": "yes"}, {"role": "user", "content": "why"}]
 
     async def tokenised_chars(scope):
         tokenizer = reader.chainer.tokenizer
         with mock.patch.object(tokenizer, "encode_each", wraps=tokenizer.encode_each) as encode:
-            await reader.read_chat({"messages": messages}, 0, scope)
+            await reader.read_chat({"messages": messages}, scope)
         return sum(map(len, encode.call_args.args[0]))
 
     assert await tokenised_chars(SCOPE) < 100
@@ -102,15 +103,16 @@ def test_memory_keeps_to_its_budget_and_stays_right_with_holes():
     for _ in range(500):
         texts = rng.choices(["abc", "defgh"], k=rng.randint(1, 8))
         recall = memory.recall(start, texts)
-        whole = memory.complete(recall, [list(text.encode()) for text in recall.missing])
-        assert whole.keys == chain.extend(start, pack(list("".join(texts).encode())))[0]
+        pieces = memory.complete(recall, [list(text.encode()) for text in recall.missing])
+        keys = [key for piece in pieces for key in piece.keys]
+        assert keys == chain.extend(start, pack(list("".join(texts).encode())))[0]
         assert 0 < memory.size_bytes <= 5000
 
 
 async def test_without_a_tokenizer_a_chat_still_extends_its_own_keys():
     reader, _ = make_reader(None)
     messages = [{"role": "user", "content": tiny.words(100, seed=0)}]
-    first = await reader.read_chat({"messages": messages}, 0, SCOPE)
-    second = await reader.read_chat({"messages": messages * 2}, 0, SCOPE)
+    first = await reader.read_chat({"messages": messages}, SCOPE)
+    second = await reader.read_chat({"messages": messages * 2}, SCOPE)
     assert not first.exact
     assert second.keys[: len(first.keys) - 1] == first.keys[:-1] != []

@@ -18,6 +18,7 @@ from warmroute_core.errors import StartupError
 from warmroute_gateway.relay import upstream
 from warmroute_gateway.relay.exchange import relay
 from warmroute_gateway.relay.sse import EventSplitter
+from warmroute_gateway.relay.watch import Watcher
 
 PATH, BODY = "/v1/completions", {"model": "tiny", "prompt": "a"}
 EVENTS = b"".join(b'data: {"text": "%d \xc3\xa9"}\n\n' % number for number in range(20))
@@ -248,7 +249,7 @@ async def test_hundreds_of_open_streams_count_as_load_until_they_end(servers):
 
     gateway = await gateway_for(servers, linger)
     streams = asyncio.gather(*(gateway.post(PATH, BODY) for _ in range(200)))
-    await eventually(lambda: len(gateway.replicas[0].target.in_flight) == 200)
+    await eventually(lambda: len(gateway.targets[0].in_flight) == 200)
     finish.set()
     assert {response.data for response in await streams} == {EVENTS}
     assert await gateway.admin.metric("warmroute_replica_requests_in_flight") == [0]
@@ -289,6 +290,8 @@ async def test_replica_at_an_ipv6_address():
 
 async def relay_once(url):
     replica = upstream.Upstream(url)
-    response = await relay(None, replica, replica.request_head("/x", "", 2), b"{}", {}, None)
+    response = await relay(
+        None, replica, replica.request_head("/x", "", 2), b"{}", {}, Watcher(None)
+    )
     replica.close()
     return json.loads(response.body)

@@ -1,53 +1,19 @@
 """The choice of replica, with no sockets and a clock of our own."""
 
 import random
-from collections import Counter
 
 import pytest
 
+from tests.support.bench import Bench, spread
 from tests.support.tiny import tokens
 from warmroute_core.chain import HashChain, pack
 from warmroute_core.events import AllBlocksCleared, BlockRemoved, BlockStored
 from warmroute_core.scope import Scope
 from warmroute_gateway.routing.history import History
-from warmroute_gateway.routing.prompt import Prompt
-from warmroute_gateway.routing.router import Router
-from warmroute_gateway.routing.target import Target
+from warmroute_gateway.routing.prompt import Usage
+from warmroute_gateway.routing.target import Gauges
 
 SYSTEM = tokens(3000, seed=-1)
-
-
-class Bench:
-    def __init__(self, replicas=3, policy="auto", capacity=100_000, adapters=()):
-        self.chain, self.now_s = HashChain(16), 0.0
-        self.router = Router(self.chain, policy)
-        self.targets = [Target(f"r{index}", "m", self.chain) for index in range(replicas)]
-        for target in self.targets:
-            target.capacity_tokens, target.adapters = capacity, adapters
-        self.router.targets += self.targets
-
-    def prompt(self, ids, adapter=None, salt=None):
-        scope = Scope("m", adapter, salt)
-        return Prompt(scope, self.chain.extend(self.chain.start(scope), pack(ids))[0], len(ids))
-
-    def send(self, ids, **scope):
-        self.now_s += 0.01
-        return self.router.dispatch(self.prompt(ids, **scope), self.now_s)
-
-    def finish(self, dispatch, served=True):
-        self.now_s += 1
-        dispatch.target.end(dispatch, self.now_s, served=served)
-        return dispatch
-
-    def ask(self, ids, **scope):
-        return self.finish(self.send(ids, **scope))
-
-    def predicted(self, ids):
-        return self.targets[0].cached_tokens(self.prompt(ids), self.now_s)
-
-
-def spread(dispatches):
-    return sorted(Counter(dispatch.target for dispatch in dispatches).values())
 
 
 @pytest.mark.parametrize("policy", ["auto", "longest-prefix"])
@@ -63,8 +29,9 @@ def test_each_chat_follows_its_own_history(policy):
         assert (dispatch.target, dispatch.cached_tokens) == (homes[index], before // 16 * 16)
 
 
-def test_short_shared_opening_does_not_draw_every_chat_to_one_replica():
-    bench = Bench(capacity=6000)
+@pytest.mark.parametrize("capacity", [6000, 1_000_000])
+def test_short_shared_opening_does_not_draw_every_chat_to_one_replica(capacity):
+    bench = Bench(capacity=capacity)
     assert spread(bench.ask(SYSTEM[:32] + tokens(1500, seed)) for seed in range(9)) == [3, 3, 3]
 
 
@@ -102,13 +69,13 @@ def test_cached_prefix_is_left_only_when_the_wait_outweighs_it():
     bench = Bench(replicas=2)
     chat = tokens(500, seed=0)
     home = bench.ask(chat).target
-    home.begin(bench.prompt(tokens(1000, seed=1)), bench.now_s)
+    bench.send(tokens(1000, seed=1), only=home)
     assert bench.ask(chat + [5] * 20).target is home
-    long = home.begin(bench.prompt(tokens(9000, seed=2)), bench.now_s)
+    long = bench.send(tokens(9000, seed=2), only=home)
     elsewhere = bench.send(chat + [6] * 20)
     assert elsewhere.target is not home
     bench.finish(elsewhere, served=False)
-    home.first_token(long)
+    home.first_token(long, bench.now_s)
     assert bench.ask(chat + [7] * 20).target is home
 
 
@@ -143,9 +110,26 @@ def test_salt_spills_under_load_and_when_it_outgrows_its_home():
     assert len(spread(bench.send(tokens(500, seed), salt="s") for seed in range(9))) == 3
     bench = Bench(capacity=4000)
     chats = [tokens(1200, seed) for seed in range(8)]
-    for chat in chats:
+    assert spread(bench.ask(chat, salt="s") for chat in chats) == [8]
+    for chat in chats * 2:  # they find that they were evicted, and move out
         bench.ask(chat, salt="s")
     assert all(bench.ask(chat + [5] * 20, salt="s").cached_tokens == 1200 for chat in chats)
+
+
+def test_salt_whose_prompts_share_nothing_stays_home_when_its_pool_is_full():
+    bench = Bench(capacity=4800)
+    assert spread(bench.ask(tokens(400, seed), salt="s") for seed in range(40)) == [40]
+
+
+def test_two_salts_do_not_go_on_evicting_each_other_beside_an_empty_replica():
+    bench = Bench(replicas=2, capacity=4096)
+    by_home = {}
+    for salt in "abc":
+        by_home.setdefault(bench.ask([5], salt=salt).target, []).append(salt)
+    rivals = max(by_home.values(), key=len)[:2]
+    for turn in range(3):
+        asked = [bench.ask(tokens(3500, salt) + tokens(30, turn), salt=salt) for salt in rivals]
+    assert [dispatch.cached_tokens for dispatch in asked] == [3488, 3488]
 
 
 def test_request_goes_only_where_it_can_be_served():
@@ -172,17 +156,81 @@ def test_failed_dispatch_is_taken_back_and_what_came_before_is_kept():
 def test_with_events_a_dispatch_counts_at_once_and_expires_unconfirmed():
     bench, ids = Bench(replicas=1), SYSTEM[:50]
     [target] = bench.targets
-    target.follows_events = True
+    target.index.follows_events = True
     bench.ask(ids)
     assert bench.predicted(ids) == 48
     bench.now_s += 5
     assert bench.predicted(ids) == 0
-    target.apply(BlockStored([1, 2, 3], None, ids[:48], 16))
+    target.apply(BlockStored([1, 2, 3], None, ids[:48], 16), bench.now_s)
     bench.ask(ids)
-    target.apply(BlockRemoved([3]))
+    target.apply(BlockRemoved([3]), bench.now_s)
     assert bench.predicted(ids) == 32
-    target.apply(AllBlocksCleared())
+    target.apply(AllBlocksCleared(), bench.now_s)
     assert bench.predicted(ids) == 0
+
+
+def test_events_that_never_confirm_anything_stop_being_relied_on():
+    bench = Bench(replicas=1)
+    bench.targets[0].index.follows_events = True
+    for seed in range(6):
+        bench.ask(tokens(50, seed))
+    bench.now_s += 5
+    assert bench.predicted(tokens(50, seed=0)) == 48
+
+
+def test_without_events_an_answer_counts_as_cached_if_the_next_turn_has_room_for_just_that():
+    bench = Bench(replicas=1)
+    [target], dispatch = bench.targets, bench.send(SYSTEM[:100])
+    target.end(dispatch, 1, served=True, usage=Usage(100, 61, None))
+    turns = [bench.prompt(SYSTEM[:300])._replace(cuts=(end, 295)) for end in (160, 161, 130)]
+    assert target.index.cached_tokens(turns[0], 2) == 96, "nothing shows yet that answers are kept"
+    target.index.correct(predicted=96, reported=160, used_s=0)
+    assert [target.index.cached_tokens(turn, 2) for turn in turns] == [160, 160, 96]
+
+
+def test_hit_that_is_one_block_short_is_no_fault():
+    bench = Bench(replicas=1)
+    for _ in range(10):
+        bench.finish(bench.send(SYSTEM[:100]), cached=80)
+    assert bench.targets[0].index.usable_share == 1
+
+
+def test_repeated_shortfalls_shrink_the_model_of_the_cache_and_hits_restore_it():
+    bench = Bench(replicas=1)
+    index, chats = bench.targets[0].index, [tokens(500, seed) for seed in range(30)]
+    for chat in chats:
+        bench.ask(chat)
+    bench.finish(bench.send(chats[10]), cached=0)
+    assert (index.usable_share, bench.predicted(chats[0])) == (1, 496)
+    bench.finish(bench.send(chats[11]), cached=0)
+    assert [bench.predicted(chats[number]) for number in (0, 9, 12)] == [0, 0, 496]
+    for chat in chats[12:]:
+        bench.finish(bench.send(chat), cached=0)
+    assert 0.05 < index.usable_share < 0.5
+    for _ in range(150):
+        bench.finish(bench.send(chats[0]), cached=496)
+    assert index.usable_share == 1
+
+
+def test_gateways_with_no_events_agree_on_a_session_or_else_on_the_first_new_block():
+    def choices(seed):
+        bench = Bench(replicas=4)
+        random.Random(seed).shuffle(bench.router.targets)
+        for target in bench.targets:
+            target.take_gauges(Gauges(running=1, waiting=0, kv_share=0))
+        hinted = [bench.ask(tokens(200, f"{seed} {n}"), session=str(n)) for n in range(12)]
+        plain = [bench.ask(tokens(100, n) + tokens(100, seed)) for n in range(12)]
+        return [dispatch.target.name for dispatch in hinted + plain]
+
+    assert choices(1) == choices(2)
+    assert len(set(choices(1))) == 4
+
+
+def test_memory_stays_bounded_under_endless_unique_prompts():
+    bench = Bench(replicas=2, capacity=8000)
+    for seed in range(500):
+        bench.ask(tokens(2000, seed))
+    assert all(len(target.index.history) <= 500 for target in bench.targets)
 
 
 def test_history_is_an_lru_cache_of_blocks():
@@ -197,7 +245,7 @@ def test_history_is_an_lru_cache_of_blocks():
             ids = rng.choices([0, 0, 0, 1], k=rng.randint(0, 12))
             keys = chain.extend(chain.start(Scope("m")), pack(ids))[0]
             assert history.match(keys) == len(set(keys) & set(lru))
-            in_flight.append((keys, history.acquire(keys, Scope("m"))))
+            in_flight.append((keys, history.acquire(keys)))
             lru += [key for key in keys if key not in lru]
         active = {key for keys, _ in in_flight for key in keys}
         evicted = [key for key in lru if key not in active][: max(0, len(lru) - 30)]

@@ -12,7 +12,7 @@ import pytest
 from warmroute_core.chain import BLOCK_HASHES, HashChain, pack, unpack
 from warmroute_core.events import BlockRemoved, BlockStored, EventDecoder, encode_events
 from warmroute_core.scope import Scope
-from warmroute_gateway.routing.mirror import Mirror
+from warmroute_gateway.routing.index import Index
 from warmroute_replica.cache.manager import CacheManager
 from warmroute_replica.engine.scheduler import Scheduler, Sequence, StepLimits
 
@@ -37,7 +37,7 @@ class World:
         self.admitted = set()
         self.seen = Counter()
         self.gateway_chain = HashChain(rng.choice([self.block_size, 1, 4, 5]))
-        self.mirrors = [Mirror("m", self.gateway_chain)]
+        self.indexes = [Index("m", self.gateway_chain)]
         self.announced = set()
 
     def chain(self, block_hash):
@@ -75,9 +75,9 @@ class World:
             self.scheduler.retire(lambda s: s.adapter == "a" and s.adapter_digest != new)
         elif roll < 0.05:
             self.sync()
-            self.mirrors = [self.mirrors[0], late := Mirror("m", self.gateway_chain)]
+            self.indexes = [self.indexes[0], late := Index("m", self.gateway_chain)]
             for event in self.cache.prefixes.snapshot():
-                late.apply(event)
+                late.apply(event, 0)
 
     def step(self):
         plan = self.scheduler.plan()
@@ -133,8 +133,8 @@ class World:
                 self.seen["evictions"] += 1
             else:
                 self.announced.clear()
-            for mirror in self.mirrors:
-                mirror.apply(event)
+            for index in self.indexes:
+                index.apply(event, 0)
 
     def check(self):
         pool = self.cache.pool
@@ -154,8 +154,8 @@ class World:
             start = self.gateway_chain.start(Scope("m", entry.scope.adapter, entry.scope.salt))
             expected_keys.update(self.gateway_chain.extend(start, pack(prefix))[0])
         self.sync()
-        for mirror in self.mirrors:
-            assert set(mirror.copies) == expected_keys
+        for index in self.indexes:
+            assert set(index.mirror.copies) == expected_keys
 
 
 @pytest.mark.parametrize("hash_name", HASHES)

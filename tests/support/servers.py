@@ -12,6 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from warmroute_cli.process import bind, serving, url_of
 from warmroute_cli.servers import GatewayPorts, serving_gateway
 from warmroute_gateway.config import GatewayConfig
+from warmroute_gateway.fleet.dialects import WARMROUTE
 from warmroute_replica.api.server import open_replica
 from warmroute_replica.config import ReplicaConfig
 
@@ -107,15 +108,20 @@ class Servers(contextlib.AsyncExitStack):
         defaults = {"served_model_name": "tiny", "dtype": "float32", "kv_blocks": 512, "threads": 1}
         return await self.serve(open_replica(ReplicaConfig(model, **defaults | settings)), port)
 
-    async def stand_in(self, answer, model="tiny", root=None):
-        """A server that looks like a stock engine and answers every POST with `answer`."""
+    async def stand_in(self, answer, root=None, engine=None, pages=None):
+        """A server that answers every POST with `answer`, and each GET from `pages`."""
+        pages = {} if pages is None else pages
+        pages.setdefault("/v1/models", {"data": [{"id": "tiny", "root": root, "owned_by": engine}]})
+        pages.setdefault("/health", "")
 
-        async def models(_):
-            return web.json_response({"data": [{"id": model, "root": root}]})
+        async def page(request):
+            if request.path not in pages:
+                raise web.HTTPNotFound
+            content = pages[request.path]
+            return web.Response(text=content if isinstance(content, str) else json.dumps(content))
 
         app = web.Application(client_max_size=2**26)
-        app.router.add_get("/health", models)
-        app.router.add_get("/v1/models", models)
+        app.router.add_get("/{path:.*}", page)
         app.router.add_post("/{path:.*}", answer)
         return await self.serve(contextlib.nullcontext(app))
 
@@ -123,12 +129,17 @@ class Servers(contextlib.AsyncExitStack):
         """Returns once it follows the events of each of our own replicas."""
         urls = {f"r{index}": replica.url for index, replica in enumerate(replicas)}
         ports = GatewayPorts.claim("127.0.0.1", 0, 0)
-        gateway = await self.enter_async_context(
+        stack = await self.enter_async_context(contextlib.AsyncExitStack())
+        gateway = await stack.enter_async_context(
             serving_gateway(GatewayConfig(urls, **settings), ports)
         )
         client = Client(self.http, url_of(ports.client))
+        client.stop = stack.aclose
         client.admin = Client(self.http, url_of(ports.admin))
         client.replicas = list(gateway.fleet.replicas.values())
-        ours = [each for each in client.replicas if each.listing and each.listing.is_ours]
-        await eventually(lambda: all(each.target.follows_events for each in ours))
+        client.targets = [rank.target for each in client.replicas for rank in each.ranks.values()]
+        ours = [
+            each for each in client.replicas if each.listing and each.listing.dialect is WARMROUTE
+        ]
+        await eventually(lambda: all(each.ranks[0].target.index.follows_events for each in ours))
         return client

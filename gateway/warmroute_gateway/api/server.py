@@ -8,21 +8,11 @@ from aiohttp import web
 
 from warmroute_core.errors import unknown_model
 from warmroute_core.web import json_response, metrics_response, new_application
-from warmroute_gateway.api.forward import Forwarder, Read
+from warmroute_gateway.api.endpoints import ENDPOINTS
+from warmroute_gateway.api.forward import Forwarder
 from warmroute_gateway.config import GatewayConfig
 from warmroute_gateway.fleet.fleet import Fleet, open_fleet, unavailable
 from warmroute_gateway.insight.metrics import GatewayMetrics
-from warmroute_gateway.prompts.reader import PromptReader
-
-# Exact paths, never a prefix: an engine's adapter routes sit under /v1 too.
-_FORWARDED: dict[str, Read] = {
-    "/v1/chat/completions": PromptReader.read_chat,
-    "/v1/completions": PromptReader.read_completion,
-    **dict.fromkeys(
-        ("/tokenize", "/detokenize", "/v1/embeddings", "/v1/rerank", "/v1/score"),
-        PromptReader.read_nothing,
-    ),
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,8 +48,8 @@ def _client_app(fleet: Fleet, metrics: GatewayMetrics) -> web.Application:
         return web.Response()
 
     app = new_application()
-    for path, read in _FORWARDED.items():
-        app.router.add_post(path, Forwarder(fleet, metrics, read).handle)
+    for path, endpoint in ENDPOINTS.items():
+        app.router.add_post(path, Forwarder(fleet, metrics, endpoint).handle)
     app.router.add_get("/v1/models", models)
     app.router.add_get("/v1/models/{name:.+}", model)
     app.router.add_get("/health", health)

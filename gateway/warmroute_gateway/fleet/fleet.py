@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 
@@ -12,16 +12,26 @@ from warmroute_core.tokenizer import Tokenizer
 from warmroute_gateway.config import GatewayConfig
 from warmroute_gateway.fleet.listing import Listing
 from warmroute_gateway.fleet.model import ServedModel
+from warmroute_gateway.fleet.rank import Rank
 from warmroute_gateway.fleet.replica import Replica
-from warmroute_gateway.fleet.scrape import Scrape
+from warmroute_gateway.relay.upstream import UpstreamError
+from warmroute_gateway.routing.target import Target
 
 _TOKENIZER_WAIT_S = 20.0
 """How long a new model's replicas wait for its tokenizer before they serve without it."""
 _REFRESH_WAIT_S = 1.0
+_CATCH_UP_WAIT_S = 10.0
 
 
 def unavailable(message: str) -> ApiError:
     return ApiError(message, status=503, headers={"Retry-After": "1"})
+
+
+class Place(NamedTuple):
+    replica: Replica
+    rank: Rank
+    rank_number: int | None
+    """None unless the replica has several."""
 
 
 class Fleet:
@@ -58,6 +68,17 @@ class Fleet:
             raise unavailable("No replica has answered yet.")
         raise unknown_model(name, self.entries())
 
+    def replica_of(self, target: Target) -> Replica:
+        return self.replicas[target.name.partition(".")[0]]
+
+    def place_of(self, target: Target) -> Place:
+        """Raises `UpstreamError` if its replica has since come back as something else."""
+        replica = self.replica_of(target)
+        for number, rank in replica.ranks.items():
+            if rank.target is target:
+                return Place(replica, rank, number if len(replica.ranks) > 1 else None)
+        raise UpstreamError("it no longer serves this model")
+
     def entries(self) -> dict[str, dict[str, Any]]:
         """Every model and adapter, as `/v1/models` lists it."""
         entries: dict[str, dict[str, Any]] = {}
@@ -72,8 +93,14 @@ class Fleet:
         if not name:
             return (next(iter(self.models.values())), None) if len(self.models) == 1 else None
         for replica in self.replicas.values():
-            if replica.model and replica.listing and name in replica.listing.entries:
-                return replica.model, name if name in replica.listing.adapters else None
+            model, listing = replica.model, replica.listing
+            if not (model and listing):
+                continue
+            own = (
+                name.removeprefix(f"{model.name}:") if listing.dialect.qualifies_adapters else name
+            )
+            if own in listing.entries:
+                return model, own if own in listing.adapters else None
         return None
 
     async def _refresh_adapters(self) -> None:
@@ -82,10 +109,10 @@ class Fleet:
             self._refresh = asyncio.gather(*(replica.refresh_adapters() for replica in healthy))
         await asyncio.wait([self._refresh], timeout=_REFRESH_WAIT_S)
 
-    async def _find_model(self, listing: Listing, scrape: Scrape) -> ServedModel:
+    async def _find_model(self, listing: Listing, block_size: int | None) -> ServedModel:
         name = listing.names[0]
         if name not in self.models:
-            model = self.models[name] = ServedModel(name, scrape.block_size, self._config)
+            model = self.models[name] = ServedModel(name, block_size, self._config)
             if self._tokenizer:
                 model.use_tokenizer(self._tokenizer)
             else:
@@ -109,6 +136,11 @@ async def open_fleet(config: GatewayConfig) -> AsyncIterator[Fleet]:
         try:
             for replica in fleet.replicas.values():
                 await replica.probed.wait()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_CATCH_UP_WAIT_S):
+                    for replica in fleet.replicas.values():
+                        for rank in list(replica.ranks.values()):
+                            await rank.caught_up.wait()
             yield fleet
         finally:
             for watcher in watchers:

@@ -5,6 +5,8 @@ from typing import Any
 
 import msgspec
 
+from warmroute_gateway.fleet.dialects import DIALECTS, UNKNOWN, Dialect
+
 
 class _Entry(msgspec.Struct):
     id: str
@@ -26,7 +28,7 @@ class Listing:
     adapters: tuple[str, ...]
     root: str | None
     max_model_len: int | None
-    is_ours: bool
+    dialect: Dialect
     entries: dict[str, dict[str, Any]]
     """By name, as the replica gave them."""
 
@@ -43,6 +45,6 @@ def parse_listing(body: bytes) -> Listing:
         adapters=tuple(entry.id for entry in entries if entry.parent is not None),
         root=bases[0].root,
         max_model_len=bases[0].max_model_len,
-        is_ours=bases[0].owned_by == "warmroute",
+        dialect=DIALECTS.get(bases[0].owned_by or "", UNKNOWN),
         entries={entry.id: raw for entry, raw in zip(entries, given, strict=True)},
     )

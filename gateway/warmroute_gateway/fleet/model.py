@@ -2,19 +2,28 @@
 
 import asyncio
 import logging
+from collections import OrderedDict
+
+import xxhash
 
 from warmroute_core.chain import HashChain
+from warmroute_core.chat import VLLM_RULES, Rules
 from warmroute_core.errors import StartupError, quote
 from warmroute_core.tokenizer import Tokenizer
 from warmroute_core.window import RollingWindow
 from warmroute_gateway.config import GatewayConfig
-from warmroute_gateway.prompts.reader import PromptReader, TokenChainer
+from warmroute_gateway.fleet.dialects import DIALECTS, UNKNOWN
+from warmroute_gateway.fleet.dispatcher import Dispatcher
+from warmroute_gateway.prompts.chainer import TokenChainer
+from warmroute_gateway.prompts.reader import UNKNOWN_LIMIT_TOKENS, PromptReader
 from warmroute_gateway.routing.router import Router
+from warmroute_gateway.routing.target import Target
 
 log = logging.getLogger(__name__)
 
 _DEFAULT_BLOCK_SIZE = 16
 _MIN_BLOCK_SIZE = 4
+_MAX_RESPONSES = 200_000
 
 
 class ServedModel:
@@ -22,11 +31,31 @@ class ServedModel:
         """Its chain has the block size of its first replica, unless that makes too many keys."""
         block_size = engine_block_size or 0
         self.name = name
-        self.chain = HashChain(block_size if block_size >= _MIN_BLOCK_SIZE else _DEFAULT_BLOCK_SIZE)
-        self.router = Router(self.chain, config.policy)
+        # Gateways of one deployment make the same keys, so they can agree where a new chat goes.
+        seed = xxhash.xxh3_64_intdigest((config.secret or "").encode())
+        suits = block_size >= _MIN_BLOCK_SIZE
+        self.chain = HashChain(block_size if suits else _DEFAULT_BLOCK_SIZE, seed=seed)
+        self.router = Router(name, self.chain, config.policy)
+        self.dispatcher = Dispatcher(self.router)
+        self.other_rules: dict[str, Rules] = {}
+        """For the dialects in its fleet that do not read a chat as vLLM does."""
+        self.responses: OrderedDict[str, Target] = OrderedDict()
+        """Who made each recent `/v1/responses` answer, and so keeps its state."""
         self.reader = PromptReader(self.chain)
         self.window = RollingWindow(config.rolling_window)
         self._chat_template = config.chat_template
+
+    def review_targets(self) -> None:
+        """Call when one of its replicas has come or changed."""
+        targets = self.router.targets
+        self.reader.limit_tokens = max(t.max_model_len or UNKNOWN_LIMIT_TOKENS for t in targets)
+        dialects = {DIALECTS.get(target.dialect, UNKNOWN) for target in targets}
+        self.other_rules = {each.name: each.rules for each in dialects if each.rules != VLLM_RULES}
+
+    def remember_response(self, response_id: str, target: Target) -> None:
+        self.responses[response_id] = target
+        if len(self.responses) > _MAX_RESPONSES:
+            self.responses.popitem(last=False)
 
     def use_tokenizer(self, tokenizer: Tokenizer) -> None:
         self.reader.chainer = TokenChainer(tokenizer, self.chain)

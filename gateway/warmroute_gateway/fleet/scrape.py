@@ -1,4 +1,4 @@
-"""Reads a replica's `/metrics` page."""
+"""Reads a replica's `/metrics` page, whichever engine wrote it."""
 
 import math
 import re
@@ -7,81 +7,136 @@ from dataclasses import dataclass
 
 from prometheus_client.parser import text_string_to_metric_families
 
-_WANTED = re.compile(
-    r"^(?:vllm:(?:cache_config_info|request_success_total|prefix_cache_(?:queries|hits)_total"
-    r"|prompt_tokens(?:_cached)?_total)|process_start_time_seconds)[{ ].*\n?",
-    re.MULTILINE,
-)
+from warmroute_gateway.routing.target import Gauges
+
+_COUNTERS = {
+    "vllm:request_success_total": "requests",
+    "vllm:prompt_tokens_total": "prompt",
+    "vllm:prompt_tokens_cached_total": "cached",
+    "vllm:prefix_cache_queries_total": "queries",
+    "vllm:prefix_cache_hits_total": "hits",
+    "vllm:gpu_prefix_cache_queries_total": "block_queries",
+    "vllm:gpu_prefix_cache_hits_total": "block_hits",
+    "sglang:num_requests_total": "requests",
+    "sglang:prompt_tokens_total": "queries",
+    "sglang:cached_tokens_total": "hits",
+    "llamacpp:prompt_tokens_total": "computed",
+    "llamacpp:prompt_tokens_cached_total": "cached",
+}
+"""Added up over their labels."""
+_GAUGES = {
+    "vllm:num_requests_running": "running",
+    "vllm:num_requests_waiting": "waiting",
+    "vllm:kv_cache_usage_perc": "kv_share",
+    "vllm:gpu_cache_usage_perc": "kv_share",
+    "sglang:num_running_reqs": "running",
+    "sglang:num_queue_reqs": "waiting",
+    "sglang:token_usage": "kv_share",
+    "sglang:page_size": "block_size",
+    "sglang:max_total_num_tokens": "pool_tokens",
+    "llamacpp:requests_processing": "running",
+    "llamacpp:requests_deferred": "waiting",
+    "process_start_time_seconds": "started_s",
+}
+"""Not added up: each tensor-parallel rank repeats them."""
+_SETTINGS = "vllm:cache_config_info"
+_WANTED = re.compile(rf"\n((?:{'|'.join([*_COUNTERS, *_GAUGES, _SETTINGS])})[{{ ].*)")
 
 
 @dataclass(frozen=True, slots=True)
 class Counts:
-    requests: int = 0
+    """In tokens, but for `requests`, which is None if the engine does not count them."""
+
+    requests: int | None = 0
     queries: int = 0
     hits: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class Scrape:
-    """None stands for what the page does not say."""
+    """Of one data-parallel rank. None stands for what the page does not say."""
 
     counts: Counts | None = None
+    gauges: Gauges | None = None
     block_size: int | None = None
-    blocks: int | None = None
+    pool_tokens: int | None = None
     caches_prefixes: bool = True
     started_s: float | None = None
 
     def restarted_since(self, earlier: "Scrape") -> bool:
         now, then = self.counts, earlier.counts
-        fell = (
-            now
-            and then
-            and (now.requests < then.requests or now.queries < then.queries or now.hits < then.hits)
-        )
+        if now and then and (now.queries < then.queries or now.hits < then.hits):
+            return True
         # A start time is worked out from the boot time, which wobbles as the clock is adjusted.
-        return bool(fell) or abs((self.started_s or 0) - (earlier.started_s or 0)) > 2
+        return abs((self.started_s or 0) - (earlier.started_s or 0)) > 2
 
     def counts_since(self, earlier: "Scrape") -> Counts:
-        now, then = self.counts, earlier.counts
-        if now is None or then is None:
-            return Counts()
+        now, then = self.counts or Counts(), earlier.counts or Counts()
         if self.restarted_since(earlier):
             return now
-        return Counts(
-            now.requests - then.requests, now.queries - then.queries, now.hits - then.hits
-        )
+        requests = None if now.requests is None else max(0, now.requests - (then.requests or 0))
+        return Counts(requests, now.queries - then.queries, now.hits - then.hits)
 
 
-def parse_scrape(page: str) -> Scrape:
-    """Raises `ValueError` if a line that matters is malformed."""
-    totals: defaultdict[str, float] = defaultdict(float)
-    settings: dict[str, str] = {}
+def parse_scrape(page: str) -> dict[int, Scrape]:
+    """By rank, with at least one. Raises `ValueError` if a line that matters is malformed."""
+    ranks: defaultdict[int | None, dict[str, float]] = defaultdict(dict)
     # The parser is slow, and an engine's page is nearly all histograms.
-    for family in text_string_to_metric_families("".join(_WANTED.findall(page))):
-        for sample in family.samples:
-            if sample.name == "vllm:cache_config_info":
-                settings = sample.labels
-            elif math.isfinite(sample.value):
-                totals[sample.name.removeprefix("vllm:")] += sample.value
+    for family in text_string_to_metric_families("\n".join(_WANTED.findall("\n" + page))):
+        for name, labels, value, *_ in family.samples:
+            rank = labels.get("engine") or labels.get("dp_rank") or ""
+            values = ranks[int(rank) if rank.isdecimal() else None]
+            if name == _SETTINGS:
+                values.update(_settings(labels))
+            elif not math.isfinite(value) or value < 0:
+                continue
+            elif key := _COUNTERS.get(name):
+                values[key] = values.get(key, 0) + value
+            elif key := _GAUGES.get(name):
+                values[key] = max(values.get(key, 0), value)
+    shared = ranks.pop(None, {})
+    scrapes = {}
+    for rank_number, values in sorted(ranks.items()) or [(0, {})]:
+        scrapes[rank_number or 0] = _scrape(shared | values)
+        # What is counted for the whole server goes to its first rank alone.
+        shared = {key: value for key, value in shared.items() if key not in _COUNTERS.values()}
+    return scrapes
+
+
+def _settings(labels: dict[str, str]) -> dict[str, float]:
+    settings = {"caches_prefixes": float(labels.get("enable_prefix_caching") != "False")}
+    if (size := labels.get("block_size", "")).isdecimal():
+        settings["block_size"] = int(size)
+        if (blocks := labels.get("num_gpu_blocks", "")).isdecimal():
+            settings["pool_tokens"] = int(size) * int(blocks)
+    return settings
+
+
+def _scrape(values: dict[str, float]) -> Scrape:
+    gauges = None
+    if "running" in values:
+        running, waiting = int(values["running"]), int(values.get("waiting", 0))
+        gauges = Gauges(running, waiting, values.get("kv_share"))
     return Scrape(
-        counts=_counts(dict(totals)),
-        block_size=_positive(settings.get("block_size")),
-        blocks=_positive(settings.get("num_gpu_blocks")),
-        caches_prefixes=settings.get("enable_prefix_caching") != "False",
-        started_s=totals.get("process_start_time_seconds"),
+        counts=_counts(values),
+        gauges=gauges,
+        block_size=int(values.get("block_size", 0)) or None,
+        pool_tokens=int(values.get("pool_tokens", 0)) or None,
+        caches_prefixes=bool(values.get("caches_prefixes", True)),
+        started_s=values.get("started_s"),
     )
 
 
-def _counts(totals: dict[str, float]) -> Counts | None:
-    for queries, hits in (
-        ("prompt_tokens_total", "prompt_tokens_cached_total"),  # this pair counts every tier
-        ("prefix_cache_queries_total", "prefix_cache_hits_total"),
-    ):
-        if queries in totals and hits in totals:
-            requests = totals.get("request_success_total", 0)
-            return Counts(int(requests), int(totals[queries]), int(totals[hits]))
-    return None
-
-
-def _positive(label: str | None) -> int | None:
-    return int(label) or None if label and label.isdecimal() else None
+def _counts(values: dict[str, float]) -> Counts | None:
+    if "cached" in values and "computed" in values:
+        queries, hits = values["computed"] + values["cached"], values["cached"]
+    elif "cached" in values and "prompt" in values:  # this pair counts hits from every tier
+        queries, hits = values["prompt"], values["cached"]
+    elif "queries" in values:
+        queries, hits = values["queries"], values.get("hits", 0)
+    elif "block_queries" in values and (size := values.get("block_size")):
+        queries, hits = values["block_queries"] * size, values.get("block_hits", 0) * size
+    else:
+        return None
+    requests = values.get("requests")
+    return Counts(None if requests is None else int(requests), int(queries), int(hits))

@@ -16,13 +16,16 @@ class GatewayMetrics(Collector):
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
-        self.time_to_first_token = Histogram(
+        self._time_to_first_token = Histogram(
             "warmroute_time_to_first_token_seconds",
-            "From a streamed request's arrival to its first event.",
+            "From a streamed request's arrival to its first token, hold included.",
             ["model"],
             registry=self.registry,
             buckets=[0.005 * 2**power for power in range(16)],
         )
+
+    def observe_first_token(self, model: str, seconds: float) -> None:
+        self._time_to_first_token.labels(model).observe(seconds)
 
     def collect(self) -> Iterator[Metric]:
         """What is unknown has no sample: it is never shown as zero."""
@@ -43,37 +46,38 @@ class GatewayMetrics(Collector):
             for name, meaning in (
                 ("prefix_cache_rolling_hit_rate", "Hits over queries for its latest requests."),
                 ("healthy", "1 if it is being sent requests."),
-                ("events_connected", "1 if its KV events are being followed."),
+                ("events_connected", "1 if its KV events tell what it has cached."),
                 ("requests_in_flight", "Requests from this gateway that it has not finished."),
             )
         )
         for replica in self._fleet.replicas.values():
-            if not (replica.model and replica.target):
-                continue
-            values = [replica.model.name, replica.name]
-            healthy.add_metric(values, replica.healthy)
-            events.add_metric(values, replica.target.follows_events)
-            in_flight.add_metric(values, len(replica.target.in_flight))
-            if tally := replica.tally:
-                queries.add_metric(values, tally.queries)
-                hits.add_metric(values, tally.hits)
-                _add_if_known(rate, values, tally.window.hit_rate)
+            for rank in replica.ranks.values():
+                target, values = rank.target, [rank.model.name, rank.target.name]
+                healthy.add_metric(values, target.healthy)
+                events.add_metric(values, target.index.relies_on_events)
+                in_flight.add_metric(values, len(target.in_flight))
+                if rank.totals:
+                    queries.add_metric(values, rank.totals.queries)
+                    hits.add_metric(values, rank.totals.hits)
+                    _add_if_known(rate, values, rank.window.hit_rate)
         return [queries, hits, rate, healthy, events, in_flight]
 
     def _by_model(self) -> list[Metric]:
-        rate, span, by_text = (
+        rate, span, held, by_text = (
             GaugeMetricFamily(f"warmroute_{name}", meaning, labels=["model"])
             for name, meaning in (
                 ("prefix_cache_rolling_hit_rate", "Hits over queries for the latest requests."),
                 ("prefix_cache_rolling_span_seconds", "How far back those requests reach."),
+                ("held_requests", "Requests waiting at the gateway for a replica."),
                 ("routing_by_text", "1 if prompts are routed by text, for want of a tokenizer."),
             )
         )
         for name, model in self._fleet.models.items():
             _add_if_known(rate, [name], model.window.hit_rate)
             _add_if_known(span, [name], model.window.span_s(time.monotonic()))
+            held.add_metric([name], len(model.router.held))
             by_text.add_metric([name], model.reader.chainer is None)
-        return [rate, span, by_text]
+        return [rate, span, held, by_text]
 
 
 def _add_if_known(family: GaugeMetricFamily, labels: list[str], value: float | None) -> None:

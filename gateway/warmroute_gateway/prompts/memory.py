@@ -57,21 +57,19 @@ class ChainMemory:
                 self._pieces.move_to_end(digest)
         return recall
 
-    def complete(self, recall: Recall, tokens: list[list[int]]) -> Piece:
-        """The whole text as one piece, given the tokens of each missing one."""
+    def complete(self, recall: Recall, tokens: list[list[int]]) -> list[Piece]:
+        """All the pieces, given the tokens of each missing one."""
         supplied = iter(tokens)
-        keys: list[int] = []
-        length, link = 0, recall.start
+        pieces, link = [], recall.start
         for digest, piece in recall.pieces:
             if piece is None:
                 new = next(supplied)
                 new_keys, end = self._chain.extend(link, pack(new))
                 piece = Piece(new_keys, len(new), end)
                 self._remember(digest, piece)
-            keys += piece.keys
-            length += piece.length
+            pieces.append(piece)
             link = piece.end
-        return Piece(keys, length, link)
+        return pieces
 
     def _remember(self, digest: int, piece: Piece) -> None:
         if digest in self._pieces:

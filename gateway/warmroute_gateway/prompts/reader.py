@@ -1,53 +1,35 @@
 """Reads a request's prompt as the replica will. It never fails a request: at worst, it guesses."""
 
-import asyncio
-from typing import Any
+import logging
+from collections.abc import Callable
 
 import msgspec
 
 from warmroute_core.chain import TOKEN_BYTES, HashChain, pack
-from warmroute_core.chat import Chat
-from warmroute_core.errors import ApiError
+from warmroute_core.chat import (
+    VLLM_RULES,
+    Chat,
+    Rules,
+    TemplateStyle,
+    template_messages,
+    template_tools,
+    template_variables,
+)
+from warmroute_core.errors import ApiError, quote
 from warmroute_core.scope import Scope
-from warmroute_core.tokenizer import Tokenizer
-from warmroute_gateway.prompts.cuts import Cutter
-from warmroute_gateway.prompts.memory import ChainMemory
+from warmroute_gateway.prompts import shapes
+from warmroute_gateway.prompts.chainer import TokenChainer, off_loop
+from warmroute_gateway.prompts.shapes import Json
 from warmroute_gateway.routing.prompt import Prompt
 
-_INLINE_RENDER_BYTES = 2**20
+log = logging.getLogger(__name__)
+
 _INLINE_MESSAGES = 1000
-_INLINE_TOKENISE_CHARS = 8192
-"""Work beyond these would hold up other requests for milliseconds, so it goes to a thread."""
-_UNKNOWN_LIMIT_TOKENS = 2**20
-
-
-class TokenChainer:
-    """Text to keys, through one tokenizer."""
-
-    def __init__(self, tokenizer: Tokenizer, chain: HashChain) -> None:
-        self.tokenizer = tokenizer
-        self._chain = chain
-        self._cutter = Cutter(tokenizer)
-        self._memory = ChainMemory(chain)
-        [sample] = tokenizer.backend.encode_batch(["a"], add_special_tokens=True)
-        own = [index for index, added in enumerate(sample.special_tokens_mask) if not added]
-        self._opening, self._closing = sample.ids[: own[0]], sample.ids[own[-1] + 1 :]
-
-    async def chain(
-        self, scope: Scope, text: str, *, add_special_tokens: bool
-    ) -> tuple[list[int], int]:
-        """The keys, and the length in tokens."""
-        opening, closing = (self._opening, self._closing) if add_special_tokens else ([], [])
-        opening_keys, start = self._chain.extend(self._chain.start(scope), pack(opening))
-        recall = self._memory.recall(start, self._cutter.split(text))
-        encode, missing = self.tokenizer.encode_each, recall.missing
-        if sum(map(len, missing)) > _INLINE_TOKENISE_CHARS:
-            tokens = await asyncio.to_thread(encode, missing, add_special_tokens=False)
-        else:
-            tokens = encode(missing, add_special_tokens=False) if missing else []
-        whole = self._memory.complete(recall, tokens)
-        closing_keys, _ = self._chain.extend(whole.end, pack(closing))
-        return opening_keys + whole.keys + closing_keys, len(opening) + whole.length + len(closing)
+"""More would hold up other requests for milliseconds, so they are rendered on a thread."""
+UNKNOWN_LIMIT_TOKENS = 2**20
+_DISAGREEMENTS_TO_GIVE_UP = 10
+_PLAIN_STYLE = TemplateStyle("")
+_UNREADABLE = (msgspec.ValidationError, ApiError, TypeError, LookupError, AttributeError)
 
 
 class PromptReader:
@@ -55,68 +37,103 @@ class PromptReader:
         self._chain = chain
         self.chainer: TokenChainer | None = None
         """Without one, prompts are chained as text."""
-        self.limit_tokens: int | None = None
+        self.limit_tokens = UNKNOWN_LIMIT_TOKENS
         """The longest context in the fleet. Nothing past it is read."""
+        self._disagreements = 0
 
-    async def read_chat(self, body: dict[str, Any], size_bytes: int, scope: Scope) -> Prompt:
-        if self.chainer:
-            try:
-                given = {name: value for name, value in body.items() if value is not None}
-                chat, render = msgspec.convert(given, Chat), self.chainer.tokenizer.render
-                is_large = (
-                    size_bytes > _INLINE_RENDER_BYTES or len(chat.messages) > _INLINE_MESSAGES
-                )
-                text = await asyncio.to_thread(render, chat) if is_large else render(chat)
-            except (msgspec.ValidationError, ApiError):
-                pass  # The replica may take what we cannot read, or will say what is wrong.
-            else:
-                special = body.get("add_special_tokens") is True
-                return await self._from_text(self.chainer, body, scope, text, special)
-        return self._guess(body, scope, [body.get("tools"), body.get("messages")])
+    async def read_chat(self, body: Json, scope: Scope, rules: Rules = VLLM_RULES) -> Prompt:
+        try:
+            return await self._read_chat(body, scope, rules)
+        except _UNREADABLE:
+            return await self._approximate(body, scope, lambda chat: chat)
 
-    async def read_completion(self, body: dict[str, Any], size_bytes: int, scope: Scope) -> Prompt:
+    async def read_messages(self, body: Json, scope: Scope) -> Prompt:
+        return await self._approximate(body, scope, shapes.from_anthropic)
+
+    async def read_responses(self, body: Json, scope: Scope) -> Prompt:
+        return await self._approximate(body, scope, shapes.from_responses)
+
+    async def read_completion(self, body: Json, scope: Scope) -> Prompt:
         prompt = body.get("prompt")
         if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
             prompt = prompt[0]  # a batch goes whole to where its first prompt is cached
         if isinstance(prompt, str) and self.chainer:
             special = body.get("add_special_tokens") is not False
-            return await self._from_text(self.chainer, body, scope, prompt, special)
+            return await self._from_text(self.chainer, scope, prompt, special)
         if isinstance(prompt, list):
             try:
-                packed = pack(prompt[: self._limit])
+                packed = pack(prompt[: self.limit_tokens])
             except (TypeError, OverflowError):
                 pass
             else:
                 keys, _ = self._chain.extend(self._chain.start(scope), packed)
-                return Prompt(scope, keys, len(prompt), max_tokens=_max_tokens(body))
-        return self._guess(body, scope, prompt)
+                return Prompt(scope, keys, len(packed) // TOKEN_BYTES)
+        return self._from_json(scope, prompt)
 
-    async def read_nothing(self, body: dict[str, Any], size_bytes: int, scope: Scope) -> Prompt:
+    async def read_nothing(self, body: Json, scope: Scope) -> Prompt:
         """For routes that use no KV cache."""
-        return Prompt(scope, [], 0)
+        return Prompt(scope, [], 0, exact=False)
 
-    @property
-    def _limit(self) -> int:
-        return self.limit_tokens or _UNKNOWN_LIMIT_TOKENS
+    def check_count(self, prompt: Prompt, reported_tokens: int) -> None:
+        """Give up a tokenizer or a template that keeps disagreeing with the engine's."""
+        if not (self.chainer and prompt.exact):
+            return
+        change = -1 if prompt.length == reported_tokens else 1
+        self._disagreements = max(0, self._disagreements + change)
+        if self._disagreements >= _DISAGREEMENTS_TO_GIVE_UP:
+            self.chainer = None
+            log.warning(
+                "Our token counts for %s keep differing from the engine's (%d against %d), so its "
+                "prompts are now routed by their text. Check --tokenizer and --chat-template.",
+                quote(prompt.scope.model),
+                prompt.length,
+                reported_tokens,
+            )
+
+    async def _read_chat(self, body: Json, scope: Scope, rules: Rules) -> Prompt:
+        chat, chainer = _parse_chat(body), self.chainer
+        if chainer is None:
+            return self._from_json(scope, _outline(chat))
+        if len(chat.messages) > _INLINE_MESSAGES:
+            text = await off_loop(lambda: chainer.tokenizer.render(chat, rules))
+        else:
+            text = chainer.tokenizer.render(chat, rules)
+        return await self._from_text(chainer, scope, text, body.get("add_special_tokens") is True)
+
+    async def _approximate(
+        self, body: Json, scope: Scope, to_chat: Callable[[Json], Json]
+    ) -> Prompt:
+        """For a request whose tokens only the engine can know. It will say if it is wrong."""
+        try:
+            chat = shapes.without_media(to_chat(body))
+            try:
+                return (await self._read_chat(chat, scope, VLLM_RULES))._replace(exact=False)
+            except ApiError:  # the template's own complaint
+                return self._from_json(scope, _outline(_parse_chat(chat)))
+        except _UNREADABLE:
+            return self._from_json(scope, body.get("messages") or body.get("input"))
 
     async def _from_text(
-        self, chainer: TokenChainer, body: dict[str, Any], scope: Scope, text: str, special: bool
+        self, chainer: TokenChainer, scope: Scope, text: str, special: bool
     ) -> Prompt:
-        if len(text) > self._limit * chainer.tokenizer.longest_token_chars:
-            return Prompt(scope, [], self._limit)  # too long for any replica, however it is cut
-        keys, length = await chainer.chain(scope, text, add_special_tokens=special)
-        if length > self._limit:
-            return Prompt(scope, [], self._limit)
-        return Prompt(scope, keys, length, max_tokens=_max_tokens(body))
+        if len(text) <= self.limit_tokens * chainer.tokenizer.longest_token_chars:
+            prompt = await chainer.chain(scope, text, add_special_tokens=special)
+            if prompt.length <= self.limit_tokens:
+                return prompt
+        return Prompt(scope, [], self.limit_tokens, exact=False)  # too long for any replica
 
-    def _guess(self, body: dict[str, Any], scope: Scope, content: object) -> Prompt:
+    def _from_json(self, scope: Scope, content: object) -> Prompt:
         """Chain the content's JSON. A token is about as many bytes of text as a packed one."""
-        data = msgspec.json.encode(content)[: self._limit * TOKEN_BYTES]
+        data = msgspec.json.encode(content)[: 2 * self.limit_tokens * TOKEN_BYTES]
         keys, _ = self._chain.extend(self._chain.start(scope), data)
-        length = len(data) // TOKEN_BYTES
-        return Prompt(scope, keys, length, exact=False, max_tokens=_max_tokens(body))
+        return Prompt(scope, keys, len(data) // TOKEN_BYTES, exact=False)
 
 
-def _max_tokens(body: dict[str, Any]) -> int | None:
-    asked = body.get("max_completion_tokens") or body.get("max_tokens")
-    return asked if isinstance(asked, int) and asked > 0 else None
+def _parse_chat(body: Json) -> Chat:
+    return msgspec.convert({name: value for name, value in body.items() if value is not None}, Chat)
+
+
+def _outline(chat: Chat) -> object:
+    """What a template would print, in the order that templates print it."""
+    messages = template_messages(chat, _PLAIN_STYLE, VLLM_RULES)
+    return [template_variables(chat), template_tools(chat, VLLM_RULES), messages]

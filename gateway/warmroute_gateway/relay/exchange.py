@@ -5,7 +5,6 @@ woken in between. Any other answer is collected and sent whole.
 """
 
 import asyncio
-from collections.abc import Callable
 
 from aiohttp import web
 from multidict import CIMultiDict
@@ -20,6 +19,7 @@ from warmroute_gateway.relay.upstream import (
     Upstream,
     UpstreamError,
 )
+from warmroute_gateway.relay.watch import Watcher
 
 
 async def relay(
@@ -28,7 +28,7 @@ async def relay(
     head: bytes,
     body: bytes,
     extra_headers: dict[str, str],
-    on_first_token: Callable[[], None],
+    watcher: Watcher,
 ) -> web.StreamResponse:
     """Send a request and pass its answer on. Leaving early, by cancellation, hangs up on it.
 
@@ -36,7 +36,7 @@ async def relay(
     """
     connection = upstream.take_idle() or await upstream.connect()
     while True:
-        exchange = _Exchange(request, connection, on_first_token)
+        exchange = _Exchange(request, connection, watcher)
         try:
             connection.send(head, body, exchange)
             return await exchange.run(extra_headers)
@@ -50,13 +50,11 @@ async def relay(
 
 
 class _Exchange:
-    def __init__(
-        self, request: web.Request, connection: Connection, on_first_token: Callable[[], None]
-    ) -> None:
+    def __init__(self, request: web.Request, connection: Connection, watcher: Watcher) -> None:
         self._failure: UpstreamError | None = None
         self._request = request
         self._connection = connection
-        self._on_first_token = on_first_token
+        self._watcher = watcher
         self._status = 0
         self._headers: CIMultiDict[str] = CIMultiDict()
         self._splitter: EventSplitter | None = None
@@ -74,13 +72,14 @@ class _Exchange:
         if self._is_stream:
             return await self._stream()
         body = b"".join(self._pending)
+        if self._status == 200:
+            self._watcher.see_body(body)
         return web.Response(status=self._status, headers=self._headers, body=body)
 
     def hang_up(self) -> None:
         self._connection.abandon(self)
 
     async def _stream(self) -> web.StreamResponse:
-        self._on_first_token()
         request = self._request
         response = web.StreamResponse(status=self._status, headers=self._headers)
         writer = await response.prepare(request)
@@ -124,8 +123,8 @@ class _Exchange:
             self._splitter = EventSplitter()
 
     def on_data(self, data: bytes) -> None:
-        if self._splitter:
-            data = self._splitter.feed(data)
+        if self._splitter and (data := self._splitter.feed(data)):
+            data = self._watcher.see_events(data)
         if self._client:
             self._write(data)
         elif data:

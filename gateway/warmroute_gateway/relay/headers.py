@@ -17,13 +17,16 @@ _HOP_BY_HOP = frozenset(
         "x-request-id",  # set anew in each direction
     }
 )
+_RANK = "x-data-parallel-rank"
 # The body has been read and decompressed by the time it goes on.
 _NOT_TO_REPLICA = _HOP_BY_HOP | {"accept-encoding", "content-encoding", "expect", "host"}
 
 
-def lines_to_replica(headers: Iterable[tuple[str, str]], request_id: str) -> str:
+def lines_to_replica(headers: Iterable[tuple[str, str]], request_id: str, rank: int | None) -> str:
     kept = _without(_NOT_TO_REPLICA, [(name.lower(), value) for name, value in headers])
     kept += [("accept-encoding", "identity"), ("x-request-id", request_id)]
+    if rank is not None:
+        kept = [*(each for each in kept if each[0] != _RANK), (_RANK, str(rank))]
     return "".join([f"{name}: {value}\r\n" for name, value in kept])
 
 

@@ -8,17 +8,57 @@ import xxhash
 
 from warmroute_core.scope import Scope
 from warmroute_gateway.routing.target import Target
+from warmroute_gateway.routing.ticket import Ticket
+
+_HOMELESS_REQUESTS = 100
+_MAX_HOMELESS_SCOPES = 4096
 
 
-def home_of(scope: Scope, targets: Sequence[Target]) -> Target | None:
-    """Among `targets`, which can all serve the scope. None if it has no adapter and no salt."""
-    if scope.salt is not None:
-        label = scope.encode()
-        return max(targets, key=lambda target: _weight(target.name, label))
-    if scope.adapter is not None:
-        name = _adapter_homes(tuple((each.name, each.adapters) for each in targets))[scope.adapter]
-        return next(target for target in targets if target.name == name)
-    return None
+class Homes:
+    def __init__(self) -> None:
+        self._homeless: dict[Scope, set[float]] = {}
+        """Scopes that their home could not hold, with the arrivals that have come since."""
+
+    def home_of(
+        self, ticket: Ticket, targets: Sequence[Target], cached_tokens: int
+    ) -> Target | None:
+        """Among `targets`, which can all serve it. `cached_tokens` is its best hit on any.
+
+        None if it has no adapter and no salt, or if its home lately evicted what it then needed.
+        """
+        scope = ticket.prompt.scope
+        if scope.salt is not None:
+            home = _rendezvous(scope.encode(), targets)
+        elif scope.adapter is not None:
+            homes = _adapter_homes(tuple((each.name, each.adapters) for each in targets))
+            home = next(target for target in targets if target.name == homes[scope.adapter])
+        else:
+            return None
+        lost_tokens = ticket.seen_tokens - cached_tokens
+        if ticket.was_evicted(cached_tokens) and home.index.spare_tokens() < lost_tokens:
+            self._homeless[scope] = set()
+            if len(self._homeless) > _MAX_HOMELESS_SCOPES:
+                del self._homeless[next(iter(self._homeless))]
+        if (arrivals := self._homeless.get(scope)) is None:
+            return home
+        arrivals.add(ticket.arrival_s)  # a held request asks more than once
+        if len(arrivals) > _HOMELESS_REQUESTS:
+            del self._homeless[scope]
+        return None
+
+
+def meeting_place(ticket: Ticket, targets: Sequence[Target], cached_tokens: int) -> Target | None:
+    """Where other gateways would send this chat too, if they exist and no events tell of them."""
+    if not any(each.foreign_sequences and not each.index.follows_events for each in targets):
+        return None
+    if ticket.session:
+        return _rendezvous(ticket.session.encode(errors="replace"), targets)
+    unmatched = ticket.prompt.keys[cached_tokens // targets[0].index.block_size :]
+    return _rendezvous(unmatched[0].to_bytes(8), targets) if unmatched else None
+
+
+def _rendezvous(label: bytes, targets: Sequence[Target]) -> Target:
+    return max(targets, key=lambda target: _weight(target.name, label))
 
 
 @functools.lru_cache(maxsize=64)

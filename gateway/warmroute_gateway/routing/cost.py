@@ -1,104 +1,131 @@
-"""What a request would cost on each replica, in tokens of prefill."""
+"""What a request would cost on each replica, in seconds."""
 
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from warmroute_gateway.routing.affinity import home_of
+from warmroute_gateway.routing.affinity import Homes, meeting_place
+from warmroute_gateway.routing.index import Index
 from warmroute_gateway.routing.prompt import Prompt
+from warmroute_gateway.routing.speed import Speed
 from warmroute_gateway.routing.target import Target
+from warmroute_gateway.routing.ticket import Ticket
+from warmroute_gateway.routing.traffic import Traffic
 
-PREFILL_WEIGHT = 4.0
+PREFILL_WEIGHT = 6.0
 """Wasted prefill delays its own request, and also every request that comes behind it."""
-DECODE_WEIGHT = 0.04
-"""Of each token of context that sequences in one batch make each other wait for."""
-EVICTION_WEIGHT = 16.0
-"""Of a freshly used token that would be evicted, if this traffic reused everything."""
-FILL_WEIGHT = 0.5
-"""Of a new token in a full cache. It sends new prompts to where there is room to grow."""
+STALL_WEIGHT = 0.1
+"""Of its prefill, for each running request that the prefill holds up."""
+DECODE_WEIGHT = 0.06
+"""In tokens of prefill, for each token of context that batch-mates make each other wait for."""
+OVERFLOW_WEIGHT = 0.7
+"""In tokens of prefill, for each token of KV that would have to be freed first."""
+EVICTION_WEIGHT = 10.0
+"""Of the prefill of freshly used blocks that it would evict, if this traffic reused everything."""
+FILL_WEIGHT = 0.3
+"""Of a new token in the fullest cache. It sends new prompts to where there is room to grow."""
 HOT_SHARERS = 3
 """A prefix that so many requests in flight share is wanted everywhere, so copying it is free."""
+GAP_SHARE = 0.5
+"""An idle block has lost half its worth after this share of the typical gap between uses."""
 
-_FADE = 0.02
 _MAX_RUNS_PRICED = 64
 
 
-@dataclass(frozen=True, slots=True)
-class Estimate:
+class Estimate(NamedTuple):
     """What one request would cost on one replica."""
 
+    total_s: float
     target: Target
-    queue: float
-    """Prefill that it would wait for."""
-    prefill: float
-    decode: float
-    """Slower decoding, for it and its batch-mates."""
-    displacement: float
-    """The worth of the cache that it would push out."""
-    away: float
-    """For leaving the home of its adapter or salt."""
-
-    @property
-    def total(self) -> float:
-        return self.queue + self.prefill + self.decode + self.displacement + self.away
+    wait_s: float
+    """For the prefill that is queued there."""
+    prefill_s: float
+    overflow_tokens: int
 
 
 class CostModel:
-    def __init__(self, block_size: int) -> None:
-        self._block_size = block_size
-        self._mean_length = self._mean_cached = 0.0
-        self._gap_s: float | None = None
-        """The typical time from one use of a block to the next."""
+    def __init__(self, speed: Speed, traffic: Traffic) -> None:
+        self._speed = speed
+        self._traffic = traffic
+        self._homes = Homes()
 
-    def estimate(self, prompt: Prompt, targets: Sequence[Target], now_s: float) -> list[Estimate]:
-        hot_tokens = max(target.tokens_in_use(prompt, HOT_SHARERS) for target in targets)
-        home = home_of(prompt.scope, targets)
-        estimates = []
-        for target in targets:
-            new = prompt.length - max(hot_tokens, target.cached_tokens(prompt, now_s))
-            mates = len(target.in_flight)
-            context = target.in_flight_tokens + mates * prompt.length
-            if home is None:
-                displacement = self._displacement(target, new, now_s)
-            else:
-                # A home is left for load, or once its adapter or salt has outgrown it.
-                displacement = PREFILL_WEIGHT * self._evicted(target, new, now_s, only=prompt)
-            estimates.append(
-                Estimate(
-                    target,
-                    queue=target.queued_tokens(prompt, hot_tokens),
-                    prefill=PREFILL_WEIGHT * new,
-                    decode=DECODE_WEIGHT * context + mates * self._block_size,
-                    displacement=displacement,
-                    away=0 if home in (None, target) else new + self._block_size,
-                )
+    def cheapest(self, ticket: Ticket, targets: Sequence[Target], now_s: float) -> Estimate:
+        """A tie goes to the earliest of `targets`."""
+        speed = self._speed
+        hits = [each.index.cached_tokens(ticket.prompt_for(each), now_s) for each in targets]
+        hot_tokens = _hot_tokens(ticket, targets, hits)
+        options = []
+        for place, (target, cached) in enumerate(zip(targets, hits, strict=True)):
+            length = ticket.prompt_for(target).length
+            start = min(max(cached, hot_tokens), length)
+            prefill_s = speed.prefill_s(start, length) * target.backlog.slowness(now_s)
+            options.append((prefill_s, place, start))
+        home = self._homes.home_of(ticket, targets, max(hits))
+        preferred = home or meeting_place(ticket, targets, max(hits))
+
+        # If it was evicted while there is empty room, then what it would evict is wanted too.
+        is_crowded_out = ticket.was_evicted(max(hits)) and any(
+            target.index.spare_tokens() >= ticket.prompt.length for target in targets
+        )
+        fullest = max(target.index.fill() for target in targets) or 1.0
+
+        best: Estimate | None = None
+        for prefill_s, place, start in sorted(options):
+            if best and PREFILL_WEIGHT * prefill_s >= best.total_s:
+                break  # the other terms can only add to that
+            target = targets[place]
+            prompt, index = ticket.prompt_for(target), target.index
+            wait_s = target.wait_s(prompt, min(hot_tokens, start), now_s)
+            overflow, new_tokens = target.overflow_tokens(prompt), prompt.length - start
+            total_s = (
+                wait_s
+                + PREFILL_WEIGHT * prefill_s
+                + self._decode_s(target, prompt, prefill_s)
+                + OVERFLOW_WEIGHT * speed.token_s * overflow
             )
-        return estimates
+            if preferred not in (None, target):
+                total_s += prefill_s + speed.token_s * index.block_size
+            if best and total_s >= best.total_s:
+                continue
+            if not home:
+                evicted = max(0, new_tokens - index.spare_tokens())
+                total_s += speed.token_s * (
+                    FILL_WEIGHT * new_tokens * index.fill() / fullest
+                    + self._worth_tokens(index, evicted, now_s)
+                    + (EVICTION_WEIGHT * evicted if is_crowded_out else 0)
+                )
+            if not best or total_s < best.total_s:
+                best = Estimate(total_s, target, wait_s, prefill_s, overflow)
+        assert best is not None
+        return best
 
-    def learn(self, prompt: Prompt, target: Target, now_s: float) -> None:
-        """Note how much a request reuses, and after how long. Call before it is dispatched."""
-        self._mean_length += _FADE * (prompt.length - self._mean_length)
-        self._mean_cached += _FADE * (target.cached_tokens(prompt, now_s) - self._mean_cached)
-        if blocks := target.history.match(prompt.keys):
-            run = target.history.runs[prompt.keys[blocks - 1]]
-            if not run.users and (gap_s := now_s - run.used_s) > 0:
-                old_s = self._gap_s or gap_s
-                self._gap_s = old_s + _FADE * (gap_s - old_s)
+    def _decode_s(self, target: Target, prompt: Prompt, prefill_s: float) -> float:
+        mates = target.sequences + target.foreign_sequences
+        context = target.prompt_tokens + target.foreign_tokens + mates * prompt.length
+        tokens = DECODE_WEIGHT * context + mates * target.index.block_size
+        return STALL_WEIGHT * mates * prefill_s + self._speed.token_s * tokens
 
-    def _displacement(self, target: Target, new: int, now_s: float) -> float:
-        reuse = self._mean_cached / self._mean_length if self._mean_length else 0.0
-        fill = 1 - target.spare_tokens() / target.capacity_tokens
-        weight = max(FILL_WEIGHT, EVICTION_WEIGHT * reuse**2)
-        return FILL_WEIGHT * fill * new + weight * self._evicted(target, new, now_s)
-
-    def _evicted(self, target: Target, new: int, now_s: float, only: Prompt | None = None) -> float:
-        """Tokens that `new` ones would evict, each counting less the longer it has been idle."""
-        left, worth = new - target.spare_tokens(), 0.0
-        for _, run in zip(range(_MAX_RUNS_PRICED), target.history.oldest_first(), strict=False):
-            if left <= 0:
+    def _worth_tokens(self, index: Index, evicted: int, now_s: float) -> float:
+        """What the cache's oldest `evicted` tokens are worth, in tokens of prefill."""
+        worth, half_life_s = 0.0, GAP_SHARE * self._traffic.gap_s
+        for run in itertools.islice(index.history.oldest_first(), _MAX_RUNS_PRICED):
+            if evicted <= 0:
                 break
-            tokens = min(left, len(run.keys) * self._block_size)
-            left -= tokens
-            if only is None or run.scope == only.scope:
-                age = (now_s - run.used_s) / self._gap_s if self._gap_s else 0.0
-                worth += tokens / (1 + age)
-        return worth
+            tokens = min(evicted, len(run.keys) * index.block_size)
+            evicted -= tokens
+            if not run.has_moved:
+                worth += (
+                    tokens / (1 + (now_s - run.used_s) / half_life_s) if half_life_s else tokens
+                )
+        return worth * max(FILL_WEIGHT, EVICTION_WEIGHT * self._traffic.reuse**2)
+
+
+def _hot_tokens(ticket: Ticket, targets: Sequence[Target], hits: list[int]) -> int:
+    """The prompt's longest cached prefix, if that is in demand. Otherwise, zero."""
+    longest = max(hits)
+    for target, cached in zip(targets, hits, strict=True):
+        if longest and cached == longest and len(target.in_flight) >= HOT_SHARERS:
+            in_use = target.index.tokens_in_use(ticket.prompt_for(target), HOT_SHARERS)
+            if in_use >= longest - target.index.block_size:
+                return min(in_use, longest)
+    return 0

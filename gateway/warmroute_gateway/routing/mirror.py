@@ -3,16 +3,20 @@
 from typing import NamedTuple
 
 from warmroute_core.chain import TOKEN_BYTES, HashChain, Link, pack
-from warmroute_core.events import BlockRemoved, BlockStored, KVEvent
+from warmroute_core.events import BlockStored
 from warmroute_core.scope import Scope
 
+_Block = tuple[int, bytes, *tuple[int, ...]]
+"""One of the engine's blocks: the link at its end, then the keys of our blocks that end inside it.
 
-class _Block(NamedTuple):
-    """One of the engine's blocks, whose size may differ from the gateway's."""
+There are millions, and plain tuples like these cost the garbage collector nothing.
+"""
 
+
+class Stored(NamedTuple):
+    parent: int | None
+    """The key before `keys`, or None at the start of a prompt."""
     keys: list[int]
-    """Of the gateway's blocks that end inside it."""
-    end: Link
 
 
 class Mirror:
@@ -20,39 +24,53 @@ class Mirror:
         self._model = model
         self._chain = chain
         self._blocks: dict[int, _Block] = {}
+        self._twins: dict[int, int] = {}
+        """Further copies of a block. vLLM announces each copy, and each one's removal."""
         self.copies: dict[int, int] = {}
         """For each key held, how many of the engine's blocks complete it."""
 
-    def apply(self, event: KVEvent) -> None:
-        if isinstance(event, BlockStored):
-            self._store(event)
-        elif isinstance(event, BlockRemoved):
-            for handle in event.block_hashes:
-                self._remove(handle)
-        else:
-            self.clear()
+    def __len__(self) -> int:
+        return len(self._blocks)
 
-    def clear(self) -> None:
-        self._blocks.clear()
-        self.copies.clear()
-
-    def _store(self, event: BlockStored) -> None:
+    def store(self, event: BlockStored) -> Stored | None:
+        """None if the blocks cannot be placed, because their parent was never announced."""
         if event.parent_block_hash is None:
             link = self._chain.start(Scope(self._model, event.lora_name, event.cache_salt))
+            parent_key = None
         elif parent := self._blocks.get(event.parent_block_hash):
-            link = parent.end
+            link = Link(*parent[:2])
+            parent_key = link.key if link.key in self.copies else None
         else:
-            return
+            return None
+        stored = Stored(parent_key, [])
         packed, step, copies = pack(event.token_ids), event.block_size * TOKEN_BYTES, self.copies
         for index, handle in enumerate(event.block_hashes):
             keys, link = self._chain.extend(link, packed[index * step : (index + 1) * step])
-            self._blocks[handle] = _Block(keys, link)
+            stored.keys.extend(keys)
+            if handle in self._blocks:
+                self._twins[handle] = self._twins.get(handle, 0) + 1
+                continue
+            self._blocks[handle] = (link.key, link.tail, *keys)
             for key in keys:
                 copies[key] = copies.get(key, 0) + 1
+        return stored
 
-    def _remove(self, handle: int) -> None:
-        if block := self._blocks.pop(handle, None):
-            for key in block.keys:
-                self.copies[key] -= 1
-                if not self.copies[key]:
-                    del self.copies[key]
+    def remove(self, handles: list[int]) -> list[int]:
+        """Gives the keys that are no longer held."""
+        gone = []
+        for handle in handles:
+            if twins := self._twins.pop(handle, 0):
+                if twins > 1:
+                    self._twins[handle] = twins - 1
+            elif block := self._blocks.pop(handle, None):
+                for key in reversed(block[2:]):
+                    self.copies[key] -= 1
+                    if not self.copies[key]:
+                        del self.copies[key]
+                        gone.append(key)
+        return gone
+
+    def clear(self) -> None:
+        self._blocks.clear()
+        self._twins.clear()
+        self.copies.clear()

@@ -1,78 +1,181 @@
-"""Chooses a replica for each request to one model."""
+"""Decides where each request to one model goes, and when.
 
-from collections.abc import Callable, Collection
+A request that waits in an engine's first-come queue waits behind whatever is there, and can lose
+its cached prefix meanwhile. So under `auto` it waits here instead, where the choice can still
+change and the cheapest can go first.
+"""
+
+import bisect
+import math
+from operator import attrgetter
 
 from warmroute_core.chain import HashChain
-from warmroute_gateway.routing.cost import CostModel
-from warmroute_gateway.routing.prompt import Prompt
-from warmroute_gateway.routing.target import Dispatch, Target
+from warmroute_gateway.routing.cost import CostModel, Estimate
+from warmroute_gateway.routing.ghost import Ghost
+from warmroute_gateway.routing.policies import PLAIN_POLICIES, least_loaded
+from warmroute_gateway.routing.speed import Speed
+from warmroute_gateway.routing.target import Target
+from warmroute_gateway.routing.ticket import Ticket
+from warmroute_gateway.routing.traffic import Traffic
 
-Policy = Callable[[CostModel, Prompt, list[Target], float], list[float]]
-"""A score for each replica. The lowest wins, and a tie goes to the one chosen longest ago."""
+AGEING = 0.05
+"""Seconds of prefill that a held request is forgiven for each second that it has waited."""
+LEAD_FIXED, LEAD_TYPICAL = 2.0, 0.7
+"""A replica gets its next request when its queue is down to so many fixed times and typical
+prefills. The first keeps short prompts batched; the second hides the trip from here."""
+REVIEW_TYPICAL = 1.0
+"""A held request's choice is made again after so many typical prefills, at the latest."""
+BACKFILL_TYPICAL = 80.0
+"""After so many typical prefills, a request that waits for room has the room kept for it."""
+_REVIEWS_PER_OPENING = 2
+_GHOST_FLEETS = 8
+"""How many times the fleet's capacity the memory of past prompts covers."""
+_MAX_ESTIMATES = 512
+"""For one pass over the held requests, so that a long queue never stalls the event loop."""
 
-
-def _auto(costs: CostModel, prompt: Prompt, targets: list[Target], now_s: float) -> list[float]:
-    return [estimate.total for estimate in costs.estimate(prompt, targets, now_s)]
-
-
-def _longest_prefix(
-    costs: CostModel, prompt: Prompt, targets: list[Target], now_s: float
-) -> list[float]:
-    # Load adds less than one token, so it only breaks ties.
-    return [-each.cached_tokens(prompt, now_s) - 1 / (2 + len(each.in_flight)) for each in targets]
-
-
-def _least_loaded(
-    costs: CostModel, prompt: Prompt, targets: list[Target], now_s: float
-) -> list[float]:
-    return [len(target.in_flight) for target in targets]
-
-
-def _round_robin(
-    costs: CostModel, prompt: Prompt, targets: list[Target], now_s: float
-) -> list[float]:
-    return [0] * len(targets)
-
-
-POLICIES: dict[str, Policy] = {
-    "auto": _auto,
-    "longest-prefix": _longest_prefix,
-    "least-loaded": _least_loaded,
-    "round-robin": _round_robin,
-}
+_by_rank = attrgetter("rank")
 
 
 class Router:
-    def __init__(self, chain: HashChain, policy: str) -> None:
+    def __init__(self, model: str, chain: HashChain, policy: str) -> None:
         self.targets: list[Target] = []
         """The one chosen longest ago comes first."""
-        self._policy = POLICIES[policy]
-        self._costs = CostModel(chain.block_size)
+        self.speed, self.traffic = Speed(), Traffic()
+        self.held: list[Ticket] = []
+        """Cheapest first, allowing for age."""
+        self.held_bytes = 0
+        self._model = model
+        self._chain = chain
+        self._ghost = Ghost()
+        self._was_busy: set[Target] = set()
+        self._score = PLAIN_POLICIES.get(policy)
+        self._costs = CostModel(self.speed, self.traffic)
 
-    def dispatch(
-        self, prompt: Prompt, now_s: float, avoid: Collection[Target] = ()
-    ) -> Dispatch | None:
-        """Choose, and count the request as load there. None if no replica can take it."""
-        candidates = self._candidates(prompt, avoid)
+    def add_target(self, name: str) -> Target:
+        self.targets.append(Target(name, self._model, self._chain, self.speed, self.traffic))
+        return self.targets[-1]
+
+    def typical_prefill_s(self) -> float:
+        traffic = self.traffic
+        return self.speed.prefill_s(
+            int(traffic.cached_tokens.value), int(traffic.prompt_tokens.value)
+        )
+
+    def lead_s(self) -> float:
+        """How short a replica's prefill queue must be before it is sent another request."""
+        if not self.speed.is_known:
+            return math.inf
+        return LEAD_FIXED * self.speed.fixed_s + LEAD_TYPICAL * self.typical_prefill_s()
+
+    def has_company(self) -> bool:
+        """Whether something else is sending to these replicas too."""
+        return any(target.foreign_sequences for target in self.targets)
+
+    def submit(self, ticket: Ticket, now_s: float) -> bool:
+        """Decide at once if that is possible. False if the request is now held."""
+        ticket.dispatch = None
+        candidates = self._candidates(ticket)
         if not candidates:
-            return None
-        scores = self._policy(self._costs, prompt, candidates, now_s)
-        target = candidates[scores.index(min(scores))]
-        self.targets.remove(target)
-        self.targets.append(target)
-        self._costs.learn(prompt, target, now_s)
-        return target.begin(prompt, now_s)
+            return True
+        if score := self._score or (None if ticket.prompt.length else least_loaded):
+            target = min(candidates, key=lambda each: score(ticket.prompt_for(each), each, now_s))
+            self._send(ticket, target, now_s)
+            return True
+        if not ticket.avoid:  # or else it is a retry, and has been seen
+            self._note_arrival(ticket)
+        best = self._costs.cheapest(ticket, candidates, now_s)
+        is_contested = any(each.awaited is best.target for each in self.held)
+        if not is_contested and not best.overflow_tokens and best.wait_s <= self.lead_s():
+            self._send(ticket, best.target, now_s)
+            return True
+        self._await(ticket, best, now_s)
+        bisect.insort(self.held, ticket, key=_by_rank)
+        self.held_bytes += ticket.size_bytes
+        return False
 
-    def _candidates(self, prompt: Prompt, avoid: Collection[Target]) -> list[Target]:
-        adapter = prompt.scope.adapter
+    def withdraw(self, ticket: Ticket) -> None:
+        """Take a request out of the queue, if it is there."""
+        if ticket.awaited:
+            self.held.remove(ticket)
+            self._leave(ticket)
+
+    def release(self, now_s: float) -> list[Ticket]:
+        """Decide the held requests that can be. Call it whenever a replica's state has changed."""
+        decided, estimates = [], 0
+        lead_s, patience_s = self.lead_s(), BACKFILL_TYPICAL * self.typical_prefill_s()
+        busy = {t for t in self.targets if t.healthy and t.backlog.seconds(now_s) > lead_s}
+        reserved: set[Target] = set()
+        # A replica that has just come free may suit those at the front better than their own.
+        reviews = _REVIEWS_PER_OPENING * len(self._was_busy - busy)
+        for ticket in self.held:
+            is_stuck = ticket.awaited in busy or ticket.awaited in reserved
+            if is_stuck:
+                is_due = reviews > 0 or now_s >= ticket.review_s
+                if not is_due or estimates >= _MAX_ESTIMATES:
+                    continue
+                reviews -= 1
+            if estimates >= 2 * _MAX_ESTIMATES:
+                break
+            candidates = self._candidates(ticket)
+            estimates += len(candidates)
+            if not candidates:
+                decided.append(ticket)
+                continue
+            best = self._costs.cheapest(ticket, candidates, now_s)
+            target = best.target
+            if target in reserved or best.overflow_tokens or best.wait_s > lead_s:
+                self._await(ticket, best, now_s)
+                # Smaller requests may slip past one that needs room, but not for ever.
+                has_waited = not self.speed.is_known or now_s - ticket.arrival_s >= patience_s
+                if has_waited or not best.overflow_tokens:
+                    reserved.add(target)
+            else:
+                self._send(ticket, target, now_s)
+                decided.append(ticket)
+                if target.backlog.seconds(now_s) > lead_s:
+                    busy.add(target)
+        self._was_busy = busy
+        for ticket in decided:
+            self._leave(ticket)
+        if estimates or decided:
+            self.held = sorted((each for each in self.held if each.awaited), key=_by_rank)
+        return decided
+
+    def _note_arrival(self, ticket: Ticket) -> None:
+        size = self._chain.block_size
+        capacity = sum(target.index.capacity_tokens for target in self.targets) // size
+        ticket.seen_tokens = size * self._ghost.visit(ticket.prompt.keys, _GHOST_FLEETS * capacity)
+        self.traffic.seen_tokens.add(ticket.seen_tokens)
+
+    def _await(self, ticket: Ticket, best: Estimate, now_s: float) -> None:
+        ticket.awaited = best.target
+        ticket.rank = best.prefill_s + AGEING * ticket.arrival_s
+        ticket.review_s = now_s + REVIEW_TYPICAL * self.typical_prefill_s()
+
+    def _leave(self, ticket: Ticket) -> None:
+        ticket.awaited = None
+        self.held_bytes -= ticket.size_bytes
+
+    def _send(self, ticket: Ticket, target: Target, now_s: float) -> None:
+        prompt = ticket.prompt_for(target)
+        self.targets.remove(target)
+        for other in self.targets:
+            other.index.history.note_move(prompt.keys)
+        self.targets.append(target)
+        ticket.dispatch = target.begin(
+            prompt, now_s, streamed=ticket.streamed, sequences=ticket.sequences
+        )
+
+    def _candidates(self, ticket: Ticket) -> list[Target]:
+        adapter = ticket.prompt.scope.adapter
         able = [
             target
-            for target in self.targets
+            for target in ([ticket.only] if ticket.only else self.targets)
             if target.healthy
-            and target not in avoid
+            and target not in ticket.avoid
             and (adapter is None or adapter in target.adapters)
         ]
         # A prompt that fits nowhere goes to the roomiest, which says so in its own words.
-        limits = [target.max_model_len or float("inf") for target in able]
-        needed = min(prompt.length + (prompt.max_tokens or 1), max(limits, default=0))
+        limits = [target.max_model_len or math.inf for target in able]
+        needed = min(ticket.prompt.length + (ticket.max_tokens or 1), max(limits, default=0))
         return [target for target, limit in zip(able, limits, strict=True) if limit >= needed]

@@ -1,16 +1,18 @@
-"""One replica as routing sees it: what it can serve, what it holds and what it is doing."""
+"""One KV cache as routing sees it: what it can serve, what it holds and what it is doing."""
 
 from dataclasses import dataclass
 
 from warmroute_core.chain import HashChain
-from warmroute_core.events import AllBlocksCleared, KVEvent
-from warmroute_gateway.routing.history import History, Run, prefix_length
-from warmroute_gateway.routing.mirror import Mirror
-from warmroute_gateway.routing.prompt import Prompt
+from warmroute_core.events import KVEvent
+from warmroute_gateway.routing.backlog import Backlog, Prefill
+from warmroute_gateway.routing.history import Run
+from warmroute_gateway.routing.index import UNKNOWN_CAPACITY_TOKENS, Index
+from warmroute_gateway.routing.prompt import Prompt, Usage
+from warmroute_gateway.routing.speed import Speed
+from warmroute_gateway.routing.traffic import Traffic
 
-UNKNOWN_CAPACITY_TOKENS = 1_000_000
-_EVENT_LAG_S = 1.0
-"""How long after a request has ended its blocks may still be announced."""
+OUTPUT_RESERVE = 1.5
+"""KV set aside for each answer, in typical answers."""
 
 
 @dataclass(eq=False, slots=True)
@@ -19,107 +21,155 @@ class Dispatch:
 
     target: "Target"
     prompt: Prompt
+    sequences: int
     cached_tokens: int
     """As predicted."""
+    cached_used_s: float | None
+    """When the last of those was last used. None if they are in use, and perhaps not computed."""
     tip: Run | None
+    prefill: Prefill
+
+
+@dataclass(frozen=True, slots=True)
+class Gauges:
+    running: int
+    waiting: int
+    kv_share: float | None
 
 
 class Target:
-    def __init__(self, name: str, model: str, chain: HashChain) -> None:
+    """A replica, or one data-parallel rank of a replica."""
+
+    def __init__(
+        self, name: str, model: str, chain: HashChain, speed: Speed, traffic: Traffic
+    ) -> None:
         self.name = name
         self.healthy = True
+        self.dialect = ""
         self.adapters: tuple[str, ...] = ()
         self.max_model_len: int | None = None
-        self.capacity_tokens = UNKNOWN_CAPACITY_TOKENS
-        self.caches_prefixes = True
-        self.engine_block_size = self._block_size = chain.block_size
-        self.follows_events = False
-        self.mirror = Mirror(model, chain)
-        self.history = History()
+        self.pool_tokens: int | None = None
+        """Of KV, as the replica reports it. Nothing is held for room without it."""
+        self.index = Index(model, chain)
+        self.backlog = Backlog(speed)
         self.in_flight: set[Dispatch] = set()
-        self.in_flight_tokens = 0
-        self._prefilling: set[Dispatch] = set()
-        self._unconfirmed: dict[Run, float] = {}
+        self.sequences = self.prompt_tokens = 0
+        """In flight from this gateway."""
+        self.foreign_sequences = self.foreign_waiting = self.foreign_tokens = 0
+        """From others: the replica's gauges, less our own share."""
+        self._peak_sequences = self._peak_tokens = 0
+        self._speed = speed
+        self._traffic = traffic
 
-    def cached_tokens(self, prompt: Prompt, now_s: float) -> int:
-        """What the replica would report for this prompt, once earlier ones are computed."""
-        if not self.caches_prefixes:
+    def own_kv_tokens(self) -> int:
+        index = self.index
+        return index.history.active_blocks * index.block_size + self.sequences * self._reserve()
+
+    def overflow_tokens(self, prompt: Prompt) -> int:
+        """How much of this request's KV would not fit beside what is running."""
+        if not self.pool_tokens:
             return 0
-        if self.follows_events and prompt.exact:
-            blocks = prefix_length(prompt.keys, self.mirror.copies.__contains__)
-            blocks = prefix_length(prompt.keys, lambda key: self._is_coming(key, now_s), blocks)
-        else:
-            blocks = self.history.match(prompt.keys)
-        tokens = min(blocks * self._block_size, max(0, prompt.length - 1))
-        return tokens - tokens % self.engine_block_size
-
-    def tokens_in_use(self, prompt: Prompt, by_at_least: int) -> int:
-        """The length of the prompt's prefix that so many requests in flight here share."""
-        if len(self.in_flight) < by_at_least:
+        needed = self.own_kv_tokens() + self.foreign_tokens + prompt.length + self._reserve()
+        over = needed - self.index.capacity_tokens
+        if over <= 0 or not (self.sequences or self.foreign_sequences):
             return 0
-        runs = self.history.runs
-        blocks = prefix_length(prompt.keys, lambda k: k in runs and runs[k].users >= by_at_least)
-        return blocks * self._block_size
+        return max(0, over - self.index.tokens_in_use(prompt))
 
-    def queued_tokens(self, prompt: Prompt, free_tokens: int) -> int:
-        """Prefill that is still to be done here, leaving out the prompt's first `free_tokens`."""
-        last = free_tokens // self._block_size - 1
-        total = 0
-        for dispatch in self._prefilling:
-            other = dispatch.prompt
-            # An unstreamed request shows no first token, but its blocks are announced.
-            if other.keys and other.keys[-1] in self.mirror.copies:
-                done = len(other.keys) * self._block_size
-            elif 0 <= last < len(other.keys) and other.keys[last] == prompt.keys[last]:
-                done = free_tokens
-            else:
-                done = 0
-            total += other.length - max(done, dispatch.cached_tokens)
-        return total
+    def wait_s(self, prompt: Prompt, free_tokens: int, now_s: float) -> float:
+        """The prefill queued here, leaving out any of the prompt's own first `free_tokens`."""
+        seconds, speed = self.backlog.seconds(now_s), self._speed
+        last = free_tokens // self.index.block_size - 1
+        for other in self.backlog.queue if last >= 0 else ():
+            if other.start < free_tokens and other.keys[last : last + 1] == [prompt.keys[last]]:
+                shared_s = speed.prefill_s(other.start, free_tokens)
+                seconds = max(0.0, seconds - shared_s * self.backlog.slowness(now_s))
+        if self.foreign_waiting:
+            length = int(self._traffic.prompt_tokens.value)
+            cached = int(self._traffic.cached_tokens.value)
+            seconds += self.foreign_waiting * speed.prefill_s(cached, length)
+        return seconds
 
-    def spare_tokens(self) -> int:
-        """Room in the cache that holds nothing."""
-        held = max(len(self.history), len(self.mirror.copies)) * self._block_size
-        return max(0, self.capacity_tokens - held)
-
-    def begin(self, prompt: Prompt, now_s: float) -> Dispatch:
-        cached_tokens = self.cached_tokens(prompt, now_s)
-        tip = self.history.acquire(prompt.keys, prompt.scope)
-        self.history.trim(self.capacity_tokens // self._block_size)
-        dispatch = Dispatch(self, prompt, cached_tokens, tip)
+    def begin(self, prompt: Prompt, now_s: float, *, streamed: bool, sequences: int) -> Dispatch:
+        index = self.index
+        cached = index.cached_tokens(prompt, now_s)
+        blocks = min(cached // index.block_size, index.history.match(prompt.keys))
+        run = index.history.runs.get(prompt.keys[blocks - 1]) if blocks else None
+        used_s = run.used_s if run and not run.users else None
+        self._traffic.note_dispatch(prompt, cached, None if used_s is None else now_s - used_s)
+        self.sequences += sequences
+        self.prompt_tokens += prompt.length
+        self._size_index()
+        tip = index.acquire(prompt, self.sequences * self._reserve() + self.foreign_tokens)
+        prefill = Prefill(cached, prompt.length, prompt.keys, streamed)
+        self.backlog.add(prefill, now_s)
+        dispatch = Dispatch(self, prompt, sequences, cached, used_s, tip, prefill)
         self.in_flight.add(dispatch)
-        self.in_flight_tokens += prompt.length
-        self._prefilling.add(dispatch)
+        self._peak_sequences = max(self._peak_sequences, self.sequences)
+        self._peak_tokens = max(self._peak_tokens, self.own_kv_tokens())
         return dispatch
 
-    def first_token(self, dispatch: Dispatch) -> None:
-        self._prefilling.discard(dispatch)
+    def in_engine_tokens(self, dispatch: Dispatch) -> int:
+        """Its predicted hit, as the engine would count it."""
+        scale = 1 if dispatch.prompt.exact else self._traffic.token_scale.value
+        return int(dispatch.cached_tokens * scale)
 
-    def end(self, dispatch: Dispatch, now_s: float, *, served: bool) -> None:
+    def first_token(self, dispatch: Dispatch, now_s: float) -> None:
+        self.backlog.finish(dispatch.prefill, now_s)
+
+    def end(
+        self, dispatch: Dispatch, now_s: float, *, served: bool, usage: Usage | None = None
+    ) -> None:
         """Release a dispatch's load. Must be called exactly once."""
+        prompt = dispatch.prompt
         self.in_flight.remove(dispatch)
-        self.in_flight_tokens -= dispatch.prompt.length
-        self._prefilling.discard(dispatch)
-        self.history.release(dispatch.tip, now_s, served=served)
-        if not (served and self.follows_events):
-            return
-        self._unconfirmed = {run: due for run, due in self._unconfirmed.items() if due > now_s}
-        run = dispatch.tip
-        while run and run.keys[-1] not in self.mirror.copies:
-            self._unconfirmed[run] = now_s + _EVENT_LAG_S
-            run = run.parent
+        self.sequences -= dispatch.sequences
+        self.prompt_tokens -= prompt.length
+        self.backlog.discard(dispatch.prefill, now_s)
+        self.index.release(prompt, dispatch.tip, now_s, served=served)
+        if usage and usage.prompt_tokens:
+            self._traffic.note_usage(prompt, usage)
+            if dispatch.tip:
+                dispatch.tip.answer_end = prompt.length + usage.output_tokens
+            if usage.cached_tokens is not None and dispatch.cached_used_s is not None:
+                reported = usage.cached_tokens * prompt.length // usage.prompt_tokens
+                self.index.correct(dispatch.cached_tokens, reported, dispatch.cached_used_s)
 
-    def apply(self, event: KVEvent) -> None:
-        self.mirror.apply(event)
-        if isinstance(event, AllBlocksCleared):
-            self.forget_history()
+    def apply(self, event: KVEvent, now_s: float) -> None:
+        foreign, index = self.index.apply(event, now_s), self.index
+        queue, announced = self.backlog.queue, index.mirror.copies
+        if not self._speed.is_known:
+            # An unstreamed request shows no first token, but its blocks are announced.
+            while queue and not queue[0].shows_first_token and _is_in(queue[0], announced):
+                self.backlog.discard(queue[0], now_s)
+        elif foreign and foreign[1] - foreign[0] > max(index.block_size, index.engine_block_size):
+            # More than an answer's next block: another gateway's prefill has started.
+            position = sum(_is_in(each, announced) or not each.keys for each in queue)
+            self.backlog.add(Prefill(*foreign, [], False), now_s, position)
 
-    def forget_history(self) -> None:
-        """The replica's cache is known to be empty."""
-        self.history.trim(0)
-        self._unconfirmed.clear()
+    def start_reading_gauges(self) -> None:
+        """Our own share is the most that it has been between this call and `take_gauges`."""
+        self._peak_sequences, self._peak_tokens = self.sequences, self.own_kv_tokens()
 
-    def _is_coming(self, key: int, now_s: float) -> bool:
-        """Whether a block has been sent for, and its event may be on the way."""
-        run = self.history.runs.get(key)
-        return run is not None and (run.users > 0 or self._unconfirmed.get(run, 0) > now_s)
+    def take_gauges(self, gauges: Gauges | None) -> None:
+        others = max(0, gauges.running + gauges.waiting - self._peak_sequences) if gauges else 0
+        self.foreign_sequences, self.foreign_waiting, self.foreign_tokens = others, 0, 0
+        self._size_index()
+        if gauges and others:
+            self.foreign_waiting = min(others, gauges.waiting)
+            held = (gauges.kv_share or 0) * self.index.capacity_tokens - self._peak_tokens
+            coming = self.foreign_waiting * self._traffic.prompt_tokens.value / 2
+            self.foreign_tokens = int(max(0, held) + coming)
+            if self.foreign_waiting:
+                self.backlog.spoil_period()
+
+    def _reserve(self) -> int:
+        answer = OUTPUT_RESERVE * self._traffic.output_tokens.value
+        return int(answer) + self.index.engine_block_size
+
+    def _size_index(self) -> None:
+        pool = self.pool_tokens and round(self.pool_tokens / self._traffic.token_scale.value)
+        self.index.capacity_tokens = pool or UNKNOWN_CAPACITY_TOKENS
+
+
+def _is_in(prefill: Prefill, announced: dict[int, int]) -> bool:
+    return bool(prefill.keys) and prefill.keys[-1] in announced

@@ -1,0 +1,68 @@
+"""Gives a router a clock: requests wait here for its decision."""
+
+import asyncio
+import time
+
+from warmroute_core.errors import ApiError
+from warmroute_gateway.routing.router import Router
+from warmroute_gateway.routing.target import Dispatch
+from warmroute_gateway.routing.ticket import Ticket
+
+MAX_HOLD_S = 600.0
+MAX_HELD_BYTES = 2**30
+_REVIEW_LIMITS_S = (0.005, 0.25)
+
+
+class Dispatcher:
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        self._waiters: dict[Ticket, asyncio.Future[None]] = {}
+        self._soon: asyncio.Handle | None = None
+        self._timer: asyncio.TimerHandle | None = None
+
+    async def dispatch(self, ticket: Ticket) -> Dispatch | None:
+        """Wait for a replica, and count the request as load there. None if none can take it."""
+        router = self._router
+        if router.submit(ticket, time.monotonic()):
+            return ticket.dispatch
+        decided = self._waiters[ticket] = asyncio.get_running_loop().create_future()
+        try:
+            if router.held_bytes > MAX_HELD_BYTES:
+                raise _overloaded(f"{MAX_HELD_BYTES >> 20} MiB of requests are already waiting")
+            self.review()
+            async with asyncio.timeout(MAX_HOLD_S):
+                await decided
+        except BaseException as error:
+            router.withdraw(ticket)
+            if dispatch := ticket.dispatch:  # decided in the instant before the client left
+                dispatch.target.end(dispatch, time.monotonic(), served=False)
+            self.review()
+            if isinstance(error, TimeoutError):
+                raise _overloaded(f"this request waited {MAX_HOLD_S:.0f} s for one") from None
+            raise
+        finally:
+            del self._waiters[ticket]
+        return ticket.dispatch
+
+    def review(self) -> None:
+        """Say that a replica's state has changed. Changes in one turn of the loop share a pass."""
+        if self._router.held and not self._soon:
+            self._soon = asyncio.get_running_loop().call_soon(self._release)
+
+    def _release(self) -> None:
+        self._soon = None
+        if self._timer:
+            self._timer.cancel()
+        for ticket in self._router.release(time.monotonic()):
+            if not (decided := self._waiters[ticket]).done():
+                decided.set_result(None)
+        if self._router.held:
+            # A queue also drains with no event to tell of it: unstreamed requests show none.
+            shortest_s, longest_s = _REVIEW_LIMITS_S
+            delay_s = min(longest_s, max(shortest_s, self._router.lead_s()))
+            self._timer = asyncio.get_running_loop().call_later(delay_s, self.review)
+
+
+def _overloaded(evidence: str) -> ApiError:
+    message = f"Every replica is busy, and {evidence}. Try again later."
+    return ApiError(message, status=429, headers={"Retry-After": "5"})

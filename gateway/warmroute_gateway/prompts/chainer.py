@@ -1,0 +1,55 @@
+"""From text to keys, through one tokenizer and the memory of what it has tokenised."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from warmroute_core.chain import HashChain, pack
+from warmroute_core.scope import Scope
+from warmroute_core.tokenizer import Tokenizer
+from warmroute_gateway.prompts.cuts import Cutter
+from warmroute_gateway.prompts.memory import ChainMemory
+from warmroute_gateway.routing.prompt import Prompt
+
+_CUTS_KEPT = 16
+_INLINE_TOKENISE_CHARS = 8192
+"""More would hold up other requests for milliseconds, so it goes to a thread."""
+
+
+_T = TypeVar("_T")
+_threads = ThreadPoolExecutor(min(8, max(1, (os.cpu_count() or 1) - 1)), "tokenise")
+
+
+async def off_loop(work: Callable[[], _T]) -> _T:
+    """Run it on a thread. There are few enough of them to leave the event loop a core."""
+    return await asyncio.get_running_loop().run_in_executor(_threads, work)
+
+
+class TokenChainer:
+    def __init__(self, tokenizer: Tokenizer, chain: HashChain) -> None:
+        self.tokenizer = tokenizer
+        self._chain = chain
+        self._cutter = Cutter(tokenizer)
+        self._memory = ChainMemory(chain)
+        [sample] = tokenizer.backend.encode_batch(["a"], add_special_tokens=True)
+        own = [index for index, added in enumerate(sample.special_tokens_mask) if not added]
+        self._opening, self._closing = sample.ids[: own[0]], sample.ids[own[-1] + 1 :]
+
+    async def chain(self, scope: Scope, text: str, *, add_special_tokens: bool) -> Prompt:
+        opening, closing = (self._opening, self._closing) if add_special_tokens else ([], [])
+        keys, start = self._chain.extend(self._chain.start(scope), pack(opening))
+        recall = self._memory.recall(start, self._cutter.split(text))
+        encode, missing = self.tokenizer.encode_each, recall.missing
+        if sum(map(len, missing)) > _INLINE_TOKENISE_CHARS:
+            tokens = await off_loop(lambda: encode(missing, add_special_tokens=False))
+        else:
+            tokens = encode(missing, add_special_tokens=False) if missing else []
+        length, ends = len(opening), []
+        pieces = self._memory.complete(recall, tokens)
+        for piece in pieces:
+            keys += piece.keys
+            ends.append(length := length + piece.length)
+        keys += self._chain.extend(pieces[-1].end, pack(closing))[0]
+        return Prompt(scope, keys, length + len(closing), cuts=tuple(ends[-_CUTS_KEPT:-1]))

@@ -1,0 +1,172 @@
+"""What one replica has cached, from three sources: its events, our requests, and its answers."""
+
+from warmroute_core.chain import HashChain
+from warmroute_core.events import BlockRemoved, BlockStored, KVEvent
+from warmroute_gateway.routing.history import History, Run, prefix_length
+from warmroute_gateway.routing.mirror import Mirror
+from warmroute_gateway.routing.prompt import Prompt
+
+UNKNOWN_CAPACITY_TOKENS = 1_000_000
+_EVENT_LAG_S = 1.0
+"""How long after a request has ended its blocks may still be announced."""
+_SILENT_REQUESTS = 5
+"""After so many whose blocks were never announced, the events are no longer relied on."""
+_SHRINK, _REGROW, _MIN_SHARE = 0.8, 1.02, 0.1
+_MAX_MIRROR_SHARE = 4
+
+
+class Index:
+    def __init__(self, model: str, chain: HashChain) -> None:
+        self.block_size = self.engine_block_size = chain.block_size
+        self.capacity_tokens = UNKNOWN_CAPACITY_TOKENS
+        self.caches_prefixes = True
+        self.follows_events = False
+        self.saw_every_event = True
+        """False after joining late, until the cache is next emptied."""
+        self.events_name_scopes = True
+        self.mirror = Mirror(model, chain)
+        self.history = History()
+        self.usable_share = 1.0
+        """Of its capacity, going by the hits that it reports."""
+        self._caches_answers = False
+        """Whether it has reported hits that reach past the prompts that we sent it."""
+        self._unconfirmed: dict[Run, float] = {}
+        self._silent_requests = self._shortfalls = 0
+
+    @property
+    def relies_on_events(self) -> bool:
+        return (
+            self.follows_events
+            and self.saw_every_event
+            and self._silent_requests < _SILENT_REQUESTS
+        )
+
+    def cached_tokens(self, prompt: Prompt, now_s: float) -> int:
+        """What the replica would report for this prompt, once earlier ones are computed."""
+        if not self.caches_prefixes:
+            return 0
+        keys, runs = prompt.keys, self.history.runs
+        blocks = prefix_length(keys, self.mirror.copies.__contains__)
+        if blocks < len(keys) and keys[blocks] in runs:
+            if self.relies_on_events and self._is_announced(prompt):
+                blocks = prefix_length(keys, lambda key: self._is_coming(key, now_s), blocks)
+            else:
+                blocks = prefix_length(keys, runs.__contains__, blocks)
+        if not blocks:
+            return 0
+        tokens = blocks * self.block_size
+        if self._caches_answers and not self.relies_on_events:
+            tokens = max(tokens, self._through_answer(prompt, keys[blocks - 1]))
+        tokens = min(tokens, prompt.length - 1)
+        return tokens - tokens % self.engine_block_size
+
+    def tokens_in_use(self, prompt: Prompt, by_at_least: int = 1) -> int:
+        """The length of the prompt's prefix that so many requests in flight here share."""
+        runs = self.history.runs
+        blocks = prefix_length(prompt.keys, lambda k: k in runs and runs[k].users >= by_at_least)
+        return blocks * self.block_size
+
+    def usable_tokens(self) -> int:
+        return int(self.capacity_tokens * self.usable_share)
+
+    def spare_tokens(self) -> int:
+        """Room in the cache that holds nothing."""
+        held = max(len(self.history), len(self.mirror.copies)) * self.block_size
+        return max(0, self.usable_tokens() - held)
+
+    def fill(self) -> float:
+        """The share of the cache that holds something."""
+        return 1 - self.spare_tokens() / (self.usable_tokens() or 1)
+
+    def acquire(self, prompt: Prompt, reserved_tokens: int) -> Run | None:
+        """A request is on its way. `reserved_tokens` of the pool hold no prompt of ours."""
+        tip = self.history.acquire(prompt.keys)
+        reserved_tokens = 0 if self.relies_on_events else reserved_tokens
+        self.history.trim((self.usable_tokens() - reserved_tokens) // self.block_size)
+        return tip
+
+    def release(self, prompt: Prompt, tip: Run | None, now_s: float, *, served: bool) -> None:
+        self.history.release(tip, now_s, served=served)
+        if not (served and self.follows_events and self._is_announced(prompt)):
+            return
+        if self._unconfirmed:
+            self._unconfirmed = {run: due for run, due in self._unconfirmed.items() if due > now_s}
+        copies, engine_blocks = self.mirror.copies, prompt.length // self.engine_block_size
+        if due_keys := prompt.keys[: engine_blocks * self.engine_block_size // self.block_size][
+            -1:
+        ]:
+            self._silent_requests = 0 if due_keys[0] in copies else self._silent_requests + 1
+        while tip and tip.keys[-1] not in copies:
+            self._unconfirmed[tip] = now_s + _EVENT_LAG_S
+            tip = tip.parent
+
+    def apply(self, event: KVEvent, now_s: float) -> tuple[int, int] | None:
+        """Gives the positions of any new tokens that no request of ours accounts for."""
+        if isinstance(event, BlockStored):
+            return self._store(event, now_s)
+        if isinstance(event, BlockRemoved):
+            for key in self.mirror.remove(event.block_hashes):
+                self.history.evict(key)
+        else:
+            self.clear()
+        return None
+
+    def clear(self) -> None:
+        """The replica's cache is known to be empty."""
+        self.mirror.clear()
+        self.history.trim(0)
+        self._unconfirmed.clear()
+        self.saw_every_event, self.usable_share = True, 1.0
+
+    def correct(self, predicted: int, reported: int, used_s: float) -> None:
+        """Compare a prediction with the answer. `used_s` is when its blocks were last used."""
+        self._caches_answers |= reported > predicted
+        # One block short is normal: speculative decoding recomputes the last.
+        slack = max(self.block_size, self.engine_block_size) + predicted // 10
+        if self.relies_on_events or (predicted <= slack and reported <= slack):
+            return
+        if reported >= predicted - slack:
+            self._shortfalls = 0
+            self.usable_share = min(1.0, self.usable_share * _REGROW)
+            return
+        self._shortfalls += 1
+        if self._shortfalls > 1:
+            self.history.trim_older_than(used_s)  # evicted or reset, and so is all that is older
+            self.usable_share = max(_MIN_SHARE, self.usable_share * _SHRINK)
+
+    def _store(self, event: BlockStored, now_s: float) -> tuple[int, int] | None:
+        stored, runs = self.mirror.store(event), self.history.runs
+        if len(self.mirror) * event.block_size > _MAX_MIRROR_SHARE * self.capacity_tokens:
+            self.mirror.clear()  # removals are being lost
+            self.saw_every_event = False
+        if not stored or not stored.keys or stored.keys[-1] in runs:
+            return None
+        if stored.parent is not None and stored.parent not in runs:
+            return None
+        new_blocks = len(stored.keys) - self.history.match(stored.keys)
+        self.history.add(stored.keys, stored.parent, now_s)
+        end = runs[stored.keys[-1]].end
+        self.history.trim(self.usable_tokens() // self.block_size)
+        return (end - new_blocks) * self.block_size, end * self.block_size
+
+    def _through_answer(self, prompt: Prompt, last_match: int) -> int:
+        """An engine caches what it generates, which we never tokenise.
+
+        A prompt is taken to repeat the last answer if a message of its own ends where that did.
+        """
+        run = self.history.runs.get(last_match)
+        if not run or run.keys[-1] != last_match or not run.answer_end:
+            return 0
+        # The answer's count includes its end-of-sequence token, if it has one.
+        repeats = run.answer_end in prompt.cuts or run.answer_end - 1 in prompt.cuts
+        return run.answer_end - 1 if repeats else 0  # its last token is never computed
+
+    def _is_announced(self, prompt: Prompt) -> bool:
+        """Whether events would show this prompt's blocks under its own keys."""
+        scope = prompt.scope
+        return prompt.exact and (self.events_name_scopes or not (scope.adapter or scope.salt))
+
+    def _is_coming(self, key: int, now_s: float) -> bool:
+        """Whether a block has been sent for, and its event may be on the way."""
+        run = self.history.runs.get(key)
+        return run is not None and (run.users > 0 or self._unconfirmed.get(run, 0) > now_s)

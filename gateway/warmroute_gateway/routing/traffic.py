@@ -1,0 +1,56 @@
+"""What this model's traffic is like. Every threshold in routing is stated in these units."""
+
+from warmroute_gateway.routing.prompt import Prompt, Usage
+
+_FADE = 0.01
+
+
+class Mean:
+    """A plain mean at first, and then one that fades."""
+
+    def __init__(self, initial: float = 0.0) -> None:
+        self.value = initial
+        self._count = 0
+
+    def add(self, sample: float) -> None:
+        self._count += 1
+        self.value += (sample - self.value) * max(_FADE, 1 / self._count)
+
+
+class Traffic:
+    def __init__(self) -> None:
+        self.prompt_tokens = Mean()
+        self.cached_tokens = Mean()
+        self.seen_tokens = Mean()
+        self.output_tokens = Mean()
+        self._gap_s, self._gap_squared = Mean(), Mean()
+        self.token_scale = Mean(1.0)
+        """The engine's tokens for each of ours. It is 1 unless prompts are chained as text."""
+
+    @property
+    def reuse(self) -> float:
+        """The share of prompt tokens that a large enough cache would serve."""
+        reusable = max(self.seen_tokens.value, self.cached_tokens.value)
+        return min(1.0, reusable / (self.prompt_tokens.value or 1))
+
+    @property
+    def gap_s(self) -> float:
+        """From one use of a block to the next. Zero until one has been reused.
+
+        Each gap is weighted by its length, since a block that is found idle is likelier to be in
+        a long one.
+        """
+        return self._gap_squared.value / (self._gap_s.value or 1)
+
+    def note_dispatch(self, prompt: Prompt, cached_tokens: int, idle_s: float | None) -> None:
+        if prompt.length:
+            self.prompt_tokens.add(prompt.length)
+            self.cached_tokens.add(cached_tokens)
+        if idle_s is not None:
+            self._gap_s.add(idle_s)
+            self._gap_squared.add(idle_s**2)
+
+    def note_usage(self, prompt: Prompt, usage: Usage) -> None:
+        self.output_tokens.add(usage.output_tokens)
+        if prompt.keys and usage.prompt_tokens:
+            self.token_scale.add(usage.prompt_tokens / prompt.length)

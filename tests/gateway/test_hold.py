@@ -1,0 +1,210 @@
+"""Learned speeds, and the queue of held requests."""
+
+import asyncio
+import random
+
+import pytest
+
+from tests.support.bench import Bench, spread
+from tests.support.tiny import tokens
+from warmroute_core.errors import ApiError
+from warmroute_core.events import BlockStored
+from warmroute_gateway.fleet import dispatcher
+from warmroute_gateway.routing.speed import Speed, depth_sum
+from warmroute_gateway.routing.target import Gauges
+from warmroute_gateway.routing.ticket import Ticket
+
+
+@pytest.mark.parametrize("scale", [1e-2, 1, 1e3])
+def test_prefill_time_is_learned_at_any_scale_despite_noise_and_stalls(scale):
+    def true_s(start, end):
+        return scale * (30e-6 * (end - start) + 1e-9 * depth_sum(start, end))
+
+    rng, speed = random.Random(0), Speed()
+    for number in range(1000):
+        start = rng.randrange(60_000)
+        end = start + int(10 ** rng.uniform(1, 4.5))
+        seconds = (0.02 * scale + true_s(start, end)) * rng.uniform(0.8, 1.2)
+        speed.learn(end - start, depth_sum(start, end), seconds * (1000 if number == 900 else 1))
+    for span in ((0, 8000), (50_000, 52_000)):
+        assert speed.prefill_s(*span) == pytest.approx(true_s(*span), rel=0.15)
+    assert speed.fixed_s == pytest.approx(0.02 * scale, rel=0.3)
+
+
+def test_until_speeds_are_known_only_a_lack_of_room_holds_anything():
+    bench = Bench(replicas=1, capacity=5000)
+    tickets = [bench.submit(tokens(1000, seed)) for seed in range(5)]
+    assert bench.router.held == tickets[4:]
+    bench.finish(tickets[0].dispatch)
+    assert bench.router.release(bench.now_s) == tickets[4:]
+
+
+def test_idle_replica_takes_even_a_prompt_that_cannot_fit():
+    assert Bench(replicas=1, capacity=100).teach().send(tokens(5000, seed=0))
+
+
+def test_cheapest_goes_first_and_at_once_on_a_first_token():
+    bench = Bench(replicas=1).teach()
+    running = bench.send(tokens(5000, seed=0))
+    long, short = bench.submit(tokens(9000, seed=1)), bench.submit(tokens(4000, seed=2))
+    assert bench.router.release(bench.now_s) == []
+    running.target.first_token(running, bench.now_s + 5)
+    assert bench.router.release(bench.now_s + 5) == [short]
+    assert bench.router.held == [long]
+
+
+def test_unstreamed_prefill_drains_by_predicted_time_and_its_kv_stays():
+    bench = Bench(replicas=1).teach()
+    running, held = bench.send(tokens(5000, 0), streamed=False), bench.submit(tokens(5000, 1))
+    assert bench.router.release(bench.now_s) == []
+    assert bench.router.release(bench.now_s + 5) == [held]
+    assert running.target.own_kv_tokens() > 9900
+
+
+def test_short_prompts_are_not_sent_one_at_a_time():
+    bench = Bench(replicas=1).teach(token_s=30e-6, fixed_s=0.03)
+    assert all(bench.send(tokens(50, seed)) for seed in range(30))
+
+
+def test_held_request_goes_elsewhere_when_that_becomes_better_or_its_replica_dies():
+    bench = Bench(replicas=2).teach()
+    first, second = bench.send(tokens(5000, 0)), bench.send(tokens(9000, 1))
+    ticket = bench.submit(tokens(100, 2))
+    assert (bench.router.release(bench.now_s), ticket.awaited) == ([], first.target)
+    bench.finish(second)
+    assert bench.router.release(bench.now_s) == [ticket]
+    assert ticket.dispatch.target is second.target
+
+    doomed = [bench.submit(tokens(20_000, seed)) for seed in range(3, 6)][-1]
+    for target in bench.targets:
+        target.healthy = False
+    assert doomed in bench.router.release(bench.now_s)
+    assert doomed.dispatch is None
+
+
+def test_warm_burst_still_spreads_once_speeds_are_known():
+    bench, system = Bench().teach(token_s=30e-6, fixed_s=0.03), tokens(3000, seed=-1)
+    bench.ask(system)
+    assert spread(bench.send(system + tokens(30, seed)) for seed in range(12))[0] >= 3
+
+
+def test_slow_replica_loses_its_share_and_gets_it_back():
+    bench = Bench(replicas=2).teach()
+    slow = bench.targets[0]
+
+    def share(slowdown, seeds):
+        chosen = []
+        for seed in seeds:
+            dispatch = bench.send(tokens(1000, seed))
+            bench.now_s += 0.01 + (slowdown if dispatch.target is slow else 1)
+            dispatch.target.first_token(dispatch, bench.now_s)
+            chosen.append(bench.finish(dispatch).target is slow)
+        return sum(chosen[-100:]) / 100
+
+    assert share(4, range(200)) < 0.2
+    assert share(1, range(200, 900)) > 0.3
+
+
+def test_other_gateways_load_is_the_gauges_less_our_own_and_their_announced_prefill():
+    bench = Bench(replicas=1, capacity=10_000).teach()
+    [target] = bench.targets
+    target.start_reading_gauges()
+    bench.finish(bench.send(tokens(1000, 0)))
+    target.take_gauges(Gauges(running=1, waiting=0, kv_share=0.1))
+    assert (target.foreign_sequences, target.foreign_tokens) == (0, 0)
+    target.start_reading_gauges()
+    target.take_gauges(Gauges(running=2, waiting=0, kv_share=0.95))
+    assert bench.submit(tokens(1000, 1)).awaited
+    target.take_gauges(None)  # a scrape that fails leaves our own counts
+    assert bench.router.release(bench.now_s)
+
+    [target] = Bench(replicas=1).teach().targets
+    target.apply(BlockStored(list(range(125)), None, tokens(2000, 2), 16), 10)
+    assert target.backlog.seconds(10.5) == pytest.approx(1.5, rel=0.05)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_nobody_starves_under_endless_overload_and_every_count_returns_to_zero(seed):
+    rng, bench = random.Random(seed), Bench(replicas=3, capacity=4000).teach()
+    router, running, free_s = bench.router, {}, dict.fromkeys(bench.targets, 0.0)
+    shared, tracked = tokens(600, seed=-1), set()
+
+    def start(ticket):
+        tracked.discard(ticket)
+        if dispatch := ticket.dispatch:
+            new_tokens = dispatch.prompt.length - dispatch.cached_tokens
+            first_s = free_s[dispatch.target] = (
+                max(bench.now_s, free_s[dispatch.target]) + new_tokens / 1000
+            )
+            running[dispatch] = [first_s if ticket.streamed else None, first_s + rng.random()]
+
+    def submit(ids):
+        ticket = bench.submit(ids, streamed=rng.random() < 0.7, size_bytes=len(ids))
+        if not ticket.awaited:
+            start(ticket)
+        return ticket
+
+    def advance():
+        bench.now_s += 0.1
+        for dispatch, times in list(running.items()):
+            if times[0] and times[0] <= bench.now_s:
+                times[0] = dispatch.target.first_token(dispatch, bench.now_s)
+            if (served := times[1] <= bench.now_s) or rng.random() < 0.005:
+                del running[dispatch]
+                dispatch.target.end(dispatch, bench.now_s, served=served)
+        for ticket in router.release(bench.now_s):
+            start(ticket)
+
+    for step in range(3000):
+        while len(router.held) < 12:  # cheap requests never stop coming
+            submit(shared[: rng.choice([0, 600])] + tokens(rng.randint(1, 300), rng.random()))
+        if step < 500 and step % 100 == 0:
+            tracked.add(submit(tokens(3900, seed=step)))
+        if rng.random() < 0.02 and (leaving := rng.choice(router.held)) not in tracked:
+            router.withdraw(leaving)
+        bench.targets[0].healthy = step % 200 < 170
+        advance()
+    assert not tracked
+
+    bench.targets[0].healthy = True
+    for _ in range(1000):
+        advance()
+    assert (router.held, router.held_bytes, running) == ([], 0, {})
+    for target in bench.targets:
+        counts = target.sequences, target.prompt_tokens, target.own_kv_tokens()
+        assert (counts, target.in_flight, target.backlog.queue) == ((0, 0, 0), set(), [])
+
+
+@pytest.fixture
+def full():
+    """A dispatcher whose one replica has no room, and a way to ask it."""
+    bench = Bench(replicas=1, capacity=1000)
+    running, waiting_room = bench.send(tokens(900, 0)), dispatcher.Dispatcher(bench.router)
+    ticket = Ticket(bench.prompt(tokens(900, 1)), 0, size_bytes=100)
+    return bench, running, waiting_room, ticket
+
+
+@pytest.mark.parametrize("limit", [("MAX_HOLD_S", 0.01), ("MAX_HELD_BYTES", 99)])
+async def test_past_a_limit_of_the_queue_the_answer_is_429(full, monkeypatch, limit):
+    bench, _, waiting_room, ticket = full
+    monkeypatch.setattr(dispatcher, *limit)
+    with pytest.raises(ApiError) as raised:
+        await waiting_room.dispatch(ticket)
+    assert (raised.value.status, list(raised.value.headers)) == (429, ["Retry-After"])
+    assert (bench.router.held, bench.router.held_bytes) == ([], 0)
+
+
+@pytest.mark.parametrize("turns_after_release", [None, 0, 1])
+async def test_client_that_leaves_the_queue_leaves_no_load(full, turns_after_release):
+    bench, running, waiting_room, ticket = full
+    waiting = asyncio.create_task(waiting_room.dispatch(ticket))
+    await asyncio.sleep(0.01)
+    bench.finish(running)
+    if turns_after_release is not None:
+        waiting_room.review()
+        for _ in range(turns_after_release):
+            await asyncio.sleep(0)
+    waiting.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await waiting
+    assert (bench.router.held, bench.targets[0].in_flight) == ([], set())

@@ -1,0 +1,136 @@
+"""Every shape of request has keys that its next turn extends, and that other content does not."""
+
+import json
+
+import pytest
+
+from tests.support import tiny
+from warmroute_core.chain import HashChain
+from warmroute_core.chat import Chat, template_tools
+from warmroute_core.scope import Scope
+from warmroute_core.tokenizer import Tokenizer
+from warmroute_gateway.fleet.dialects import SGLANG
+from warmroute_gateway.prompts.chainer import TokenChainer
+from warmroute_gateway.prompts.reader import PromptReader
+from warmroute_gateway.relay.watch import Watcher
+from warmroute_gateway.routing.prompt import Usage
+
+SCOPE, TEXT = Scope("m"), tiny.words(100, seed=0)
+TEMPLATE = "{{ mood }}{{ tools | tojson }}" + tiny.CHAT_TEMPLATE.replace(
+    "{{ m.content }}", "{{ m.content }}{{ m.tool_calls | default([]) | tojson }}"
+)
+
+
+@pytest.fixture(params=["tokens", "text"])
+def reader(request):
+    reader = PromptReader(chain := HashChain(4))
+    if request.param == "tokens":
+        reader.chainer = TokenChainer(Tokenizer(tiny.byte_level_tokenizer(), TEMPLATE), chain)
+    return reader
+
+
+def shared(one, other):
+    """The share of the first prompt's blocks that the second starts with too."""
+    return len(set(one.keys) & set(other.keys)) / len(one.keys)
+
+
+def chat(argument, turns):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": argument}}
+    turn = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": TEXT}]
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    return {"tools": tools, "messages": [{"role": "user", "content": TEXT}, *turn * turns]}
+
+
+def anthropic(argument, turns):
+    use = {"type": "tool_use", "id": "1", "name": "f", "input": json.loads(argument)}
+    result = {
+        "type": "tool_result",
+        "tool_use_id": "1",
+        "content": [{"type": "text", "text": TEXT}],
+    }
+    turn = [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+    billing = {"type": "text", "text": f"x-anthropic-billing-header: {turns}"}
+    system = {"type": "text", "text": TEXT, "cache_control": {"ttl": f"{turns}m"}}
+    tools = [{"name": "f", "input_schema": {}}]
+    return {"system": [billing, system], "tools": tools, "messages": turn * turns}
+
+
+def responses(argument, turns):
+    call = {"type": "function_call", "call_id": "1", "name": "f", "arguments": argument}
+    output = {"type": "function_call_output", "call_id": "1", "output": TEXT}
+    tools = [{"type": "function", "name": "f"}, {"type": "web_search"}]
+    return {"instructions": TEXT, "tools": tools, "input": [call, output] * turns}
+
+
+@pytest.mark.parametrize(
+    ("method", "make"),
+    [("read_chat", chat), ("read_messages", anthropic), ("read_responses", responses)],
+)
+async def test_tool_calls_are_part_of_the_prefix(reader, method, make):
+    read = getattr(reader, method)
+    first = await read(make('{"a": 1}', 1), SCOPE)
+    assert shared(first, await read(make('{"a": 1}', 2), SCOPE)) > 0.95
+    assert 0.3 < shared(first, await read(make('{"a": 2}', 1), SCOPE)) < 0.8
+
+
+async def test_match_ends_at_a_different_image_and_its_size_does_not_count(reader):
+    async def read(data):
+        image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + data}}
+        text = {"type": "text", "text": TEXT}
+        body = {"messages": [{"role": "user", "content": [text, image, text]}]}
+        return await reader.read_chat(body, SCOPE)
+
+    first = await read("A" * 100_000)
+    assert (first.exact, first.length < 1000) == (False, True)
+    assert first == await read("A" * 100_000)
+    assert 0.3 < shared(first, await read("A" * 99_999 + "B")) < 0.7
+
+
+async def test_template_variables_are_part_of_the_prefix(reader):
+    calm, cross = [
+        await reader.read_chat(chat("{}", 1) | {"chat_template_kwargs": {"mood": mood}}, SCOPE)
+        for mood in ("calm", "cross")
+    ]
+    assert shared(calm, cross) < 0.05
+
+
+@pytest.mark.parametrize(
+    "method", ["read_chat", "read_completion", "read_messages", "read_responses"]
+)
+@pytest.mark.parametrize("junk", [None, 5, "a", [5, "a"], [{}], [{"content": [None]}], [[[]]], {}])
+async def test_request_that_cannot_be_read_is_still_routed(reader, method, junk):
+    body = dict.fromkeys(["messages", "prompt", "input", "tools", "system"], junk)
+    assert (await getattr(reader, method)(body, SCOPE)).scope == SCOPE
+
+
+def test_sglang_prints_only_the_chosen_tool_in_the_clients_order():
+    tools = [{"function": {"parameters": {}, "name": name}} for name in "fg"]
+    [tool] = template_tools(Chat([], tools, {"function": {"name": "g"}}), SGLANG.rules)
+    assert list(tool["function"].items()) == [
+        ("parameters", {}),
+        ("name", "g"),
+        ("description", None),
+    ]
+    assert template_tools(Chat([], tools, "none"), SGLANG.rules) is None
+
+
+def test_usage_of_an_anthropic_stream_adds_up_over_its_events():
+    watcher = Watcher(lambda: None)
+    start = {"input_tokens": 5, "cache_read_input_tokens": 90, "cache_creation_input_tokens": 5}
+    for event in ({"message": {"usage": start}}, {"usage": {"output_tokens": 7}}):
+        watcher.see_events(b"event: x\r\ndata: %b\r\n\r\n" % json.dumps(event).encode())
+    assert watcher.usage == Usage(100, 7, 90)
+
+
+def test_responses_stream_has_events_before_its_first_token():
+    firsts = []
+    watcher = Watcher(lambda: firsts.append(1), token_mark=b'.delta"')
+    watcher.see_events(b'data: {"type":"response.created"}\n\n')
+    assert not firsts
+    for _ in range(2):
+        watcher.see_events(b'data: {"type":"response.output_text.delta"}\n\n')
+    usage = {"input_tokens": 9, "output_tokens": 2, "input_tokens_details": {"cached_tokens": 8}}
+    watcher.see_events(
+        b"data: %b\n\n" % json.dumps({"response": {"id": "r", "usage": usage}}).encode()
+    )
+    assert (firsts, watcher.answer_id, watcher.usage) == ([1], "r", Usage(9, 2, 8))
