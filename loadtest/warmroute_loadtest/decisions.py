@@ -1,0 +1,119 @@
+"""The routing decision alone: its time, the index's memory, and the longest stall under overload.
+
+Run `python -m warmroute_loadtest.decisions` with nothing else running. It drives the gateway's own
+routing classes with no sockets, over full caches.
+"""
+
+import gc
+import json
+import random
+import statistics
+import time
+import tracemalloc
+
+import click
+
+from warmroute_core.chain import HashChain, pack
+from warmroute_core.events import BlockStored
+from warmroute_core.scope import Scope
+from warmroute_gateway.routing.prompt import Prompt
+from warmroute_gateway.routing.router import Router
+from warmroute_gateway.routing.speed import depth_sum
+from warmroute_gateway.routing.ticket import Ticket
+
+_BLOCK_SIZE = 16
+_SYSTEM_TOKENS = 2000
+_TURN_TOKENS = 320
+_SCOPE = Scope("model")
+
+
+class Fleet:
+    """Replicas whose caches are full of chats that share a system prompt, as events announced."""
+
+    def __init__(self, replicas: int, prompt_tokens: int, pool_tokens: int) -> None:
+        self.random = random.Random(0)
+        self.chain = HashChain(_BLOCK_SIZE)
+        self.router = Router(_SCOPE.model, self.chain, "auto")
+        self.now_s = 0.0
+        self.chats: list[tuple[int, int]] = []
+        """Each one's seed and length."""
+        for number in range(replicas):
+            target = self.router.add_target(str(number))
+            target.pool_tokens, target.index.follows_events = pool_tokens, True
+            target.take_gauges(None)
+            handles = 0
+            for _ in range(pool_tokens // prompt_tokens):
+                self.chats.append(chat := (len(self.chats), prompt_tokens))
+                blocks = prompt_tokens // _BLOCK_SIZE
+                hashes = list(range(handles, handles := handles + blocks))
+                target.apply(BlockStored(hashes, None, _tokens(*chat), _BLOCK_SIZE), self.now_s)
+        for tokens in (100, 1000, 10_000) * 5:
+            self.router.speed.learn(tokens, depth_sum(0, tokens), 0.02 + 30e-6 * tokens)
+
+    def next_turn(self) -> Ticket:
+        tokens = _tokens(*self.random.choice(self.chats))
+        tokens += self.random.choices(range(50_000), k=_TURN_TOKENS)
+        keys, _ = self.chain.extend(self.chain.start(_SCOPE), pack(tokens))
+        self.now_s += 0.001
+        return Ticket(Prompt(_SCOPE, keys, len(tokens)), self.now_s, streamed=True)
+
+    def settle(self, ticket: Ticket) -> None:
+        assert ticket.dispatch is not None
+        ticket.dispatch.target.end(ticket.dispatch, self.now_s, served=False)
+
+
+def _tokens(seed: int, length: int) -> list[int]:
+    return [0] * _SYSTEM_TOKENS + [seed + 1] * (length - _SYSTEM_TOKENS)
+
+
+def measure_size(replicas: int, prompt_tokens: int, pool_tokens: int) -> dict[str, float]:
+    tracemalloc.start()
+    fleet = Fleet(replicas, prompt_tokens, pool_tokens)
+    index_bytes, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    times_s = []
+    for _ in range(200):
+        ticket, start_s = fleet.next_turn(), time.perf_counter()
+        fleet.router.submit(ticket, fleet.now_s)
+        fleet.settle(ticket)
+        times_s.append(time.perf_counter() - start_s)
+    return {
+        "replicas": replicas,
+        "prompt_tokens": prompt_tokens,
+        "decision_ms": round(statistics.median(times_s) * 1000, 3),
+        "index_mib": round(index_bytes / 2**20, 1),
+    }
+
+
+def measure_stall(replicas: int, held: int, pool_tokens: int) -> dict[str, float]:
+    """The event loop waits for each call of the router, so the longest call is its stall."""
+    fleet = Fleet(replicas, 12_000, pool_tokens)
+    router, running, longest_s = fleet.router, [], 0.0
+    gc.collect()
+    for _ in range(300):
+        while len(router.held) < held:
+            ticket, start_s = fleet.next_turn(), time.perf_counter()
+            if router.submit(ticket, fleet.now_s):
+                running.append(ticket)
+            longest_s = max(longest_s, time.perf_counter() - start_s)
+        fleet.now_s += 0.05
+        start_s = time.perf_counter()
+        fleet.settle(running.pop(0))
+        running += router.release(fleet.now_s)
+        longest_s = max(longest_s, time.perf_counter() - start_s)
+    return {"replicas": replicas, "held": held, "longest_stall_ms": round(longest_s * 1000, 1)}
+
+
+@click.command(help=__doc__, context_settings={"show_default": True})
+@click.option("--replicas", type=click.IntRange(min=1), default=16, help="And ten times as many.")
+@click.option("--pool-tokens", type=click.IntRange(min=130_000), default=250_000)
+@click.option("--held", type=click.IntRange(min=1), default=1000)
+def main(replicas: int, pool_tokens: int, held: int) -> None:
+    for count in (replicas, 10 * replicas):
+        for prompt_tokens in (12_000, 120_000):
+            click.echo(json.dumps(measure_size(count, prompt_tokens, pool_tokens)))
+        click.echo(json.dumps(measure_stall(count, held, pool_tokens)))
+
+
+if __name__ == "__main__":
+    main()
