@@ -163,7 +163,9 @@ async def test_usage_is_read_however_it_is_cut_and_shown_only_if_asked(servers, 
     assert await gateway.admin.metric("warmroute_prefix_cache_hits_total") == [30]
 
 
-async def test_wrong_tokenizer_is_given_up_and_says_so(servers, llama, caplog):
+async def test_wrong_tokenizer_is_set_aside_for_a_while(servers, llama, caplog, monkeypatch):
+    monkeypatch.setattr("warmroute_gateway.prompts.reader._ANSWERS_BEFORE_RETRY", 2)
+
     async def answer(_):
         return web.json_response({"usage": {"prompt_tokens": 777}})
 
@@ -175,6 +177,7 @@ async def test_wrong_tokenizer_is_given_up_and_says_so(servers, llama, caplog):
     assert "Check --tokenizer" in caplog.text
     first, again = [await gateway.chat(tiny.words(200, seed=0)) for _ in range(2)]
     assert (again["replica"], again["predicted"] > 0) == (first["replica"], True)
+    assert await gateway.admin.metric("warmroute_routing_by_text") == [0]
 
 
 async def test_previous_response_is_followed_to_the_replica_that_made_it(servers, llama):

@@ -10,6 +10,7 @@ from tests.support.tiny import tokens
 from warmroute_core.errors import ApiError
 from warmroute_core.events import BlockStored
 from warmroute_gateway.fleet import dispatcher
+from warmroute_gateway.routing.prompt import Usage
 from warmroute_gateway.routing.speed import Speed, depth_sum
 from warmroute_gateway.routing.target import Gauges
 from warmroute_gateway.routing.ticket import Ticket
@@ -119,8 +120,75 @@ def test_other_gateways_load_is_the_gauges_less_our_own_and_their_announced_pref
     assert bench.router.release(bench.now_s)
 
     [target] = Bench(replicas=1).teach().targets
-    target.apply(BlockStored(list(range(125)), None, tokens(2000, 2), 16), 10)
+    target.apply(BlockStored(list(range(125)), None, tokens(2000, 2), 16), 10, is_starting=True)
+    target.apply(BlockStored([999], None, tokens(4000, 3), 4000), 10)  # replayed: long done
     assert target.backlog.seconds(10.5) == pytest.approx(1.5, rel=0.05)
+
+
+def released_within(bench, ticket, seconds):
+    return any(ticket in bench.router.release(bench.now_s + step) for step in range(seconds))
+
+
+def test_request_that_stays_silent_counts_as_load_but_holds_up_nobody_for_long():
+    bench = Bench(replicas=1).teach()
+    silent = bench.send(tokens(100, 0))
+    bench.now_s += 1
+    assert released_within(bench, bench.submit(tokens(100, 1)), 5)
+    assert silent in bench.targets[0].in_flight
+
+
+@pytest.mark.parametrize("gauges", [Gauges(4, 9, 0.1), Gauges(4, 0, 0.99)])
+def test_other_senders_that_never_leave_a_gap_do_not_starve_us(gauges):
+    bench = Bench(replicas=1, capacity=10_000).teach()
+    bench.ask(tokens(500, 0))
+    bench.targets[0].start_reading_gauges()
+    bench.targets[0].take_gauges(gauges)
+    assert released_within(bench, bench.submit(tokens(500, 1)), 50)
+
+
+def test_request_does_not_wait_for_room_for_ever_beside_an_idle_replica():
+    bench, chat = Bench(replicas=2, capacity=10_000).teach(), tokens(5500, 0)
+    home = bench.ask(chat[:4000]).target
+    home.first_token(bench.send(tokens(5000, 1), only=home), bench.now_s + 5)
+    bench.now_s += 5
+    ticket = bench.submit(chat)
+    assert released_within(bench, ticket, 200)
+    assert ticket.dispatch.target is not home
+
+
+def test_prompt_that_fits_nowhere_is_sent_at_once_to_be_refused():
+    bench = Bench(replicas=1, capacity=1000).teach()
+    bench.targets[0].max_model_len = 1000
+    assert bench.send(tokens(900, 0))
+    assert bench.send(tokens(1000, 1))
+
+
+def test_room_is_kept_for_no_more_answer_than_was_asked_for():
+    bench = Bench(replicas=1, capacity=30_000)
+    bench.targets[0].end(bench.send([5]), 0, served=True, usage=Usage(1, 10_000, None))
+    assert all(bench.send(tokens(30, seed), max_tokens=5) for seed in range(40))
+
+
+def test_one_odd_request_teaches_nothing_that_harms_the_others():
+    bench = Bench(replicas=1, capacity=20_000)
+    [target] = bench.targets
+    bench.ask(tokens(8000, 0))
+    picture = Ticket(bench.prompt(tokens(40, 1))._replace(exact=False), bench.now_s)
+    bench.router.submit(picture, bench.now_s)
+    target.end(picture.dispatch, bench.now_s, served=True, usage=Usage(4000, 500, None))
+    bench.finish(bench.send([5], sequences=1024), served=False)
+    assert bench.send(tokens(8000, 0)).cached_tokens == 7984
+
+
+def test_idle_home_is_kept_even_if_it_is_slower():
+    bench = Bench(replicas=2).teach()
+    asked = []
+    for seed in range(40):
+        asked.append(dispatch := bench.send(tokens(1000, seed), salt="s"))
+        bench.now_s += 3
+        dispatch.target.first_token(dispatch, bench.now_s)
+        bench.finish(dispatch)
+    assert spread(asked) == [40]
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -21,6 +21,7 @@ FRAGMENTS = [
     *tiny.SPECIAL,
     *("<|im_start|>", "<|im_end|>", "<|", "|>", "<", "x<|sta", "start|>", "<|end|>!"),
     *(" ", "  ", "\n", "\n\n", "\t", "日本語", "🙂", "é", "123", "'s", "▁"),
+    *(" the river", " of", "s ", " e\u0301"),
 ]
 
 
@@ -61,7 +62,9 @@ def make_reader(pretrained):
         pytest.param(smollm, marks=pytest.mark.real_model),
     ],
 )
-async def test_keys_equal_those_of_the_whole_text(make_tokenizer):
+@pytest.mark.parametrize("piece_chars", [3, 2048])
+async def test_keys_equal_those_of_the_whole_text(make_tokenizer, piece_chars, monkeypatch):
+    monkeypatch.setattr("warmroute_gateway.prompts.cuts._PIECE_CHARS", piece_chars)
     pretrained, rng = make_tokenizer(), random.Random(0)
     reader, expected = make_reader(pretrained)
     chats = [[]]
@@ -95,6 +98,15 @@ async def test_next_turn_tokenises_only_its_new_text_and_only_in_its_own_scope()
 
     assert await tokenised_chars(SCOPE) < 100
     assert await tokenised_chars(Scope("m", salt="other")) > 20_000
+
+
+async def test_plain_text_that_grows_is_not_tokenised_again():
+    reader, _ = make_reader(tiny.byte_level_tokenizer())
+    text, tokenizer = tiny.words(5000, seed=0), reader.chainer.tokenizer
+    await reader.read_completion({"prompt": text}, SCOPE)
+    with mock.patch.object(tokenizer, "encode_each", wraps=tokenizer.encode_each) as encode:
+        await reader.read_completion({"prompt": text + " and more"}, SCOPE)
+    assert sum(map(len, encode.call_args.args[0])) < 2100
 
 
 def test_memory_keeps_to_its_budget_and_stays_right_with_holes():

@@ -12,6 +12,7 @@ from warmroute_core.scope import Scope
 from warmroute_gateway.routing.history import History
 from warmroute_gateway.routing.prompt import Usage
 from warmroute_gateway.routing.target import Gauges
+from warmroute_gateway.routing.ticket import Ticket
 
 SYSTEM = tokens(3000, seed=-1)
 
@@ -196,7 +197,7 @@ def test_hit_that_is_one_block_short_is_no_fault():
 
 
 def test_repeated_shortfalls_shrink_the_model_of_the_cache_and_hits_restore_it():
-    bench = Bench(replicas=1)
+    bench = Bench(replicas=1, capacity=16_000)
     index, chats = bench.targets[0].index, [tokens(500, seed) for seed in range(30)]
     for chat in chats:
         bench.ask(chat)
@@ -210,6 +211,30 @@ def test_repeated_shortfalls_shrink_the_model_of_the_cache_and_hits_restore_it()
     for _ in range(150):
         bench.finish(bench.send(chats[0]), cached=496)
     assert index.usable_share == 1
+
+
+def test_misses_on_blocks_that_were_only_just_used_do_not_shrink_it():
+    bench = Bench(replicas=1)
+    for _ in range(20):
+        bench.finish(bench.send(SYSTEM), cached=0)
+    assert bench.targets[0].index.usable_share == 1
+
+
+def test_only_a_chats_own_blocks_lose_their_worth_when_it_moves():
+    history, keys = History(), list(range(100))
+    history.release(run := history.acquire(keys), 0, served=True)
+    history.note_move([*keys[:4], -1])
+    assert not run.has_moved
+    history.note_move([*keys, -1])
+    assert run.has_moved
+
+
+def test_prompt_that_is_routed_by_text_is_not_counted_again_from_its_events():
+    bench = Bench(replicas=1)
+    [target], prompt = bench.targets, bench.prompt(SYSTEM[:160])._replace(exact=False)
+    bench.router.submit(Ticket(prompt, 0), 0)
+    target.apply(BlockStored(list(range(10)), None, tokens(160, seed=0), 16), 0)
+    assert len(target.index.history) == 10
 
 
 def test_gateways_with_no_events_agree_on_a_session_or_else_on_the_first_new_block():

@@ -31,6 +31,13 @@ from warmroute_gateway.routing.ticket import Ticket
 _MAX_BROKEN_ATTEMPTS = 2
 """A request that crashes replicas must not be offered to all of them."""
 _MAX_SEQUENCES = 1024
+_UNUSUAL = (
+    "add_special_tokens",
+    "chat_template",
+    "previous_response_id",
+    "prompt_logprobs",
+    "truncate_prompt_tokens",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,14 +112,13 @@ class Forwarder:
             changes["vllm_xargs"] = extras  # it would announce hits as stores, with no removals
         options = body.get("stream_options")
         lacks_usage = options in (None, {}, {"include_usage": False})
-        unusual = ("prompt_logprobs", "truncate_prompt_tokens", "previous_response_id")
         return _Call(
             raw,
             model,
             ticket,
             changes,
             lacks_usage=lacks_usage and ticket.streamed and endpoint.has_optional_usage,
-            is_typical=sequences == 1 and all(body.get(name) is None for name in unusual),
+            is_typical=sequences == 1 and all(body.get(name) is None for name in _UNUSUAL),
         )
 
     async def _send(

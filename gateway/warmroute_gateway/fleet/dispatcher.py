@@ -53,7 +53,14 @@ class Dispatcher:
         self._soon = None
         if self._timer:
             self._timer.cancel()
-        for ticket in self._router.release(time.monotonic()):
+        try:
+            released = self._router.release(time.monotonic())
+        except Exception as error:  # each waiter then gives back its place and its load
+            for decided in self._waiters.values():
+                if not decided.done():
+                    decided.set_exception(error)
+            return
+        for ticket in released:
             if not (decided := self._waiters[ticket]).done():
                 decided.set_result(None)
         if self._router.held:

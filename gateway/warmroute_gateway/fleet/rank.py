@@ -28,10 +28,10 @@ class Rank:
         self._answers_since_scrape = 0
         self._was_reset = self._is_scraping_after_reset = False
 
-    def apply(self, events: Iterable[KVEvent]) -> None:
+    def apply(self, events: Iterable[KVEvent], *, is_starting: bool = False) -> None:
         now_s = time.monotonic()
         for event in events:
-            self.target.apply(event, now_s)
+            self.target.apply(event, now_s, is_starting=is_starting)
             if isinstance(event, AllBlocksCleared):
                 # Its windows are cleared once the counts from before the reset are in.
                 self._was_reset = True

@@ -7,6 +7,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 
 import aiohttp
+import msgspec
 
 from warmroute_core.errors import quote
 from warmroute_gateway.config import GatewayConfig
@@ -28,6 +29,10 @@ _FAILURES_TO_EJECT = 2
 _PROBE_ERRORS = (aiohttp.ClientError, TimeoutError, ValueError)
 
 ModelFinder = Callable[[Listing, int | None], Awaitable[ServedModel]]
+
+
+class _NoSuchRouteError(ValueError):
+    pass
 
 
 class Replica:
@@ -103,6 +108,9 @@ class Replica:
             self._join(model, listing, scrapes or [0])
         self._take_listing(listing)
         self._take_scrapes(scrapes)
+        if self._events and self._events.done() and (crash := self._events.exception()):
+            log.warning("Following the events of %s failed, and starts again: %r", self.name, crash)
+            self._events = None
         self._events = self._events or asyncio.create_task(self._follow_events(listing.dialect))
         if not self.healthy:
             engine = listing.dialect.name
@@ -181,7 +189,7 @@ class Replica:
         while sources is None:
             try:
                 sources = await discover(self.url, dialect, self._get)
-            except ValueError:  # it has no such route
+            except (_NoSuchRouteError, msgspec.DecodeError):
                 sources = {}
             except _PROBE_ERRORS:
                 await asyncio.sleep(PROBE_INTERVAL_S)
@@ -192,7 +200,9 @@ class Replica:
             self.ranks[number].caught_up.set()
         if not followers:
             log.info("%s publishes no KV events. Its cache is inferred from requests.", self.name)
-        await asyncio.gather(*(follower.follow() for follower in followers))
+        async with asyncio.TaskGroup() as group:
+            for follower in followers:
+                group.create_task(follower.follow())
 
     def _stop_events(self) -> None:
         if self._events:
@@ -204,5 +214,6 @@ class Replica:
             self.url + path, timeout=_PROBE_TIMEOUT, allow_redirects=False
         ) as response:
             if response.status != 200:
-                raise ValueError(f"GET {path} gave status {response.status}")
+                kind = _NoSuchRouteError if 400 <= response.status < 500 else ValueError
+                raise kind(f"GET {path} gave status {response.status}")
             return await response.read()

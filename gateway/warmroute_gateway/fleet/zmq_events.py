@@ -101,7 +101,7 @@ class Follower:
                     if number > self._next_number:
                         await self._replay()
                     self._index.follows_events = True
-                    await self._take(number, frames[-1])
+                    await self._take(number, frames[-1], is_live=True)
         finally:
             self._index.follows_events = False
             self._index.mirror.clear()
@@ -117,16 +117,16 @@ class Follower:
                 if len(frames) < 2 or frames[-2] == _END_OF_REPLAY:
                     self._index.follows_events = True
                     return
-                await self._take(int.from_bytes(frames[-2]), frames[-1])
+                await self._take(int.from_bytes(frames[-2]), frames[-1], is_live=False)
 
-    async def _take(self, number: int, payload: bytes) -> None:
+    async def _take(self, number: int, payload: bytes, *, is_live: bool) -> None:
         if number < self._next_number:  # it came by replay already
             return
         if number > self._next_number:
             self._lose_track(f"{number - self._next_number} batches were missed")
         self._next_number = number + 1
         try:
-            self._rank.apply(self._decoder.decode(payload))
+            self._rank.apply(self._decoder.decode(payload), is_starting=is_live)
         except ValueError as error:
             self._lose_track(str(error))
         self._index.events_name_scopes = self._decoder.names_scopes

@@ -2,14 +2,22 @@
 
 A tokenizer finds its added tokens first, and then treats the stretches between them separately.
 So a cut before one is safe, provided that nothing can change whether or where it is found.
+
+A byte-level tokenizer also splits text into words before it looks anything up. So with one, a long
+stretch can be cut between two plain words as well.
 """
 
 import re
 from typing import Any
 
+from tokenizers.normalizers import NFC
+
 from warmroute_core.tokenizer import Tokenizer
 
 _MAX_MARKERS = 32
+_PIECE_CHARS = 2048
+_WORD_GAP = re.compile(r"(?<=[a-z]) (?=[a-z])")
+_TOUCHES_WORD_GAP = re.compile(r"[a-z] [a-z]|^ ?[a-z]|[a-z] ?$")
 
 
 class Cutter:
@@ -22,11 +30,29 @@ class Cutter:
             if token.content in written and _is_always_found(token, added)
         ]
         self._pattern = re.compile("|".join(map(re.escape, markers[:_MAX_MARKERS])) or "(?!)")
+        self._cuts_words = _splits_into_words(tokenizer.backend) and not any(
+            _TOUCHES_WORD_GAP.search(token.content) for token in added
+        )
 
     def split(self, text: str) -> list[str]:
-        """Pieces that join to `text`. Each but the first opens with an added token."""
+        """Pieces that join to `text`. Texts that start alike are cut alike."""
         cuts = [match.start() for match in self._pattern.finditer(text, 1)]
-        return [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+        pieces = []
+        for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True):
+            while self._cuts_words and end - start > _PIECE_CHARS:
+                if not (gap := _WORD_GAP.search(text, start + _PIECE_CHARS, end)):
+                    break
+                pieces.append(text[start : (start := gap.start())])
+            pieces.append(text[start:end])
+        return pieces
+
+
+def _splits_into_words(backend: Any) -> bool:
+    normalizer, splitter = backend.normalizer, backend.pre_tokenizer
+    if splitter is None or (normalizer is not None and not isinstance(normalizer, NFC)):
+        return False
+    words = [word for word, _ in splitter.pre_tokenize_str("one of the words")]
+    return words == ["one", "Ġof", "Ġthe", "Ġwords"]  # Ġ is how a space is spelled in bytes
 
 
 def _is_always_found(token: Any, added: list[Any]) -> bool:

@@ -28,6 +28,7 @@ _INLINE_MESSAGES = 1000
 """More would hold up other requests for milliseconds, so they are rendered on a thread."""
 UNKNOWN_LIMIT_TOKENS = 2**20
 _DISAGREEMENTS_TO_GIVE_UP = 10
+_ANSWERS_BEFORE_RETRY = 1000
 _PLAIN_STYLE = TemplateStyle("")
 _UNREADABLE = (msgspec.ValidationError, ApiError, TypeError, LookupError, AttributeError)
 
@@ -39,7 +40,8 @@ class PromptReader:
         """Without one, prompts are chained as text."""
         self.limit_tokens = UNKNOWN_LIMIT_TOKENS
         """The longest context in the fleet. Nothing past it is read."""
-        self._disagreements = 0
+        self._disagreements = self._answers_by_text = 0
+        self._set_aside: TokenChainer | None = None
 
     async def read_chat(self, body: Json, scope: Scope, rules: Rules = VLLM_RULES) -> Prompt:
         try:
@@ -75,13 +77,19 @@ class PromptReader:
         return Prompt(scope, [], 0, exact=False)
 
     def check_count(self, prompt: Prompt, reported_tokens: int) -> None:
-        """Give up a tokenizer or a template that keeps disagreeing with the engine's."""
+        """Set aside a tokenizer that keeps disagreeing with the engine's, and retry it later."""
+        if self._set_aside and not self.chainer:
+            self._answers_by_text += 1
+            if self._answers_by_text % _ANSWERS_BEFORE_RETRY == 0:
+                self.chainer, self._disagreements = self._set_aside, 0
         if not (self.chainer and prompt.exact):
             return
         change = -1 if prompt.length == reported_tokens else 1
         self._disagreements = max(0, self._disagreements + change)
-        if self._disagreements >= _DISAGREEMENTS_TO_GIVE_UP:
-            self.chainer = None
+        if self._disagreements < _DISAGREEMENTS_TO_GIVE_UP:
+            return
+        self._set_aside, self.chainer = self.chainer, None
+        if not self._answers_by_text:
             log.warning(
                 "Our token counts for %s keep differing from the engine's (%d against %d), so its "
                 "prompts are now routed by their text. Check --tokenizer and --chat-template.",
@@ -126,7 +134,7 @@ class PromptReader:
         """Chain the content's JSON. A token is about as many bytes of text as a packed one."""
         data = msgspec.json.encode(content)[: 2 * self.limit_tokens * TOKEN_BYTES]
         keys, _ = self._chain.extend(self._chain.start(scope), data)
-        return Prompt(scope, keys, len(data) // TOKEN_BYTES, exact=False)
+        return Prompt(scope, keys, len(data) // TOKEN_BYTES, exact=False, by_text=True)
 
 
 def _parse_chat(body: Json) -> Chat:

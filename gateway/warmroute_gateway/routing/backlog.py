@@ -6,6 +6,8 @@ from warmroute_gateway.routing.speed import Speed, depth_sum
 
 OVERDUE_WEIGHT = 0.5
 """A first token that is late is expected to take this share of its lateness again."""
+_GIVE_UP = 20
+"""So many times late, it is waiting for something else, and must not hold up the rest."""
 _SLOWNESS_STEP = 0.1
 _SLOWNESS_LIMITS = (0.2, 5.0)
 _RECOVERY_PERIODS = 100
@@ -47,6 +49,9 @@ class Backlog:
             head = self.queue[0]
             head_s = slowness * speed.prefill_s(head.start, head.end)
             left_s = self._head_since_s + head_s - now_s
+            if head.shows_first_token and -left_s > _GIVE_UP * (head_s + speed.fixed_s):
+                self.discard(head, now_s)
+                continue
             if left_s > 0 or head.shows_first_token:
                 if left_s < 0:
                     left_s = OVERDUE_WEIGHT * max(0.0, -left_s - speed.fixed_s)

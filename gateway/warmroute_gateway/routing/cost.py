@@ -14,13 +14,15 @@ from warmroute_gateway.routing.traffic import Traffic
 
 PREFILL_WEIGHT = 6.0
 """Wasted prefill delays its own request, and also every request that comes behind it."""
-STALL_WEIGHT = 0.1
-"""Of its prefill, for each running request that the prefill holds up."""
+STALL_WEIGHT = 0.12
+"""Of its prefill, for each running request that it holds up, if this traffic reused everything."""
 DECODE_WEIGHT = 0.06
 """In tokens of prefill, for each token of context that batch-mates make each other wait for."""
 OVERFLOW_WEIGHT = 0.7
 """In tokens of prefill, for each token of KV that would have to be freed first."""
-EVICTION_WEIGHT = 10.0
+IMPATIENCE = 0.2
+"""Of the time that it has been held, for waiting on for room while a replica is idle."""
+EVICTION_WEIGHT = 12.0
 """Of the prefill of freshly used blocks that it would evict, if this traffic reused everything."""
 FILL_WEIGHT = 0.3
 """Of a new token in the fullest cache. It sends new prompts to where there is room to grow."""
@@ -30,6 +32,7 @@ GAP_SHARE = 0.5
 """An idle block has lost half its worth after this share of the typical gap between uses."""
 
 _MAX_RUNS_PRICED = 64
+_SPEED_NOISE = 1.25
 
 
 class Estimate(NamedTuple):
@@ -54,14 +57,16 @@ class CostModel:
         speed = self._speed
         hits = [each.index.cached_tokens(ticket.prompt_for(each), now_s) for each in targets]
         hot_tokens = _hot_tokens(ticket, targets, hits)
+        home = self._homes.home_of(ticket, targets, max(hits))
+        preferred = home or meeting_place(ticket, targets, max(hits))
         options = []
         for place, (target, cached) in enumerate(zip(targets, hits, strict=True)):
             length = ticket.prompt_for(target).length
             start = min(max(cached, hot_tokens), length)
-            prefill_s = speed.prefill_s(start, length) * target.backlog.slowness(now_s)
+            prefill_s = speed.prefill_s(start, length)
+            if not home or home.in_flight:  # an idle home is kept, even if it is slower
+                prefill_s *= _beyond_noise(target.backlog.slowness(now_s))
             options.append((prefill_s, place, start))
-        home = self._homes.home_of(ticket, targets, max(hits))
-        preferred = home or meeting_place(ticket, targets, max(hits))
 
         # If it was evicted while there is empty room, then what it would evict is wanted too.
         is_crowded_out = ticket.was_evicted(max(hits)) and any(
@@ -76,13 +81,16 @@ class CostModel:
             target = targets[place]
             prompt, index = ticket.prompt_for(target), target.index
             wait_s = target.wait_s(prompt, min(hot_tokens, start), now_s)
-            overflow, new_tokens = target.overflow_tokens(prompt), prompt.length - start
+            overflow = target.overflow_tokens(prompt, ticket.reserve_tokens)
+            new_tokens = prompt.length - start
             total_s = (
                 wait_s
                 + PREFILL_WEIGHT * prefill_s
                 + self._decode_s(target, prompt, prefill_s)
                 + OVERFLOW_WEIGHT * speed.token_s * overflow
             )
+            if overflow and any(not (t.sequences or t.foreign_sequences) for t in targets):
+                total_s += IMPATIENCE * (now_s - ticket.arrival_s)
             if preferred not in (None, target):
                 total_s += prefill_s + speed.token_s * index.block_size
             if best and total_s >= best.total_s:
@@ -103,7 +111,9 @@ class CostModel:
         mates = target.sequences + target.foreign_sequences
         context = target.prompt_tokens + target.foreign_tokens + mates * prompt.length
         tokens = DECODE_WEIGHT * context + mates * target.index.block_size
-        return STALL_WEIGHT * mates * prefill_s + self._speed.token_s * tokens
+        return (
+            STALL_WEIGHT * self._traffic.reuse**2 * mates * prefill_s + self._speed.token_s * tokens
+        )
 
     def _worth_tokens(self, index: Index, evicted: int, now_s: float) -> float:
         """What the cache's oldest `evicted` tokens are worth, in tokens of prefill."""
@@ -118,6 +128,11 @@ class CostModel:
                     tokens / (1 + (now_s - run.used_s) / half_life_s) if half_life_s else tokens
                 )
         return worth * max(FILL_WEIGHT, EVICTION_WEIGHT * self._traffic.reuse**2)
+
+
+def _beyond_noise(slowness: float) -> float:
+    """Replicas that are alike must look alike, or chance would outweigh a short cached prefix."""
+    return max(1.0, slowness / _SPEED_NOISE) if slowness > 1 else min(1.0, slowness * _SPEED_NOISE)
 
 
 def _hot_tokens(ticket: Ticket, targets: Sequence[Target], hits: list[int]) -> int:

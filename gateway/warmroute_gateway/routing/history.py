@@ -55,6 +55,8 @@ class History:
         """This prompt has gone to another replica, and its next turn will follow it there."""
         matched = self.match(keys)
         run = self.runs[keys[matched - 1]] if matched else None
+        if run and run.end - matched > len(run.keys) / 2:
+            return  # another chat's, which only starts in the same way
         while run and not run.users and run.children <= 1:
             run.has_moved = True
             run = run.parent

@@ -3,7 +3,7 @@
 from warmroute_core.chain import HashChain
 from warmroute_core.events import BlockRemoved, BlockStored, KVEvent
 from warmroute_gateway.routing.history import History, Run, prefix_length
-from warmroute_gateway.routing.mirror import Mirror
+from warmroute_gateway.routing.mirror import Mirror, Stored
 from warmroute_gateway.routing.prompt import Prompt
 
 UNKNOWN_CAPACITY_TOKENS = 1_000_000
@@ -100,10 +100,19 @@ class Index:
             self._unconfirmed[tip] = now_s + _EVENT_LAG_S
             tip = tip.parent
 
-    def apply(self, event: KVEvent, now_s: float) -> tuple[int, int] | None:
-        """Gives the positions of any new tokens that no request of ours accounts for."""
+    def apply(
+        self, event: KVEvent, now_s: float, *, has_other_keys: bool = False
+    ) -> tuple[int, int] | None:
+        """Gives the positions of any new tokens that no request of ours accounts for.
+
+        `has_other_keys` says that the history may have these blocks already, as inexact ones.
+        """
         if isinstance(event, BlockStored):
-            return self._store(event, now_s)
+            stored = self.mirror.store(event)
+            if len(self.mirror) * event.block_size > _MAX_MIRROR_SHARE * self.capacity_tokens:
+                self.mirror.clear()  # removals are being lost
+                self.saw_every_event = False
+            return self._add_to_history(stored, now_s) if stored and not has_other_keys else None
         if isinstance(event, BlockRemoved):
             for key in self.mirror.remove(event.block_hashes):
                 self.history.evict(key)
@@ -132,14 +141,14 @@ class Index:
         self._shortfalls += 1
         if self._shortfalls > 1:
             self.history.trim_older_than(used_s)  # evicted or reset, and so is all that is older
-            self.usable_share = max(_MIN_SHARE, self.usable_share * _SHRINK)
+            newer_share = len(self.history) * self.block_size / self.capacity_tokens
+            # A miss on blocks that were only just used has another cause than the cache's size.
+            if newer_share > _MIN_SHARE:
+                self.usable_share = min(1.0, _SHRINK * max(newer_share, self.usable_share))
 
-    def _store(self, event: BlockStored, now_s: float) -> tuple[int, int] | None:
-        stored, runs = self.mirror.store(event), self.history.runs
-        if len(self.mirror) * event.block_size > _MAX_MIRROR_SHARE * self.capacity_tokens:
-            self.mirror.clear()  # removals are being lost
-            self.saw_every_event = False
-        if not stored or not stored.keys or stored.keys[-1] in runs:
+    def _add_to_history(self, stored: Stored, now_s: float) -> tuple[int, int] | None:
+        runs = self.history.runs
+        if not stored.keys or stored.keys[-1] in runs:
             return None
         if stored.parent is not None and stored.parent not in runs:
             return None

@@ -14,8 +14,10 @@ class Prompt(NamedTuple):
     """In tokens."""
     exact: bool = True
     """Whether these are the engine's own tokens. If not, its events say nothing about them."""
+    by_text: bool = False
+    """Whether its "tokens" are chunks of text, so that even its length is a guess."""
     cuts: tuple[int, ...] = ()
-    """The positions of its last few special tokens, where a chat's messages end."""
+    """The last few positions at which its text was cut. A chat's messages end at such places."""
 
 
 @dataclass(frozen=True, slots=True)

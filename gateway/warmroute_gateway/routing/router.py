@@ -20,13 +20,17 @@ from warmroute_gateway.routing.traffic import Traffic
 
 AGEING = 0.05
 """Seconds of prefill that a held request is forgiven for each second that it has waited."""
-LEAD_FIXED, LEAD_TYPICAL = 2.0, 0.7
+LEAD_FIXED, LEAD_TYPICAL = 1.5, 0.8
 """A replica gets its next request when its queue is down to so many fixed times and typical
 prefills. The first keeps short prompts batched; the second hides the trip from here."""
 REVIEW_TYPICAL = 1.0
 """A held request's choice is made again after so many typical prefills, at the latest."""
 BACKFILL_TYPICAL = 80.0
 """After so many typical prefills, a request that waits for room has the room kept for it."""
+COURTESY_TYPICAL = 80.0
+"""For so many typical prefills, a request waits for load that is not this gateway's."""
+OUTPUT_RESERVE = 1.5
+"""KV set aside for each answer, in typical answers."""
 _REVIEWS_PER_OPENING = 2
 _GHOST_FLEETS = 8
 """How many times the fleet's capacity the memory of past prompts covers."""
@@ -65,7 +69,9 @@ class Router:
         """How short a replica's prefill queue must be before it is sent another request."""
         if not self.speed.is_known:
             return math.inf
-        return LEAD_FIXED * self.speed.fixed_s + LEAD_TYPICAL * self.typical_prefill_s()
+        # The less a prefix ties requests to a replica, the more is gained by choosing late.
+        typical = LEAD_TYPICAL * self.traffic.reuse**2
+        return LEAD_FIXED * self.speed.fixed_s + typical * self.typical_prefill_s()
 
     def has_company(self) -> bool:
         """Whether something else is sending to these replicas too."""
@@ -85,7 +91,8 @@ class Router:
             self._note_arrival(ticket)
         best = self._costs.cheapest(ticket, candidates, now_s)
         is_contested = any(each.awaited is best.target for each in self.held)
-        if not is_contested and not best.overflow_tokens and best.wait_s <= self.lead_s():
+        can_start = not is_contested and self._can_start(ticket, best, now_s)
+        if can_start or _is_too_long(ticket, best.target):
             self._send(ticket, best.target, now_s)
             return True
         self._await(ticket, best, now_s)
@@ -123,7 +130,7 @@ class Router:
                 continue
             best = self._costs.cheapest(ticket, candidates, now_s)
             target = best.target
-            if target in reserved or best.overflow_tokens or best.wait_s > lead_s:
+            if target in reserved or not self._can_start(ticket, best, now_s):
                 self._await(ticket, best, now_s)
                 # Smaller requests may slip past one that needs room, but not for ever.
                 has_waited = not self.speed.is_known or now_s - ticket.arrival_s >= patience_s
@@ -141,7 +148,24 @@ class Router:
             self.held = sorted((each for each in self.held if each.awaited), key=_by_rank)
         return decided
 
+    def _can_start(self, ticket: Ticket, best: Estimate, now_s: float) -> bool:
+        target, lead_s = best.target, self.lead_s()
+        if not best.overflow_tokens and best.wait_s <= lead_s:
+            return True
+        # Other senders may never leave a gap, so in the end it queues with them.
+        if not target.foreign_sequences:
+            return False
+        return (
+            now_s - ticket.arrival_s > COURTESY_TYPICAL * self.typical_prefill_s()
+            and not any(each.shows_first_token for each in target.backlog.queue)
+            and not target.overflow_tokens(
+                ticket.prompt_for(target), ticket.reserve_tokens, own_only=True
+            )
+        )
+
     def _note_arrival(self, ticket: Ticket) -> None:
+        answer_tokens = int(OUTPUT_RESERVE * self.traffic.output_tokens.value)
+        ticket.reserve_tokens = ticket.sequences * min(answer_tokens, ticket.max_tokens or 2**31)
         size = self._chain.block_size
         capacity = sum(target.index.capacity_tokens for target in self.targets) // size
         ticket.seen_tokens = size * self._ghost.visit(ticket.prompt.keys, _GHOST_FLEETS * capacity)
@@ -163,7 +187,11 @@ class Router:
             other.index.history.note_move(prompt.keys)
         self.targets.append(target)
         ticket.dispatch = target.begin(
-            prompt, now_s, streamed=ticket.streamed, sequences=ticket.sequences
+            prompt,
+            now_s,
+            streamed=ticket.streamed,
+            sequences=ticket.sequences,
+            reserve_tokens=ticket.reserve_tokens,
         )
 
     def _candidates(self, ticket: Ticket) -> list[Target]:
@@ -179,3 +207,10 @@ class Router:
         limits = [target.max_model_len or math.inf for target in able]
         needed = min(ticket.prompt.length + (ticket.max_tokens or 1), max(limits, default=0))
         return [target for target, limit in zip(able, limits, strict=True) if limit >= needed]
+
+
+def _is_too_long(ticket: Ticket, target: Target) -> bool:
+    """If so, the replica will refuse it, and that need not wait."""
+    prompt = ticket.prompt_for(target)
+    needed = prompt.length + (ticket.max_tokens or 1)
+    return not prompt.by_text and needed > (target.max_model_len or math.inf)

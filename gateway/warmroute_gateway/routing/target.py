@@ -11,9 +11,6 @@ from warmroute_gateway.routing.prompt import Prompt, Usage
 from warmroute_gateway.routing.speed import Speed
 from warmroute_gateway.routing.traffic import Traffic
 
-OUTPUT_RESERVE = 1.5
-"""KV set aside for each answer, in typical answers."""
-
 
 @dataclass(eq=False, slots=True)
 class Dispatch:
@@ -22,6 +19,8 @@ class Dispatch:
     target: "Target"
     prompt: Prompt
     sequences: int
+    reserve_tokens: int
+    """KV set aside for its answers."""
     cached_tokens: int
     """As predicted."""
     cached_used_s: float | None
@@ -57,30 +56,31 @@ class Target:
         """In flight from this gateway."""
         self.foreign_sequences = self.foreign_waiting = self.foreign_tokens = 0
         """From others: the replica's gauges, less our own share."""
-        self._peak_sequences = self._peak_tokens = 0
+        self._reserved_tokens = self._inexact = self._peak_sequences = self._peak_tokens = 0
         self._speed = speed
         self._traffic = traffic
 
     def own_kv_tokens(self) -> int:
-        index = self.index
-        return index.history.active_blocks * index.block_size + self.sequences * self._reserve()
+        return self.index.history.active_blocks * self.index.block_size + self._reserved_tokens
 
-    def overflow_tokens(self, prompt: Prompt) -> int:
-        """How much of this request's KV would not fit beside what is running."""
-        if not self.pool_tokens:
+    def overflow_tokens(
+        self, prompt: Prompt, reserve_tokens: int, *, own_only: bool = False
+    ) -> int:
+        """How much of a request's KV would not fit beside what is running."""
+        others = 0 if own_only else self.foreign_tokens
+        if not (self.pool_tokens and (self.sequences or others)):
             return 0
-        needed = self.own_kv_tokens() + self.foreign_tokens + prompt.length + self._reserve()
+        needed = self.own_kv_tokens() + others + prompt.length + self._rounded(reserve_tokens)
         over = needed - self.index.capacity_tokens
-        if over <= 0 or not (self.sequences or self.foreign_sequences):
-            return 0
-        return max(0, over - self.index.tokens_in_use(prompt))
+        return max(0, over - self.index.tokens_in_use(prompt)) if over > 0 else 0
 
     def wait_s(self, prompt: Prompt, free_tokens: int, now_s: float) -> float:
         """The prefill queued here, leaving out any of the prompt's own first `free_tokens`."""
         seconds, speed = self.backlog.seconds(now_s), self._speed
-        last = free_tokens // self.index.block_size - 1
-        for other in self.backlog.queue if last >= 0 else ():
-            if other.start < free_tokens and other.keys[last : last + 1] == [prompt.keys[last]]:
+        blocks = free_tokens // self.index.block_size
+        last_key = prompt.keys[blocks - 1 : blocks]
+        for other in self.backlog.queue if last_key else ():
+            if other.start < free_tokens and other.keys[blocks - 1 : blocks] == last_key:
                 shared_s = speed.prefill_s(other.start, free_tokens)
                 seconds = max(0.0, seconds - shared_s * self.backlog.slowness(now_s))
         if self.foreign_waiting:
@@ -89,28 +89,30 @@ class Target:
             seconds += self.foreign_waiting * speed.prefill_s(cached, length)
         return seconds
 
-    def begin(self, prompt: Prompt, now_s: float, *, streamed: bool, sequences: int) -> Dispatch:
-        index = self.index
+    def begin(
+        self, prompt: Prompt, now_s: float, *, streamed: bool, sequences: int, reserve_tokens: int
+    ) -> Dispatch:
+        index, reserve_tokens = self.index, self._rounded(reserve_tokens)
         cached = index.cached_tokens(prompt, now_s)
         blocks = min(cached // index.block_size, index.history.match(prompt.keys))
         run = index.history.runs.get(prompt.keys[blocks - 1]) if blocks else None
         used_s = run.used_s if run and not run.users else None
         self._traffic.note_dispatch(prompt, cached, None if used_s is None else now_s - used_s)
-        self.sequences += sequences
-        self.prompt_tokens += prompt.length
         self._size_index()
-        tip = index.acquire(prompt, self.sequences * self._reserve() + self.foreign_tokens)
+        # Not this request's own reserve: it may yet be refused, and evict nothing.
+        tip = index.acquire(prompt, self._reserved_tokens + self.foreign_tokens)
         prefill = Prefill(cached, prompt.length, prompt.keys, streamed)
         self.backlog.add(prefill, now_s)
-        dispatch = Dispatch(self, prompt, sequences, cached, used_s, tip, prefill)
+        dispatch = Dispatch(self, prompt, sequences, reserve_tokens, cached, used_s, tip, prefill)
         self.in_flight.add(dispatch)
+        self._count(dispatch, 1)
         self._peak_sequences = max(self._peak_sequences, self.sequences)
         self._peak_tokens = max(self._peak_tokens, self.own_kv_tokens())
         return dispatch
 
     def in_engine_tokens(self, dispatch: Dispatch) -> int:
         """Its predicted hit, as the engine would count it."""
-        scale = 1 if dispatch.prompt.exact else self._traffic.token_scale.value
+        scale = self._traffic.token_scale.value if dispatch.prompt.by_text else 1
         return int(dispatch.cached_tokens * scale)
 
     def first_token(self, dispatch: Dispatch, now_s: float) -> None:
@@ -122,8 +124,7 @@ class Target:
         """Release a dispatch's load. Must be called exactly once."""
         prompt = dispatch.prompt
         self.in_flight.remove(dispatch)
-        self.sequences -= dispatch.sequences
-        self.prompt_tokens -= prompt.length
+        self._count(dispatch, -1)
         self.backlog.discard(dispatch.prefill, now_s)
         self.index.release(prompt, dispatch.tip, now_s, served=served)
         if usage and usage.prompt_tokens:
@@ -134,14 +135,17 @@ class Target:
                 reported = usage.cached_tokens * prompt.length // usage.prompt_tokens
                 self.index.correct(dispatch.cached_tokens, reported, dispatch.cached_used_s)
 
-    def apply(self, event: KVEvent, now_s: float) -> None:
-        foreign, index = self.index.apply(event, now_s), self.index
+    def apply(self, event: KVEvent, now_s: float, *, is_starting: bool = False) -> None:
+        """`is_starting` says that any blocks it stores are only now being computed."""
+        index = self.index
+        foreign = index.apply(event, now_s, has_other_keys=self._inexact > 0)
         queue, announced = self.backlog.queue, index.mirror.copies
+        one_block = max(index.block_size, index.engine_block_size)
         if not self._speed.is_known:
             # An unstreamed request shows no first token, but its blocks are announced.
             while queue and not queue[0].shows_first_token and _is_in(queue[0], announced):
                 self.backlog.discard(queue[0], now_s)
-        elif foreign and foreign[1] - foreign[0] > max(index.block_size, index.engine_block_size):
+        elif is_starting and foreign and foreign[1] - foreign[0] > one_block:
             # More than an answer's next block: another gateway's prefill has started.
             position = sum(_is_in(each, announced) or not each.keys for each in queue)
             self.backlog.add(Prefill(*foreign, [], False), now_s, position)
@@ -162,9 +166,15 @@ class Target:
             if self.foreign_waiting:
                 self.backlog.spoil_period()
 
-    def _reserve(self) -> int:
-        answer = OUTPUT_RESERVE * self._traffic.output_tokens.value
-        return int(answer) + self.index.engine_block_size
+    def _count(self, dispatch: Dispatch, sign: int) -> None:
+        self.sequences += sign * dispatch.sequences
+        self.prompt_tokens += sign * dispatch.prompt.length
+        self._reserved_tokens += sign * dispatch.reserve_tokens
+        self._inexact += sign * bool(dispatch.prompt.keys and not dispatch.prompt.exact)
+
+    def _rounded(self, reserve_tokens: int) -> int:
+        """With a last, partly filled block. One request never claims much of the pool."""
+        return min(reserve_tokens, self.index.capacity_tokens // 8) + self.index.engine_block_size
 
     def _size_index(self) -> None:
         pool = self.pool_tokens and round(self.pool_tokens / self._traffic.token_scale.value)

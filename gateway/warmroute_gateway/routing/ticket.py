@@ -23,6 +23,8 @@ class Ticket:
 
     seen_tokens: int = 0
     """The length of its longest prefix that has been asked for lately."""
+    reserve_tokens: int = 0
+    """KV to set aside for its answers."""
     dispatch: Dispatch | None = None
     """The router's answer. It stays None if no replica can take the request."""
     awaited: Target | None = None

@@ -3,6 +3,8 @@
 from warmroute_gateway.routing.prompt import Prompt, Usage
 
 _FADE = 0.01
+_SCALE_LIMITS = (0.4, 2.0)
+"""Text is within these. A ratio outside them comes from media."""
 
 
 class Mean:
@@ -43,7 +45,7 @@ class Traffic:
         return self._gap_squared.value / (self._gap_s.value or 1)
 
     def note_dispatch(self, prompt: Prompt, cached_tokens: int, idle_s: float | None) -> None:
-        if prompt.length:
+        if prompt.keys:
             self.prompt_tokens.add(prompt.length)
             self.cached_tokens.add(cached_tokens)
         if idle_s is not None:
@@ -52,5 +54,7 @@ class Traffic:
 
     def note_usage(self, prompt: Prompt, usage: Usage) -> None:
         self.output_tokens.add(usage.output_tokens)
-        if prompt.keys and usage.prompt_tokens:
-            self.token_scale.add(usage.prompt_tokens / prompt.length)
+        if prompt.keys:
+            low, high = _SCALE_LIMITS
+            scale = usage.prompt_tokens / prompt.length if prompt.by_text else 1
+            self.token_scale.add(min(high, max(low, scale)))
