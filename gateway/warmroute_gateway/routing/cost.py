@@ -16,7 +16,7 @@ PREFILL_WEIGHT = 6.0
 """Wasted prefill delays its own request, and also every request that comes behind it."""
 STALL_WEIGHT = 0.12
 """Of its prefill, for each running request that it holds up, if this traffic reused everything."""
-DECODE_WEIGHT = 0.06
+DECODE_WEIGHT = 0.03
 """In tokens of prefill, for each token of context that batch-mates make each other wait for."""
 OVERFLOW_WEIGHT = 0.7
 """In tokens of prefill, for each token of KV that would have to be freed first."""
