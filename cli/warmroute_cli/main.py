@@ -1,12 +1,15 @@
 """The commands."""
 
+import asyncio
 from pathlib import Path
 from typing import Any
 
 import click
 
 from warmroute_cli import options, process
-from warmroute_cli.servers import run_gateway, run_replica
+from warmroute_cli.drain import run_drain
+from warmroute_cli.listener import local_url
+from warmroute_cli.servers import ServerConfig, run_gateway, run_replica
 from warmroute_cli.up import DEMO_MODEL, run_up
 from warmroute_gateway.config import GatewayConfig, replica_name
 from warmroute_replica.config import ReplicaConfig
@@ -25,7 +28,7 @@ def main() -> None:
     params=[
         click.Argument(["model"], required=False, envvar="WARMROUTE_MODEL"),
         options.REPLICAS,
-        *options.LISTENING,
+        *options.SERVER,
         *options.GATEWAY,
         *options.REPLICA,
         options.SECRET,
@@ -40,14 +43,14 @@ def up(**values: Any) -> None:
         values["model"] = DEMO_MODEL
         values["device"] = "cpu" if values["device"] == "auto" else values["device"]
     config = _replica_config(values)
-    process.set_up("up")
+    process.set_up("up", values["log_format"])
     process.run(run_up(values, config))
 
 
 @main.command(
     params=[
         options.URLS,
-        *options.LISTENING,
+        *options.SERVER,
         *options.GATEWAY,
         options.TOKENIZER,
         options.CHAT_TEMPLATE,
@@ -56,16 +59,20 @@ def up(**values: Any) -> None:
 )
 def gateway(**values: Any) -> None:
     """Route requests over the replicas at URLS."""
+    if not (values["urls"] or values["config"]):
+        raise click.UsageError("Give the replicas' URLS, or a --config file that lists them.")
     replicas = {replica_name(url): url for url in values["urls"]}
     config = options.make_config(GatewayConfig, values | {"replicas": replicas})
-    process.set_up("gateway")
-    process.run(run_gateway(config, values["host"], values["port"], values["admin_port"]))
+    process.set_up("gateway", values["log_format"])
+    process.run(
+        run_gateway(config, options.make_config(ServerConfig, values), values["admin_port"])
+    )
 
 
 @main.command(
     params=[
         click.Argument(["model"], envvar="WARMROUTE_MODEL"),
-        *options.LISTENING,
+        *options.SERVER,
         *options.REPLICA,
         options.SECRET,
         options.SUPERVISED_AS,
@@ -74,10 +81,16 @@ def gateway(**values: Any) -> None:
 def replica(**values: Any) -> None:
     """Serve MODEL, a Hugging Face name or a folder, on the paged-KV engine."""
     config = _replica_config(values)
-    process.set_up(values["supervised_as"] or "replica")
+    process.set_up(values["supervised_as"] or "replica", values["log_format"])
     if values["supervised_as"]:
         process.exit_with_parent()
-    process.run(run_replica(config, values["host"], values["port"]))
+    process.run(run_replica(config, options.make_config(ServerConfig, values)))
+
+
+@main.command(params=[click.Argument(["replica"]), options.UNDO, options.HOST, *options.ADMIN])
+def drain(replica: str, undo: bool, host: str, admin_port: int, admin_token: str | None) -> None:
+    """Have a gateway stop sending to REPLICA, a name or a URL, and wait until it is empty."""
+    asyncio.run(run_drain(local_url(host, admin_port), admin_token, replica, undo=undo))
 
 
 def _replica_config(values: dict[str, Any]) -> ReplicaConfig:

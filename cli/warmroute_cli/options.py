@@ -4,23 +4,25 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 import click
 
+from warmroute_cli.logs import FORMATS
+from warmroute_cli.servers import ServerConfig
 from warmroute_core.chain import BLOCK_HASHES
-from warmroute_gateway.config import GatewayConfig
+from warmroute_gateway.config import GatewayConfig, replica_url
 from warmroute_gateway.routing.policies import POLICIES
 from warmroute_replica.config import ReplicaConfig
 
 _DEFAULTS = {
     field.name: field.default
-    for config in (GatewayConfig, ReplicaConfig)
+    for config in (GatewayConfig, ReplicaConfig, ServerConfig)
     for field in dataclasses.fields(config)
     if field.default is not dataclasses.MISSING
 }
 _POSITIVE = click.IntRange(min=1)
 _PORT = click.IntRange(1, 65535)
+_SECONDS: dict[str, Any] = {"type": click.FloatRange(min=0), "metavar": "SECONDS"}
 
 
 def option(flag: str, help: str, **settings: Any) -> click.Option:
@@ -46,29 +48,37 @@ class _ReplicaUrl(click.ParamType[str]):
     name = "URL"
 
     def convert(self, value: str, param: Any, ctx: Any) -> str:
-        """Also takes the forms that people paste: no scheme, a final slash, or `/v1`."""
         try:
-            parts = urlsplit(value if "://" in value else f"http://{value}")
-            is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+            return replica_url(value)
         except ValueError as error:
-            self.fail(f"{value!r} is not a URL: {error}.", param, ctx)
-        if parts.username is not None:
-            self.fail("a replica's URL may not hold a user name or a password.", param, ctx)
-        if not is_valid or parts.query or "," in value:
-            self.fail(f"{value!r} is not one URL like http://HOST:PORT.", param, ctx)
-        path = parts.path.rstrip("/").removesuffix("/v1")
-        return f"{parts.scheme}://{parts.netloc.lower()}{path}"
+            self.fail(f"{error}.", param, ctx)
 
 
-URLS = click.Argument(
-    ["urls"], nargs=-1, required=True, type=_ReplicaUrl(), envvar="WARMROUTE_URLS"
-)
+class _Token(click.ParamType[str]):
+    name = "TOKEN"
+
+    def convert(self, value: str, param: Any, ctx: Any) -> str:
+        """A value that came from a file often ends with a newline."""
+        if not (value.strip().isascii() and value.strip().isprintable()):
+            self.fail("it goes in a header, so it must be printable ASCII.", param, ctx)
+        return value.strip()
+
+
+URLS = click.Argument(["urls"], nargs=-1, type=_ReplicaUrl(), envvar="WARMROUTE_URLS")
 REPLICAS = option("--replicas", "How many replicas to start.", type=_POSITIVE, default=2)
 SUPERVISED_AS = click.Option(["--supervised-as"], hidden=True)
 
-LISTENING = [
-    option("--host", "The address to listen on.", default="127.0.0.1"),
-    option("--port", "The port that serves the API.", type=_PORT, default=8000),
+HOST = option("--host", "The server's address.")
+SERVER = [
+    HOST,
+    option("--port", "The port that serves the API.", type=_PORT),
+    option(
+        "--shutdown-delay",
+        "After SIGTERM, how long it is unready and still takes new connections.",
+        **_SECONDS,
+    ),
+    option("--shutdown-timeout", "After SIGTERM, how long answers have to finish.", **_SECONDS),
+    option("--log-format", "Of its log.", type=click.Choice(list(FORMATS)), default="plain"),
 ]
 CHAT_TEMPLATE = option(
     "--chat-template",
@@ -76,14 +86,29 @@ CHAT_TEMPLATE = option(
     type=click.Path(exists=True, dir_okay=False),
 )
 SECRET = option(
-    "--secret", "Shared by a deployment. Guards a replica's events and admin routes off loopback."
+    "--secret",
+    "Shared by a deployment. Makes tenants' salts, and guards a replica's events and admin routes.",
+    type=_Token(),
 )
 TOKENIZER = option(
     "--tokenizer", "A name or folder, for every model. By default, each replica's own model's."
 )
 
+ADMIN = [
+    option("--admin-port", "The port for /metrics and operators.", type=_PORT, default=8001),
+    option("--admin-token", "Needed on that port from other machines.", type=_Token()),
+]
+UNDO = click.Option(["--undo"], is_flag=True, help="Send it requests again.")
+
 GATEWAY = [
-    option("--admin-port", "The port that serves /metrics.", type=_PORT, default=8001),
+    *ADMIN,
+    option(
+        "--config",
+        "A YAML file of tenants, adapters, replicas and limits. Changes apply at once.",
+        type=click.Path(exists=True, dir_okay=False),
+    ),
+    option("--upstream-key", "A bearer token for every request to a replica.", type=_Token()),
+    option("--enable-log-requests", "Log a line for each request.", is_flag=True),
     option("--policy", "How a replica is chosen.", type=click.Choice(POLICIES)),
     option("--rolling-window", "Requests that the rolling hit rate covers.", type=_POSITIVE),
 ]
@@ -120,6 +145,7 @@ REPLICA = [
         type=_POSITIVE,
     ),
     option("--max-num-seqs", "Sequences in one step.", type=_POSITIVE),
+    option("--max-num-queued-reqs", "Sequences that may wait. More get a 429.", type=_POSITIVE),
     option("--lora", "Serve a PEFT folder. Repeatable.", type=_AdapterSpec(), multiple=True),
     option("--max-loras", "Different adapters in one step.", type=_POSITIVE),
     option("--enable-prefix-caching/--no-enable-prefix-caching", "Reuse computed KV blocks."),

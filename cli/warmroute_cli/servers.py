@@ -1,8 +1,6 @@
 """Runs a gateway or a replica on its sockets."""
 
-import asyncio
 import contextlib
-import gc
 import importlib.util
 import logging
 import socket
@@ -10,7 +8,8 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Self
 
-from warmroute_cli.process import bind, serving, url_of
+from warmroute_cli.listener import Listener, bind, serving, url_of
+from warmroute_cli.process import until_terminated
 from warmroute_core.errors import StartupError
 from warmroute_gateway.api.server import Gateway, open_gateway
 from warmroute_gateway.config import GatewayConfig
@@ -31,37 +30,46 @@ class GatewayPorts:
         return cls(bind(host, port, "--port"), bind(host, admin_port, "--admin-port"))
 
 
+@dataclass(frozen=True, slots=True)
+class ServerConfig:
+    """The options that every server has, under their own names."""
+
+    host: str = "127.0.0.1"
+    port: int = 8000
+    shutdown_delay: float = 2.0
+    shutdown_timeout: float = 300.0
+
+
 @contextlib.asynccontextmanager
-async def serving_gateway(config: GatewayConfig, ports: GatewayPorts) -> AsyncIterator[Gateway]:
+async def serving_gateway(
+    config: GatewayConfig, ports: GatewayPorts
+) -> AsyncIterator[tuple[Gateway, Listener]]:
     async with (
         open_gateway(config) as gateway,
         serving(gateway.admin_app, ports.admin),
-        serving(gateway.client_app, ports.client),
+        serving(gateway.client_app, ports.client) as listener,
     ):
-        yield gateway
+        yield gateway, listener
 
 
-async def run_gateway(config: GatewayConfig, host: str, port: int, admin_port: int) -> None:
-    ports = GatewayPorts.claim(host, port, admin_port)
-    async with serving_gateway(config, ports):
+async def run_gateway(config: GatewayConfig, server: ServerConfig, admin_port: int) -> None:
+    ports = GatewayPorts.claim(server.host, server.port, admin_port)
+    async with serving_gateway(config, ports) as (_, listener):
         client, admin = url_of(ports.client), url_of(ports.admin)
         log.info("Serving at %s/v1, with metrics at %s/metrics", client, admin)
-        await serve_forever()
+        await until_terminated()
+        await listener.wind_down(server.shutdown_delay, server.shutdown_timeout)
 
 
-async def run_replica(config: ReplicaConfig, host: str, port: int) -> None:
+async def run_replica(config: ReplicaConfig, server: ServerConfig) -> None:
     require_torch()
-    claimed = bind(host, port, "--port")
+    claimed = bind(server.host, server.port, "--port")
     from warmroute_replica.api.server import open_replica  # imports torch
 
-    async with open_replica(config) as app, serving(app, claimed):
+    async with open_replica(config) as app, serving(app, claimed) as listener:
         log.info("Serving at %s/v1", url_of(claimed))
-        await serve_forever()
-
-
-async def serve_forever() -> None:
-    gc.freeze()  # or each full collection would stall requests to walk all of transformers
-    await asyncio.Event().wait()
+        await until_terminated()
+        await listener.wind_down(server.shutdown_delay, server.shutdown_timeout)
 
 
 def require_torch() -> None:

@@ -13,11 +13,13 @@ from typing import Any
 import aiohttp
 
 from warmroute_cli import options
-from warmroute_cli.process import bind, url_of
-from warmroute_cli.servers import GatewayPorts, require_torch, serve_forever, serving_gateway
+from warmroute_cli.listener import bind, url_of
+from warmroute_cli.process import until_terminated
+from warmroute_cli.servers import GatewayPorts, require_torch, serving_gateway
 from warmroute_cli.shares import divide, visible_gpus
 from warmroute_cli.supervisor import Child
 from warmroute_gateway.config import GatewayConfig
+from warmroute_gateway.settings.file import SettingsFile
 from warmroute_replica.config import ReplicaConfig
 
 log = logging.getLogger(__name__)
@@ -33,6 +35,7 @@ async def run_up(values: dict[str, Any], replica: ReplicaConfig) -> None:
     children = _plan_children(values, replica)
     urls = {child.name: child.url for child in children}
     config = options.make_config(GatewayConfig, values | {"replicas": urls})
+    SettingsFile(config).read()  # so that a mistake shows before the model has loaded
     log.info("Starting %d replica(s) of %s", len(children), replica.model)
     started: list[Child] = []
     keepers: list[asyncio.Task[None]] = []
@@ -42,11 +45,12 @@ async def run_up(values: dict[str, Any], replica: ReplicaConfig) -> None:
             started.append(child)
         await _wait_until_ready(children)
         keepers = [asyncio.create_task(child.keep_running()) for child in children]
-        async with serving_gateway(config, ports) as gateway:
+        async with serving_gateway(config, ports) as (gateway, listener):
             chainer = gateway.fleet.models[replica.name].reader.chainer
             can_chat = chainer is None or chainer.tokenizer.has_chat_template
             print(_welcome(ports, urls, replica.name, can_chat=can_chat), flush=True)
-            await serve_forever()
+            await until_terminated()
+            await listener.wind_down(values["shutdown_delay"], values["shutdown_timeout"])
     finally:
         for keeper in keepers:
             keeper.cancel()
@@ -65,6 +69,7 @@ def _plan_children(values: dict[str, Any], replica: ReplicaConfig) -> list[Child
         for index, share in enumerate(shares):
             claimed = claims.enter_context(bind("127.0.0.1", 0, "--replicas"))
             arguments = options.to_arguments(options.REPLICA, values | share.options)
+            arguments += [f"--log-format={values['log_format']}", "--shutdown-delay=0"]
             arguments += [f"--port={claimed.getsockname()[1]}", "--", replica.model]
             environment = inherited | share.environment
             children.append(Child(f"replica-{index}", url_of(claimed), arguments, environment))

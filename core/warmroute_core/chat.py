@@ -82,7 +82,7 @@ def template_tools(chat: Chat, rules: Rules) -> list[dict[str, Any]] | None:
     for tool in chat.tools or ():
         given = tool.get("function")
         if not isinstance(given, dict):
-            raise ApiError(f"A tool has no `function` object: {quote(tool)}", "tools")
+            raise ApiError("A tool has no `function` object.", "tools")
         function = {key: given.get(key) for key in ("name", "description", "parameters")}
         function |= {key: given[key] for key in ("strict", "defer_loading") if key in given}
         if rules.keeps_tool_key_order:
@@ -159,7 +159,7 @@ def _part_text(part: Part | str) -> str:
 def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
     function = call.get("function")
     if not isinstance(function, dict):
-        raise ApiError(f"A tool call has no `function` object: {quote(call)}", "messages")
+        raise ApiError("A tool call has no `function` object.", "messages")
     arguments = function.get("arguments")
     if isinstance(arguments, str):
         try:

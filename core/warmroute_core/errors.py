@@ -4,7 +4,12 @@ from collections.abc import Iterable, Mapping
 
 import msgspec
 
-_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
 
 
 class StartupError(Exception):
@@ -41,11 +46,23 @@ class ApiError(Exception):
         """The end of a stream that failed after its status was sent."""
         return b"data: %b\n\ndata: [DONE]\n\n" % self.body()
 
+    def named_event(self) -> bytes:
+        """The same, for the APIs whose events have names: Anthropic's, and Responses."""
+        return b'event: error\ndata: {"type":"error",%b\n\n' % self.body()[1:]
+
 
 def quote(value: object, limit: int = 100) -> str:
     """A user's value, short and escaped enough for a message or a log line."""
     text = repr(value)
     return text if len(text) <= limit else text[:limit] + "..."
+
+
+def unavailable(message: str) -> ApiError:
+    return ApiError(message, status=503, headers={"Retry-After": "1"})
+
+
+def too_busy(message: str, retry_after_s: int) -> ApiError:
+    return ApiError(message, status=429, headers={"Retry-After": str(retry_after_s)})
 
 
 def unknown_model(name: object, served: Iterable[str]) -> ApiError:

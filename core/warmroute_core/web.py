@@ -1,33 +1,76 @@
-"""The HTTP conventions that every warmroute server keeps: JSON bodies, errors and request ids."""
+"""The HTTP conventions that every warmroute server keeps: errors, request ids and trust."""
 
+import asyncio
+import contextvars
+import hmac
+import ipaddress
 import logging
 import os
 import re
-from typing import Any
+from collections.abc import Callable
 
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CollectorRegistry, generate_latest
 
+from warmroute_core.bodies import MAX_BODY_BYTES
 from warmroute_core.errors import ApiError, quote
 
 log = logging.getLogger(__name__)
 
-MAX_BODY_BYTES = 64 * 2**20
+SECRET_HEADER = "x-warmroute-secret"
+"""How a gateway gives the deployment's secret, since `Authorization` may hold the upstream key."""
+
+request_id = contextvars.ContextVar("request_id", default="")
+"""The client's `x-request-id` when it is safe to repeat in a header or a log, or a new one."""
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
-_object_decoder = msgspec.json.Decoder(dict[str, Any])
+
+
+class Shutdown:
+    """What a server must know to stop without failing a request."""
+
+    def __init__(self) -> None:
+        self.has_begun = False
+        self.on_begin: list[Callable[[], None]] = []
+        self.requests: set[object] = set()
+        """The tasks of unfinished POSTs. No GET is worth waiting for, and one never ends."""
+
+    def begin(self) -> None:
+        self.has_begun = True
+        for callback in self.on_begin:
+            callback()
+
+
+SHUTDOWN = web.AppKey("shutdown", Shutdown)
 
 
 def new_application() -> web.Application:
-    return web.Application(middlewares=[_shape_errors], client_max_size=MAX_BODY_BYTES)
+    shutdown = Shutdown()
+
+    @web.middleware
+    async def conventions(request: web.Request, handler: Handler) -> web.StreamResponse:
+        given = request.headers.get("x-request-id", "")
+        request_id.set(given if _REQUEST_ID.fullmatch(given) else os.urandom(16).hex())
+        if request.method == "POST" and (task := asyncio.current_task()):
+            shutdown.requests.add(task)
+            task.add_done_callback(shutdown.requests.discard)
+        try:
+            response = await handler(request)
+        except Exception as raised:
+            response = error_response(as_api_error(raised, request))
+        if shutdown.has_begun:
+            response.force_close()
+        return response
+
+    app = web.Application(middlewares=[conventions], client_max_size=MAX_BODY_BYTES)
+    app[SHUTDOWN] = shutdown
+    return app
 
 
-def parse_object(body: bytes) -> dict[str, Any]:
-    try:
-        return _object_decoder.decode(body)
-    except (ValueError, RecursionError) as error:
-        raise ApiError(f"The request body is not a valid JSON object: {error}") from None
+def refuse_if_stopping(request: web.Request) -> None:
+    if request.app[SHUTDOWN].has_begun:
+        raise ApiError("This server is shutting down.", status=503)
 
 
 def json_response(value: object) -> web.Response:
@@ -39,34 +82,47 @@ def metrics_response(registry: CollectorRegistry) -> web.Response:
     return web.Response(body=generate_latest(registry), headers=headers)
 
 
-def request_id(request: web.Request) -> str:
-    """The client's `x-request-id` when it is safe to repeat in a header or a log, or a new one."""
-    given = request.headers.get("x-request-id", "")
-    return given if _REQUEST_ID.fullmatch(given) else os.urandom(16).hex()
+def error_response(error: ApiError) -> web.Response:
+    headers = {"x-request-id": request_id.get() or os.urandom(16).hex(), **(error.headers or {})}
+    return web.Response(
+        status=error.status, body=error.body(), content_type="application/json", headers=headers
+    )
 
 
-@web.middleware
-async def _shape_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except ApiError as raised:
-        error = raised
-    except web.HTTPRequestEntityTooLarge:
-        error = ApiError(f"The request body is over {MAX_BODY_BYTES >> 20} MiB.", status=413)
-    except web.HTTPClientError as raised:
+def as_api_error(raised: Exception, request: web.Request) -> ApiError:
+    if isinstance(raised, ApiError):
+        return raised
+    if isinstance(raised, web.HTTPClientError):
         allow = {"Allow": raised.headers["Allow"]} if "Allow" in raised.headers else None
         message = f"{raised.reason}: {request.method} {quote(request.path)}"
-        error = ApiError(message, status=raised.status, headers=allow)
-    except web.RequestPayloadError as raised:
-        error = ApiError(f"The request body cannot be read: {raised}")
-    except ConnectionError:
-        error = ApiError("The client closed the connection.", status=499)
-    except Exception:
-        log.exception("%s %s failed", request.method, quote(request.path))
-        error = ApiError("Internal error. The server's log has the cause.", status=500)
-    return web.Response(
-        status=error.status,
-        body=error.body(),
-        content_type="application/json",
-        headers={"x-request-id": request_id(request), **(error.headers or {})},
-    )
+        return ApiError(message, status=raised.status, headers=allow)
+    if isinstance(raised, ConnectionError):
+        return ApiError("The client closed the connection.", status=499)
+    log.error("%s %s failed", request.method, quote(request.path), exc_info=raised)
+    return ApiError("Internal error. The server's log has the cause.", status=500)
+
+
+def bearer_token(request: web.BaseRequest) -> str:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else ""
+
+
+def is_trusted(request: web.BaseRequest, token: str | None) -> bool:
+    """Whether it has the token, or comes from this machine and not from a web page open there."""
+    is_local = request.remote and ipaddress.ip_address(request.remote).is_loopback
+    if is_local and "Origin" not in request.headers:
+        return True
+    given = request.headers.get(SECRET_HEADER) or bearer_token(request)
+    return bool(token and hmac.compare_digest(given.encode(errors="replace"), token.encode()))
+
+
+def guarded(handler: Handler, token: str | None, flag: str) -> Handler:
+    """For routes that show prompts or change a server. `flag` is the option that sets `token`."""
+
+    async def check_first(request: web.Request) -> web.StreamResponse:
+        if not is_trusted(request, token):
+            message = f"From another machine, {request.path} needs {flag} as a bearer token."
+            raise ApiError(message, status=401)
+        return await handler(request)
+
+    return check_first

@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 from warmroute_core.window import DEFAULT_WINDOW_REQUESTS
 
@@ -18,8 +19,28 @@ class GatewayConfig:
     """The template itself, not its file."""
     rolling_window: int = DEFAULT_WINDOW_REQUESTS
     secret: str | None = None
+    admin_token: str | None = None
+    upstream_key: str | None = None
+    config: str | None = None
+    """The path of the config file, which has what can change while the gateway runs."""
+    enable_log_requests: bool = False
 
 
 def replica_name(url: str) -> str:
     """The same in every gateway, and no address, since clients see it."""
     return "replica-" + hashlib.sha256(url.encode()).hexdigest()[:8]
+
+
+def replica_url(text: str) -> str:
+    """Also takes the forms that people paste: no scheme, a final slash, or `/v1`."""
+    if "@" in text:
+        raise ValueError("a replica's URL may not hold a user name or a password")
+    try:
+        parts = urlsplit(text if "://" in text else f"http://{text}")
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError as error:
+        raise ValueError(f"{text!r} is not a URL: {error}") from None
+    if not is_valid or parts.query or "," in text or " " in text:
+        raise ValueError(f"{text!r} is not one URL like http://HOST:PORT")
+    path = parts.path.rstrip("/").removesuffix("/v1")
+    return f"{parts.scheme}://{parts.netloc.lower()}{path}"

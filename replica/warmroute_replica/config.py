@@ -19,6 +19,7 @@ class ReplicaConfig:
     max_model_len: int | None = None
     max_num_batched_tokens: int | None = None
     max_num_seqs: int = 256
+    max_num_queued_reqs: int = 4096
     lora: tuple[tuple[str, str], ...] = ()
     """Each adapter's name and folder."""
     max_loras: int = 8

@@ -14,6 +14,7 @@ from warmroute_gateway.routing.prompt import Usage
 from warmroute_gateway.routing.speed import Speed, depth_sum
 from warmroute_gateway.routing.target import Gauges
 from warmroute_gateway.routing.ticket import Ticket
+from warmroute_gateway.settings.schema import Limits
 
 
 @pytest.mark.parametrize("scale", [1e-2, 1, 1e3])
@@ -252,12 +253,11 @@ def full():
     return bench, running, waiting_room, ticket
 
 
-@pytest.mark.parametrize("limit", [("MAX_HOLD_S", 0.01), ("MAX_HELD_BYTES", 99)])
-async def test_past_a_limit_of_the_queue_the_answer_is_429(full, monkeypatch, limit):
+@pytest.mark.parametrize("limit", [Limits(held_s=0.01), Limits(held_mib=99 / 2**20)])
+async def test_past_a_limit_of_the_queue_the_answer_is_429(full, limit):
     bench, _, waiting_room, ticket = full
-    monkeypatch.setattr(dispatcher, *limit)
     with pytest.raises(ApiError) as raised:
-        await waiting_room.dispatch(ticket)
+        await waiting_room.dispatch(ticket, limit)
     assert (raised.value.status, list(raised.value.headers)) == (429, ["Retry-After"])
     assert (bench.router.held, bench.router.held_bytes) == ([], 0)
 
@@ -265,7 +265,7 @@ async def test_past_a_limit_of_the_queue_the_answer_is_429(full, monkeypatch, li
 @pytest.mark.parametrize("turns_after_release", [None, 0, 1])
 async def test_client_that_leaves_the_queue_leaves_no_load(full, turns_after_release):
     bench, running, waiting_room, ticket = full
-    waiting = asyncio.create_task(waiting_room.dispatch(ticket))
+    waiting = asyncio.create_task(waiting_room.dispatch(ticket, Limits()))
     await asyncio.sleep(0.01)
     bench.finish(running)
     if turns_after_release is not None:

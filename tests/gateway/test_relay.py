@@ -13,12 +13,12 @@ import trustme
 from aiohttp import web
 
 from tests.support.servers import eventually
-from warmroute_cli.process import bind, serving, url_of
+from warmroute_cli.listener import bind, serving, url_of
 from warmroute_core.errors import StartupError
 from warmroute_gateway.relay import upstream
-from warmroute_gateway.relay.exchange import relay
+from warmroute_gateway.relay.exchange import Outgoing, relay
 from warmroute_gateway.relay.sse import EventSplitter
-from warmroute_gateway.relay.watch import Watcher
+from warmroute_gateway.relay.watch import Marks, Watcher
 
 PATH, BODY = "/v1/completions", {"model": "tiny", "prompt": "a"}
 EVENTS = b"".join(b'data: {"text": "%d \xc3\xa9"}\n\n' % number for number in range(20))
@@ -113,15 +113,22 @@ async def test_body_and_headers_go_on_untouched_but_for_this_hops(servers):
         "Connection": "x-hop",
         "X-Hop": "1",
         "X-Request-Id": "7",
+        "traceparent": "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01",
     }
     response = await gateway.post(PATH + "?a=%20b", data=body, headers=headers, compress="gzip")
     seen = json.loads(response.data)
     assert (seen["body"], seen["path"]) == (body, PATH + "?a=%20b")
     names = [name.lower() for name, _ in seen["headers"]]
     assert len(names) == len(set(names))
-    assert not {"x-hop", "connection", "content-encoding", "transfer-encoding"} & set(names)
+    assert not {
+        "x-hop",
+        "authorization",
+        "connection",
+        "content-encoding",
+        "transfer-encoding",
+    } & set(names)
     values = {name.lower(): value for name, value in seen["headers"]}
-    assert (values["authorization"], values["x-request-id"]) == ("Bearer k", "7")
+    assert (values["traceparent"], values["x-request-id"]) == (headers["traceparent"], "7")
     assert (response.headers["x-request-id"], response.headers["x-warmroute-replica"]) == (
         "7",
         "r0",
@@ -236,7 +243,7 @@ async def test_request_that_crashes_replicas_is_not_offered_to_all(servers, monk
     refusal = mock.AsyncMock(side_effect=upstream.UnreachableError)
     monkeypatch.setattr(upstream.Upstream, "connect", refusal)
     assert (await gateway.post(PATH, BODY | {"prompt": "crash"})).status == 502
-    assert crashes == 2
+    assert crashes == 3
 
 
 async def test_hundreds_of_open_streams_count_as_load_until_they_end(servers):
@@ -290,8 +297,7 @@ async def test_replica_at_an_ipv6_address():
 
 async def relay_once(url):
     replica = upstream.Upstream(url)
-    response = await relay(
-        None, replica, replica.request_head("/x", "", 2), b"{}", {}, Watcher(None)
-    )
+    outgoing = Outgoing(replica.request_head("/x", "", 2), b"{}", {}, 60, 60)
+    response = await relay(outgoing, replica, None, Watcher(None, Marks()))
     replica.close()
     return json.loads(response.body)

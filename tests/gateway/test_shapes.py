@@ -9,6 +9,7 @@ from warmroute_core.chain import HashChain
 from warmroute_core.chat import Chat, template_tools
 from warmroute_core.scope import Scope
 from warmroute_core.tokenizer import Tokenizer
+from warmroute_gateway.api.endpoints import ENDPOINTS
 from warmroute_gateway.fleet.dialects import SGLANG
 from warmroute_gateway.prompts.chainer import TokenChainer
 from warmroute_gateway.prompts.reader import PromptReader
@@ -115,7 +116,7 @@ def test_sglang_prints_only_the_chosen_tool_in_the_clients_order():
 
 
 def test_usage_of_an_anthropic_stream_adds_up_over_its_events():
-    watcher = Watcher(lambda: None)
+    watcher = Watcher(lambda: None, ENDPOINTS["/v1/messages"].marks)
     start = {"input_tokens": 5, "cache_read_input_tokens": 90, "cache_creation_input_tokens": 5}
     for event in ({"message": {"usage": start}}, {"usage": {"output_tokens": 7}}):
         watcher.see_events(b"event: x\r\ndata: %b\r\n\r\n" % json.dumps(event).encode())
@@ -124,7 +125,7 @@ def test_usage_of_an_anthropic_stream_adds_up_over_its_events():
 
 def test_responses_stream_has_events_before_its_first_token():
     firsts = []
-    watcher = Watcher(lambda: firsts.append(1), token_mark=b'.delta"')
+    watcher = Watcher(lambda: firsts.append(1), ENDPOINTS["/v1/responses"].marks)
     watcher.see_events(b'data: {"type":"response.created"}\n\n')
     assert not firsts
     for _ in range(2):

@@ -47,7 +47,7 @@ async def test_chat_is_the_templates_tokens_and_transformers_answer(replica, lla
 
 async def test_sdk_stream_equals_the_whole_answer_for_each_choice(sdk):
     asked = {"model": "tiny", "messages": HELLO, "n": 3, "seed": 7, "max_completion_tokens": 15}
-    asked |= {"logprobs": True, "top_logprobs": 2}
+    asked |= {"logprobs": True, "top_logprobs": 2, "extra_body": {"ignore_eos": True}}
     whole = await sdk.chat.completions.create(**asked)
     async with sdk.chat.completions.stream(**asked, stream_options={"include_usage": True}) as s:
         async for _ in s:

@@ -10,7 +10,7 @@ from aiohttp.test_utils import make_mocked_request
 
 from tests.support import tiny
 from tests.support.servers import eventually, token_ids
-from warmroute_replica.api.server import is_trusted
+from warmroute_core.web import is_trusted
 from warmroute_replica.model.runner import ModelRunner
 
 CHAT, COMPLETIONS, LOAD = "/v1/chat/completions", "/v1/completions", "/v1/load_lora_adapter"
@@ -22,7 +22,7 @@ BAD_REQUESTS = [
     (CHAT, b'{"messages": [', 400, "not a valid JSON object"),
     (CHAT, b"[]", 400, "not a valid JSON object"),
     (CHAT, b'{"messages": "\xff"}', 400, "not a valid JSON object"),
-    (CHAT, b'{"a":' + b"[" * 100_000, 400, "not a valid JSON object"),
+    (CHAT, b'{"a":' + b"[" * 100_000, 400, "128 levels deep"),
     (CHAT, HELLO | {"model": "gpt-4"}, 404, "'gpt-4' does not exist"),
     (COMPLETIONS, {"prompt": [5] * 4096}, 400, "maximum context length is 4096"),
     (COMPLETIONS, {"prompt": "x" * 10**6}, 400, "maximum context length is 4096"),
@@ -169,7 +169,7 @@ def test_off_loopback_only_the_secret_is_trusted(peer, secret, header, trusted):
 
 async def test_untrusted_peer_gets_no_events_and_changes_nothing(servers, llama):
     replica = await servers.replica(llama)
-    with mock.patch("warmroute_replica.api.server.is_trusted", return_value=False):
+    with mock.patch("warmroute_core.web.is_trusted", return_value=False):
         assert (await replica.get("/v1/kv_events")).status == 401
         paths = (LOAD, "/v1/unload_lora_adapter", "/reset_prefix_cache")
         await check_refusals(replica, [(path, {}, 401, "--secret") for path in paths])

@@ -8,12 +8,16 @@ from warmroute_replica.model.sampler import Sampler, SamplingParams
 PROBABILITIES = [0.05, 0.4, 0.1, 0.3, 0.15]
 
 
-def draws(count, tokens=(0,), prompt_tokens=1, banned=(), choice=0, **settings):
-    sampler = Sampler(SamplingParams(**{"seed": 1} | settings), choice, torch.device("cpu"))
-    logits = torch.tensor(PROBABILITIES).log() + 3
-    return [
-        int(sampler.sample(logits, list(tokens), prompt_tokens, list(banned))) for _ in range(count)
-    ]
+LOGITS = torch.tensor(PROBABILITIES).log() + 3
+
+
+def sampler(choice=0, **settings):
+    return Sampler(SamplingParams(**settings), choice, torch.device("cpu"))
+
+
+def draws(count, tokens=(0,), prompt_tokens=1, banned=(), **settings):
+    samplers = (sampler(seed=seed, **settings) for seed in range(count))
+    return [int(each.sample(LOGITS, [*tokens], prompt_tokens, [*banned])) for each in samplers]
 
 
 @pytest.mark.parametrize(
@@ -43,8 +47,12 @@ def test_draws_follow_the_distribution_asked_for(settings, weights):
     assert [counts[token] / 4000 for token in range(5)] == pytest.approx(expected, abs=0.025)
 
 
-def test_seed_fixes_the_draws_of_each_choice():
-    assert draws(30, seed=-(2**70)) == draws(30, seed=-(2**70))
-    assert draws(30, seed=1) != draws(30, seed=2)
-    assert draws(30, seed=1, choice=1) not in (draws(30, seed=1), draws(30, seed=2))
-    assert draws(30, seed=None) != draws(30, seed=None)
+def test_seed_fixes_the_draw_for_each_choice_and_position():
+    def answer(start=0, **settings):
+        own = sampler(**settings)
+        return [int(own.sample(LOGITS, [0] * (1 + at), 1, [])) for at in range(start, 30)]
+
+    assert answer(seed=1)[10:] == answer(start=10, seed=1)
+    assert len(set(answer(seed=1))) > 1
+    assert answer(seed=1, choice=1) not in (answer(seed=1), answer(seed=2))
+    assert answer() != answer()

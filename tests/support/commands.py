@@ -49,7 +49,7 @@ class Command:
                 stdout=log,
                 stderr=log,
                 cwd=folder,
-                env=os.environ | (env or {}),
+                env=os.environ | {"WARMROUTE_SHUTDOWN_DELAY": "0"} | (env or {}),
             )
 
     def __enter__(self):

@@ -9,7 +9,7 @@ import aiohttp
 from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
-from warmroute_cli.process import bind, serving, url_of
+from warmroute_cli.listener import bind, serving, url_of
 from warmroute_cli.servers import GatewayPorts, serving_gateway
 from warmroute_gateway.config import GatewayConfig
 from warmroute_gateway.fleet.dialects import WARMROUTE
@@ -101,7 +101,8 @@ class Servers(contextlib.AsyncExitStack):
         claimed = bind("127.0.0.1", port, "--port")
         client = Client(self.http, url_of(claimed))
         client.port, client.stop = claimed.getsockname()[1], stack.aclose
-        await stack.enter_async_context(serving(await stack.enter_async_context(opened), claimed))
+        app = await stack.enter_async_context(opened)
+        client.listener = await stack.enter_async_context(serving(app, claimed))
         return client
 
     async def replica(self, model, port=0, **settings):
@@ -130,11 +131,11 @@ class Servers(contextlib.AsyncExitStack):
         urls = {f"r{index}": replica.url for index, replica in enumerate(replicas)}
         ports = GatewayPorts.claim("127.0.0.1", 0, 0)
         stack = await self.enter_async_context(contextlib.AsyncExitStack())
-        gateway = await stack.enter_async_context(
+        gateway, listener = await stack.enter_async_context(
             serving_gateway(GatewayConfig(urls, **settings), ports)
         )
         client = Client(self.http, url_of(ports.client))
-        client.stop = stack.aclose
+        client.stop, client.listener, client.fleet = stack.aclose, listener, gateway.fleet
         client.admin = Client(self.http, url_of(ports.admin))
         client.replicas = list(gateway.fleet.replicas.values())
         client.targets = [rank.target for each in client.replicas for rank in each.ranks.values()]

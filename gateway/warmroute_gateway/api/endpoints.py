@@ -1,15 +1,19 @@
 """The routes that are forwarded, and what the gateway reads in a request to each."""
 
+import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
+from warmroute_core.errors import ApiError
 from warmroute_core.scope import Scope
 from warmroute_gateway.prompts.reader import PromptReader
 from warmroute_gateway.prompts.shapes import Json
+from warmroute_gateway.relay.watch import Marks
 from warmroute_gateway.routing.prompt import Prompt
+from warmroute_gateway.routing.target import Ability
 
 _raw_decoder = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
@@ -17,32 +21,39 @@ _raw_decoder = msgspec.json.Decoder(dict[str, msgspec.Raw])
 @dataclass(frozen=True, slots=True)
 class Endpoint:
     read: Callable[[PromptReader, Json, Scope], Awaitable[Prompt]]
-    has_optional_usage: bool = False
-    """Whether a stream has its usage only when asked."""
-    token_mark: bytes = b""
-    """What marks a stream's first token, if events come before it."""
+    marks: Marks
+    has_choices: bool = False
+    """Whether its stream is OpenAI's usual one, which has its usage only when asked."""
+    salts: Ability = Ability.SALTS
+    """What an engine needs to keep tenants apart on this route."""
+
+    def error_event(self, error: ApiError) -> bytes:
+        return error.event() if self.has_choices else error.named_event()
 
 
-CHAT = Endpoint(PromptReader.read_chat, has_optional_usage=True)
-RESPONSES = Endpoint(PromptReader.read_responses, token_mark=b'.delta"')
+_CHOICES = Marks(
+    answer=b'"choices"',
+    end=re.compile(rb"^data: ?\[DONE\]", re.MULTILINE),
+    last_words=re.compile(rb'"finish_reason": ?"|"(?:error|usage)": ?\{'),
+)
+CHAT = Endpoint(PromptReader.read_chat, _CHOICES, has_choices=True)
+_MESSAGE_MARKS = Marks(answer=b'"type"', end=re.compile(rb'"type": ?"(?:message_stop|error)"'))
+_RESPONSE_MARKS = Marks(
+    token=b'.delta"',
+    answer=b'"type"',
+    end=re.compile(rb'"type": ?"(?:response\.(?:completed|incomplete|failed)|error)"'),
+)
+RESPONSES = Endpoint(PromptReader.read_responses, _RESPONSE_MARKS)
+BY_LOAD = Endpoint(PromptReader.read_nothing, Marks())
 
 # Exact paths, never a prefix: an engine's adapter routes sit under /v1 too.
 ENDPOINTS = {
     "/v1/chat/completions": CHAT,
-    "/v1/completions": Endpoint(PromptReader.read_completion, has_optional_usage=True),
-    "/v1/messages": Endpoint(PromptReader.read_messages),
-    "/v1/responses": RESPONSES,
-    **dict.fromkeys(
-        (
-            "/tokenize",
-            "/detokenize",
-            "/v1/embeddings",
-            "/v1/messages/count_tokens",
-            "/v1/rerank",
-            "/v1/score",
-        ),
-        Endpoint(PromptReader.read_nothing),
+    "/v1/completions": Endpoint(PromptReader.read_completion, _CHOICES, has_choices=True),
+    "/v1/messages": Endpoint(
+        PromptReader.read_messages, _MESSAGE_MARKS, salts=Ability.MESSAGE_SALTS
     ),
+    "/v1/responses": RESPONSES,
 }
 
 

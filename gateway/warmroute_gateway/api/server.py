@@ -1,18 +1,23 @@
-"""The gateway's two applications: one for clients, and one for operators."""
+"""Puts a gateway together: one application for clients, and one for operators."""
 
 import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from typing import Any
 
 from aiohttp import web
 
-from warmroute_core.errors import unknown_model
-from warmroute_core.web import json_response, metrics_response, new_application
+from warmroute_core.errors import unavailable, unknown_model
+from warmroute_core.web import SHUTDOWN, json_response, new_application, refuse_if_stopping
+from warmroute_gateway.api.admin import admin_application
 from warmroute_gateway.api.endpoints import ENDPOINTS
 from warmroute_gateway.api.forward import Forwarder
+from warmroute_gateway.api.tenants import Tenants
 from warmroute_gateway.config import GatewayConfig
-from warmroute_gateway.fleet.fleet import Fleet, open_fleet, unavailable
+from warmroute_gateway.fleet.fleet import Fleet, open_fleet
 from warmroute_gateway.insight.metrics import GatewayMetrics
+from warmroute_gateway.settings.file import SettingsFile
+from warmroute_gateway.settings.schema import Settings
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,17 +29,31 @@ class Gateway:
 
 @contextlib.asynccontextmanager
 async def open_gateway(config: GatewayConfig) -> AsyncIterator[Gateway]:
-    async with open_fleet(config) as fleet:
-        metrics = GatewayMetrics(fleet)
-        yield Gateway(_client_app(fleet, metrics), _admin_app(metrics), fleet)
+    file, tenants = SettingsFile(config), Tenants()
+    settings = file.read()
+    tenants.apply(settings.tenants)
+    async with open_fleet(config, settings) as fleet:
+
+        def apply(settings: Settings) -> None:
+            tenants.apply(settings.tenants)
+            fleet.apply(settings)
+
+        fleet.spawn(file.follow(apply))
+        metrics = GatewayMetrics(fleet, file)
+        client_app = _client_application(fleet, tenants, metrics)
+        yield Gateway(client_app, admin_application(fleet, metrics), fleet)
 
 
-def _client_app(fleet: Fleet, metrics: GatewayMetrics) -> web.Application:
-    async def models(_: web.Request) -> web.Response:
-        return json_response({"object": "list", "data": list(fleet.entries().values())})
+def _client_application(fleet: Fleet, tenants: Tenants, metrics: GatewayMetrics) -> web.Application:
+    def entries_for(request: web.Request) -> dict[str, dict[str, Any]]:
+        tenant, entries = tenants.authenticate(request), fleet.entries()
+        return {name: each for name, each in entries.items() if not tenant or tenant.may_use(name)}
+
+    async def models(request: web.Request) -> web.Response:
+        return json_response({"object": "list", "data": list(entries_for(request).values())})
 
     async def model(request: web.Request) -> web.Response:
-        name, entries = request.match_info["name"], fleet.entries()
+        name, entries = request.match_info["name"], entries_for(request)
         if name not in entries:
             raise unknown_model(name, entries)
         return json_response(entries[name])
@@ -42,25 +61,24 @@ def _client_app(fleet: Fleet, metrics: GatewayMetrics) -> web.Application:
     async def health(_: web.Request) -> web.Response:
         return web.Response()
 
-    async def ready(_: web.Request) -> web.Response:
+    async def ready(request: web.Request) -> web.Response:
+        refuse_if_stopping(request)
         if not fleet.ready:
             raise unavailable("No replica is healthy.")
         return web.Response()
 
-    app = new_application()
-    for path, endpoint in ENDPOINTS.items():
-        app.router.add_post(path, Forwarder(fleet, metrics, endpoint).handle)
+    def stop_holding() -> None:
+        for served in fleet.models.values():
+            served.router.holds = False
+            served.dispatcher.review()
+
+    app, forwarder = new_application(), Forwarder(fleet, tenants, metrics)
+    app[SHUTDOWN].on_begin.append(stop_holding)
+    for path in ENDPOINTS:
+        app.router.add_post(path, forwarder.handle)
     app.router.add_get("/v1/models", models)
     app.router.add_get("/v1/models/{name:.+}", model)
     app.router.add_get("/health", health)
     app.router.add_get("/ready", ready)
-    return app
-
-
-def _admin_app(metrics: GatewayMetrics) -> web.Application:
-    async def page(_: web.Request) -> web.Response:
-        return metrics_response(metrics.registry)
-
-    app = new_application()
-    app.router.add_get("/metrics", page)
+    app.router.add_route("*", "/{path:.*}", forwarder.handle)  # the config file can add paths
     return app

@@ -3,13 +3,12 @@
 import asyncio
 import time
 
-from warmroute_core.errors import ApiError
+from warmroute_core.errors import ApiError, too_busy
 from warmroute_gateway.routing.router import Router
 from warmroute_gateway.routing.target import Dispatch
 from warmroute_gateway.routing.ticket import Ticket
+from warmroute_gateway.settings.schema import Limits
 
-MAX_HOLD_S = 600.0
-MAX_HELD_BYTES = 2**30
 _REVIEW_LIMITS_S = (0.005, 0.25)
 
 
@@ -20,17 +19,20 @@ class Dispatcher:
         self._soon: asyncio.Handle | None = None
         self._timer: asyncio.TimerHandle | None = None
 
-    async def dispatch(self, ticket: Ticket) -> Dispatch | None:
+    async def dispatch(self, ticket: Ticket, limits: Limits) -> Dispatch | None:
         """Wait for a replica, and count the request as load there. None if none can take it."""
         router = self._router
         if router.submit(ticket, time.monotonic()):
             return ticket.dispatch
         decided = self._waiters[ticket] = asyncio.get_running_loop().create_future()
         try:
-            if router.held_bytes > MAX_HELD_BYTES:
-                raise _overloaded(f"{MAX_HELD_BYTES >> 20} MiB of requests are already waiting")
+            while router.held_bytes > limits.held_mib * 2**20:
+                router.withdraw(victim := router.least_deserving())
+                if not (waiter := self._waiters[victim]).done():
+                    evidence = f"{limits.held_mib:g} MiB of requests are already waiting"
+                    waiter.set_exception(_overloaded(evidence))
             self.review()
-            async with asyncio.timeout(MAX_HOLD_S):
+            async with asyncio.timeout(limits.held_s):
                 await decided
         except BaseException as error:
             router.withdraw(ticket)
@@ -38,7 +40,7 @@ class Dispatcher:
                 dispatch.target.end(dispatch, time.monotonic(), served=False)
             self.review()
             if isinstance(error, TimeoutError):
-                raise _overloaded(f"this request waited {MAX_HOLD_S:.0f} s for one") from None
+                raise _overloaded(f"this request waited {limits.held_s:g} s for one") from None
             raise
         finally:
             del self._waiters[ticket]
@@ -71,5 +73,4 @@ class Dispatcher:
 
 
 def _overloaded(evidence: str) -> ApiError:
-    message = f"Every replica is busy, and {evidence}. Try again later."
-    return ApiError(message, status=429, headers={"Retry-After": "5"})
+    return too_busy(f"Every replica is busy, and {evidence}. Try again later.", 5)

@@ -2,29 +2,33 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+import logging
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any, NamedTuple
 
 import aiohttp
 
-from warmroute_core.errors import ApiError, quote, unknown_model
+from warmroute_core.errors import ApiError, quote, unavailable, unknown_model
 from warmroute_core.tokenizer import Tokenizer
-from warmroute_gateway.config import GatewayConfig
+from warmroute_gateway.config import GatewayConfig, replica_name
+from warmroute_gateway.fleet.adapters import Adapters
+from warmroute_gateway.fleet.control import Control
 from warmroute_gateway.fleet.listing import Listing
 from warmroute_gateway.fleet.model import ServedModel
 from warmroute_gateway.fleet.rank import Rank
 from warmroute_gateway.fleet.replica import Replica
 from warmroute_gateway.relay.upstream import UpstreamError
 from warmroute_gateway.routing.target import Target
+from warmroute_gateway.settings.schema import Settings
+
+log = logging.getLogger(__name__)
 
 _TOKENIZER_WAIT_S = 20.0
 """How long a new model's replicas wait for its tokenizer before they serve without it."""
-_REFRESH_WAIT_S = 1.0
+_LOOK_AGAIN_WAIT_S = 1.0
 _CATCH_UP_WAIT_S = 10.0
-
-
-def unavailable(message: str) -> ApiError:
-    return ApiError(message, status=503, headers={"Retry-After": "1"})
+UPKEEP_INTERVAL_S = 0.5
 
 
 class Place(NamedTuple):
@@ -38,44 +42,82 @@ class Fleet:
     def __init__(
         self, config: GatewayConfig, http: aiohttp.ClientSession, tokenizer: Tokenizer | None
     ) -> None:
-        self.replicas = {
-            name: Replica(name, config, http, self._find_model) for name in config.replicas
-        }
+        self.settings = Settings()
+        self.replicas: dict[str, Replica] = {}
         self.models: dict[str, ServedModel] = {}
-        self._config = config
+        self.adapters = Adapters(self.replicas.values())
+        self.config = config
+        self._http = http
         self._tokenizer = tokenizer
         self._tokenizer_searches: dict[str, asyncio.Task[None]] = {}
-        self._refresh: asyncio.Future[Any] | None = None
+        self._watchers: dict[Replica, asyncio.Task[None]] = {}
+        self._leaving: set[Replica] = set()
+        """No longer members, but still answering."""
+        self._tasks: set[asyncio.Task[None]] = set()
 
     @property
     def ready(self) -> bool:
         return any(replica.healthy for replica in self.replicas.values())
 
+    def apply(self, settings: Settings) -> None:
+        """Replicas that are no longer listed get no more requests, and finish those they have."""
+        self.settings = settings
+        self.adapters.declare_from_file(settings.adapters)
+        fixed = self.config.replicas
+        listed = {replica_name(url): url for url in settings.replicas if url not in fixed.values()}
+        urls = fixed | listed
+        for name in self.replicas.keys() - urls.keys():
+            replica = self.replicas.pop(name)
+            log.info("%s (%s) has been removed", name, replica.url)
+            self._watchers.pop(replica).cancel()
+            self._leaving.add(replica)
+        for name, url in urls.items():
+            if name not in self.replicas:
+                control = Control(url, self.config, self._http)
+                replica = Replica(name, control, self.config, self._find_model)
+                self.replicas[name], self._watchers[replica] = replica, self.spawn(replica.watch())
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Run something until the fleet closes, at the latest."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
     async def resolve(self, name: object) -> tuple[ServedModel, str | None]:
         """The base model and the adapter that a request's `model` stands for."""
         if name is not None and not isinstance(name, str):
-            raise ApiError(f"`model` must be a string, not {quote(name)}.", "model")
+            raise ApiError(f"`model` must be a string, not {type(name).__name__}.", "model")
+        if name in self.adapters.declared:
+            await self.adapters.bring_in(name)
         found = self._look_up(name)
-        if found is None:
-            await self._refresh_adapters()  # it may have been loaded a moment ago
+        if found is None:  # it may have been loaded a moment ago
+            await self.look_again(lambda: self._look_up(name) is not None)
             found = self._look_up(name)
         if found is not None:
             return found
-        if not name and self.models:
-            served = ", ".join(self.models)
-            raise ApiError(f"`model` is missing. Choose one of: {served}.", "model")
-        if not self.models:
+        if not (entries := self.entries()):
             raise unavailable("No replica has answered yet.")
-        raise unknown_model(name, self.entries())
+        if not name:
+            raise ApiError(f"`model` is missing. Choose one of: {', '.join(entries)}.", "model")
+        tenants = (self.settings.tenants or {}).values()
+        if name in self.settings.models or any(name in (each.models or ()) for each in tenants):
+            raise unavailable(f"No replica serves {quote(name)} yet.")
+        raise unknown_model(name, entries)
 
-    def replica_of(self, target: Target) -> Replica:
-        return self.replicas[target.name.partition(".")[0]]
+    async def look_again(self, is_enough: Callable[[], bool]) -> None:
+        """Probe now, as what we know can be a second old. Waits briefly, or until `is_enough`."""
+        probes = {replica.probe_soon() for replica in self.replicas.values()}
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LOOK_AGAIN_WAIT_S):
+                while probes and not is_enough():
+                    _, probes = await asyncio.wait(probes, return_when=asyncio.FIRST_COMPLETED)
 
     def place_of(self, target: Target) -> Place:
-        """Raises `UpstreamError` if its replica has since come back as something else."""
-        replica = self.replica_of(target)
-        for number, rank in replica.ranks.items():
-            if rank.target is target:
+        """Raises `UpstreamError` if its replica has since gone, or come back as something else."""
+        replica = self.replicas.get(target.name.partition(".")[0])
+        for number, rank in replica.ranks.items() if replica else ():
+            if replica and rank.target is target:
                 return Place(replica, rank, number if len(replica.ranks) > 1 else None)
         raise UpstreamError("it no longer serves this model")
 
@@ -87,11 +129,45 @@ class Fleet:
                 limit = entry.get("max_model_len") or 0
                 if name not in entries or limit > (entries[name].get("max_model_len") or 0):
                     entries[name] = entry
+        for name, adapter in self.adapters.declared.items():
+            if base := entries.get(adapter.model or next(iter(entries), "")):
+                unloaded = {"id": name, "root": adapter.path, "parent": base["id"]}
+                entries.setdefault(name, base | unloaded)
         return entries
+
+    async def start(self, settings: Settings) -> None:
+        """Returns once each replica has been probed, whatever the outcome, and its cache read."""
+        self.apply(settings)
+        replicas = list(self.replicas.values())
+        for probed in [replica.probe_soon() for replica in replicas]:
+            await asyncio.wait([probed])
+        ranks = [rank for replica in replicas for rank in replica.ranks.values()]
+        waits = [self.spawn(self.adapters.tend(replica)) for replica in replicas]
+        waits += [self.spawn(rank.wait_until_caught_up()) for rank in ranks]
+        if waits:
+            await asyncio.wait(waits, timeout=_CATCH_UP_WAIT_S)
+        self.spawn(self._keep_up())
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _keep_up(self) -> None:
+        while True:
+            await asyncio.sleep(UPKEEP_INTERVAL_S)
+            self._leaving = {replica for replica in self._leaving if replica.requests_in_flight}
+            for replica in (*self.replicas.values(), *self._leaving):
+                replica.upstream.fail_silent(time.monotonic(), is_hung=replica.health.is_hung)
+            for replica in self.replicas.values():
+                has_work = self.adapters.declared or replica.slots.versions
+                if has_work and replica.healthy and not replica.slots.lock.locked():
+                    self.spawn(self.adapters.tend(replica))
 
     def _look_up(self, name: str | None) -> tuple[ServedModel, str | None] | None:
         if not name:
-            return (next(iter(self.models.values())), None) if len(self.models) == 1 else None
+            models = {replica.model for replica in self.replicas.values() if replica.model}
+            return (models.pop(), None) if len(models) == 1 else None
         for replica in self.replicas.values():
             model, listing = replica.model, replica.listing
             if not (model and listing):
@@ -103,21 +179,14 @@ class Fleet:
                 return model, own if own in listing.adapters else None
         return None
 
-    async def _refresh_adapters(self) -> None:
-        if self._refresh is None or self._refresh.done():
-            healthy = [replica for replica in self.replicas.values() if replica.healthy]
-            self._refresh = asyncio.gather(*(replica.refresh_adapters() for replica in healthy))
-        await asyncio.wait([self._refresh], timeout=_REFRESH_WAIT_S)
-
     async def _find_model(self, listing: Listing, block_size: int | None) -> ServedModel:
         name = listing.names[0]
         if name not in self.models:
-            model = self.models[name] = ServedModel(name, block_size, self._config)
+            model = self.models[name] = ServedModel(name, block_size, self.config)
             if self._tokenizer:
                 model.use_tokenizer(self._tokenizer)
             else:
-                search = asyncio.create_task(model.find_tokenizer(listing.root))
-                self._tokenizer_searches[name] = search
+                self._tokenizer_searches[name] = self.spawn(model.find_tokenizer(listing.root))
         model = self.models[name]
         if not model.router.targets and name in self._tokenizer_searches:
             await asyncio.wait([self._tokenizer_searches[name]], timeout=_TOKENIZER_WAIT_S)
@@ -125,24 +194,14 @@ class Fleet:
 
 
 @contextlib.asynccontextmanager
-async def open_fleet(config: GatewayConfig) -> AsyncIterator[Fleet]:
-    """Watch the replicas. Gives the fleet once each has been probed, whatever the outcome."""
+async def open_fleet(config: GatewayConfig, settings: Settings) -> AsyncIterator[Fleet]:
     tokenizer = None
     if config.tokenizer:
         tokenizer = await asyncio.to_thread(Tokenizer.load, config.tokenizer, config.chat_template)
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
         fleet = Fleet(config, http, tokenizer)
-        watchers = [asyncio.create_task(replica.watch()) for replica in fleet.replicas.values()]
         try:
-            for replica in fleet.replicas.values():
-                await replica.probed.wait()
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_CATCH_UP_WAIT_S):
-                    for replica in fleet.replicas.values():
-                        for rank in list(replica.ranks.values()):
-                            await rank.caught_up.wait()
+            await fleet.start(settings)
             yield fleet
         finally:
-            for watcher in watchers:
-                watcher.cancel()
-            await asyncio.gather(*watchers, return_exceptions=True)
+            await fleet.close()

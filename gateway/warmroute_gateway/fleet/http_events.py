@@ -6,6 +6,7 @@ import logging
 import aiohttp
 
 from warmroute_core.events import EVENTS_PATH, HEARTBEAT_S, EventDecoder
+from warmroute_gateway.fleet.control import ERRORS, Control
 from warmroute_gateway.fleet.rank import Rank
 
 log = logging.getLogger(__name__)
@@ -15,21 +16,16 @@ _TIMEOUT = aiohttp.ClientTimeout(sock_connect=5, sock_read=15 * HEARTBEAT_S)
 """Generous, because the snapshot waits for the step under way."""
 
 
-async def follow_events(
-    http: aiohttp.ClientSession,
-    url: str,
-    secret: str | None,
-    rank: Rank,
-) -> None:
+async def follow(control: Control, rank: Rank) -> None:
     """Keep the rank's mirror equal to the replica's cache, until cancelled."""
-    headers = {"Authorization": f"Bearer {secret}"} if secret else {}
     index, warned = rank.target.index, False
     while True:
         try:
-            async with http.get(url + EVENTS_PATH, headers=headers, timeout=_TIMEOUT) as response:
+            async with control.open(EVENTS_PATH, _TIMEOUT, with_secret=True) as response:
                 if response.status == 401:
                     raise ValueError("give the gateway and the replica the same --secret")
-                response.raise_for_status()
+                if response.status != 200:
+                    raise ValueError(f"GET {EVENTS_PATH} gave status {response.status}")
                 index.follows_events, index.saw_every_event, warned = True, True, False
                 decoder = EventDecoder()
                 async for data in response.content.iter_any():
@@ -37,7 +33,7 @@ async def follow_events(
                     if data.endswith(b"\n"):
                         rank.caught_up.set()
                     await asyncio.sleep(0)  # a large snapshot must not hold up requests
-        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+        except ERRORS as error:
             # A stream that was working and broke is tried again before anything is said.
             if not (warned or index.follows_events):
                 warned = True

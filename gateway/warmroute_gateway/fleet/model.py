@@ -39,8 +39,8 @@ class ServedModel:
         self.dispatcher = Dispatcher(self.router)
         self.other_rules: dict[str, Rules] = {}
         """For the dialects in its fleet that do not read a chat as vLLM does."""
-        self.responses: OrderedDict[str, Target] = OrderedDict()
-        """Who made each recent `/v1/responses` answer, and so keeps its state."""
+        self.responses: OrderedDict[str, tuple[Target | None, str | None]] = OrderedDict()
+        """Who made each recent `/v1/responses` answer, and so keeps its state, and for whom."""
         self.reader = PromptReader(self.chain)
         self.window = RollingWindow(config.rolling_window)
         self._chat_template = config.chat_template
@@ -52,8 +52,8 @@ class ServedModel:
         dialects = {DIALECTS.get(target.dialect, UNKNOWN) for target in targets}
         self.other_rules = {each.name: each.rules for each in dialects if each.rules != VLLM_RULES}
 
-    def remember_response(self, response_id: str, target: Target) -> None:
-        self.responses[response_id] = target
+    def remember_response(self, response_id: str, target: Target, tenant: str | None) -> None:
+        self.responses[response_id] = target, tenant
         if len(self.responses) > _MAX_RESPONSES:
             self.responses.popitem(last=False)
 

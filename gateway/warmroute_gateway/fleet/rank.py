@@ -23,6 +23,8 @@ class Rank:
         self.window = RollingWindow(window_requests)
         self.caught_up = asyncio.Event()
         """Set once whatever could be learned of its cache at the start has been."""
+        self.scraped_s = time.monotonic()
+        """When its metrics were last read, or else when it joined."""
         self._scrape_now = scrape_now
         self._scrape: Scrape | None = None
         self._answers_since_scrape = 0
@@ -36,6 +38,11 @@ class Rank:
                 # Its windows are cleared once the counts from before the reset are in.
                 self._was_reset = True
                 self._scrape_now()
+        if self.target.announces_when_done:
+            self.model.dispatcher.review()
+
+    async def wait_until_caught_up(self) -> None:
+        await self.caught_up.wait()
 
     def start_scrape(self) -> None:
         self.target.start_reading_gauges()
@@ -46,7 +53,7 @@ class Rank:
         target, restarted = self.target, False
         if scrape:
             earlier, self._scrape = self._scrape or scrape, scrape
-            target.pool_tokens = scrape.pool_tokens
+            self.scraped_s, target.pool_tokens = time.monotonic(), scrape.pool_tokens
             target.index.caches_prefixes = scrape.caches_prefixes
             target.index.engine_block_size = scrape.block_size or target.index.engine_block_size
             restarted = scrape.restarted_since(earlier)

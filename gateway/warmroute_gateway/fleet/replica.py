@@ -6,214 +6,239 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable
 
-import aiohttp
-import msgspec
-
 from warmroute_core.errors import quote
 from warmroute_gateway.config import GatewayConfig
-from warmroute_gateway.fleet import dialects
-from warmroute_gateway.fleet.http_events import follow_events
+from warmroute_gateway.fleet import dialects, http_events, zmq_events
+from warmroute_gateway.fleet.control import ERRORS, Control, StatusError, is_refusal, is_silence
+from warmroute_gateway.fleet.health import Health
 from warmroute_gateway.fleet.listing import Listing, parse_listing
 from warmroute_gateway.fleet.model import ServedModel
 from warmroute_gateway.fleet.rank import Rank
 from warmroute_gateway.fleet.scrape import Scrape, parse_scrape
-from warmroute_gateway.fleet.zmq_events import Follower, Source, discover
+from warmroute_gateway.fleet.slots import AdapterSlots
 from warmroute_gateway.relay.upstream import Upstream
 
 log = logging.getLogger(__name__)
 
 PROBE_INTERVAL_S = 1.0
+_MIN_PROBE_INTERVAL_S = 0.1
 _MIN_SCRAPE_INTERVAL_S = 0.05
-_PROBE_TIMEOUT = aiohttp.ClientTimeout(total=4)
-_FAILURES_TO_EJECT = 2
-_PROBE_ERRORS = (aiohttp.ClientError, TimeoutError, ValueError)
 
 ModelFinder = Callable[[Listing, int | None], Awaitable[ServedModel]]
 
 
-class _NoSuchRouteError(ValueError):
-    pass
-
-
 class Replica:
     def __init__(
-        self, name: str, config: GatewayConfig, http: aiohttp.ClientSession, find_model: ModelFinder
+        self, name: str, control: Control, config: GatewayConfig, find_model: ModelFinder
     ) -> None:
         self.name = name
-        self.url = config.replicas[name]
-        self.upstream = Upstream(self.url)
+        self.url = control.url
+        self.upstream = Upstream(self.url, config.upstream_key)
+        self.health = Health()
+        self.slots = AdapterSlots(name, control, self.probe_soon)
         self.listing: Listing | None = None
         self.model: ServedModel | None = None
         self.ranks: dict[int, Rank] = {}
         """These three are empty until the replica has first answered."""
         self.healthy = False
-        self.probed = asyncio.Event()
+        """Whether it is being sent requests."""
+        self._control = control
         self._config = config
-        self._http = http
         self._find_model = find_model
-        self._failures = 0
-        self._scrape_wanted = asyncio.Event()
+        self._has_complained = self._is_probe_wanted = False
+        self._next_probe: asyncio.Future[None] = asyncio.Future()
+        self._wake = asyncio.Event()
         self._events: asyncio.Task[None] | None = None
 
+    @property
+    def requests_in_flight(self) -> int:
+        return sum(len(rank.target.in_flight) for rank in self.ranks.values())
+
     async def watch(self) -> None:
+        """Until cancelled. It then leaves its model's router."""
         try:
             while True:
+                probed, self._next_probe = self._next_probe, asyncio.Future()
+                self._is_probe_wanted = False
                 try:
-                    await self._probe()
-                    self.probed.set()
-                    await self._scrape_until(time.monotonic() + PROBE_INTERVAL_S)
+                    try:
+                        await self._probe()
+                    finally:
+                        probed.set_result(None)
+                    await self._scrape_until_next_probe()
                 except Exception:  # whatever went wrong, the watch must go on
                     log.exception("Probing %s failed", self.name)
-                    self.probed.set()
                     await asyncio.sleep(PROBE_INTERVAL_S)
         finally:
-            self._stop_events()
+            self._leave()
             self.upstream.close()
 
-    async def refresh_adapters(self) -> None:
-        """Look for a change now, without waiting for the next probe."""
-        with contextlib.suppress(*_PROBE_ERRORS):
-            listing = parse_listing(await self._get("/v1/models"))
-            if self.listing and listing.names == self.listing.names:
-                self._take_listing(listing)
+    def probe_soon(self) -> asyncio.Future[None]:
+        """Done when a probe that has yet to start has ended. Many share it: never cancel it."""
+        self._is_probe_wanted = True
+        self._wake.set()
+        return self._next_probe
 
     def eject(self, reason: str) -> None:
         """Send it nothing more until a probe passes."""
-        if self.healthy:
-            log.warning("%s (%s) is out of service: %s", self.name, self.url, reason)
-            self._set_healthy(False)
+        self.health.answers_probes = False
+        self._review(reason)
+
+    def note_failure(self) -> None:
+        """A request got a 5xx from it, or no whole answer."""
+        self.health.request_failed(time.monotonic(), is_needed=self._is_needed())
+        self._review("its requests keep failing")
+
+    def drain(self, is_drained: bool) -> None:
+        self.health.is_drained = is_drained
+        self._review("it is being drained")
+
+    def _is_needed(self) -> bool:
+        own = [rank.target for rank in self.ranks.values()]
+        targets = self.model.router.targets if self.model else []
+        return not any(target.healthy and target not in own for target in targets)
+
+    def _review(self, reason: str = "") -> None:
+        """Make the router's view follow its health. `reason` is logged if that has ended."""
+        if not self.health.answers_probes:
             self._stop_events()
+        if self.healthy == self.health.in_service:
+            return
+        self.healthy = self.health.in_service
+        if not self.healthy:
+            log.warning("%s (%s) is out of service: %s", self.name, self.url, reason)
+        elif self.listing and self.model:
+            engine, model = self.listing.dialect.name, quote(self.model.name)
+            log.info("%s (%s, %s) serves %s", self.name, self.url, engine, model)
+        for rank in self.ranks.values():
+            rank.model.router.set_healthy(rank.target, self.healthy)
+            rank.model.dispatcher.review()
 
     async def _probe(self) -> None:
         try:
-            await self._get("/health")
-            listing = parse_listing(await self._get("/v1/models"))
-        except _PROBE_ERRORS as error:
-            reason = str(error) or "it does not answer"
-            self._failures += 1
-            if self._failures == 1 and not self.listing:
-                log.warning("%s (%s) is not serving yet: %s", self.name, self.url, reason)
-            refused = isinstance(error, aiohttp.ClientConnectorError)
-            if refused or self._failures >= _FAILURES_TO_EJECT:
-                self.eject(reason)
-            if refused:  # its process has gone, and its cache with it
+            await self._control.ask("/health")
+            listing = parse_listing(await self._control.ask("/v1/models"))
+            scrapes = await self._fetch_scrapes()
+            block_size = next((each.block_size for each in scrapes.values()), None)
+            model = await self._find_model(listing, block_size or listing.dialect.block_size)
+            if model is not self.model or (scrapes and scrapes.keys() != self.ranks.keys()):
+                self._join(model, listing, scrapes or [0])
+            self._take_listing(listing)
+            self._take_scrapes(scrapes)
+            if not self.health.answers_probes:  # it may have come back as another release
+                abilities = await dialects.find_abilities(listing.dialect, self._control)
                 for rank in self.ranks.values():
-                    rank.target.index.clear()
+                    rank.target.abilities = abilities
+        except ERRORS as error:
+            self._take_failed_probe(error)
             return
-        self._failures = 0
-        scrapes = await self._fetch_scrapes()
-        block_size = next((each.block_size for each in scrapes.values()), None)
-        model = await self._find_model(listing, block_size or listing.dialect.block_size)
-        if model is not self.model or (scrapes and scrapes.keys() != self.ranks.keys()):
-            self._join(model, listing, scrapes or [0])
-        self._take_listing(listing)
-        self._take_scrapes(scrapes)
+        self.health.probe_passed(time.monotonic(), is_needed=self._is_needed())
         if self._events and self._events.done() and (crash := self._events.exception()):
             log.warning("Following the events of %s failed, and starts again: %r", self.name, crash)
             self._events = None
         self._events = self._events or asyncio.create_task(self._follow_events(listing.dialect))
-        if not self.healthy:
-            engine = listing.dialect.name
-            log.info("%s (%s, %s) serves %s", self.name, self.url, engine, quote(model.name))
-        self._set_healthy(True)
+        self._review()
+
+    def _take_failed_probe(self, error: Exception) -> None:
+        reason = str(error) or "it does not answer"
+        if not (self.listing or self._has_complained):
+            self._has_complained = True
+            log.warning("%s (%s) is not serving yet: %s", self.name, self.url, reason)
+        is_unready = isinstance(error, StatusError) and error.status == 503
+        is_final = is_unready or is_refusal(error)
+        self.health.probe_failed(is_final=is_final, is_silent=is_silence(error))
+        if is_refusal(error):
+            self._forget_process()
+            for rank in self.ranks.values():
+                rank.target.index.clear()
+        self._review(reason)
+
+    def _forget_process(self) -> None:
+        self.health.process_ended()
+        self.slots.forget()
 
     def _join(self, model: ServedModel, listing: Listing, rank_numbers: Iterable[int]) -> None:
         """Take a place in the model's router. An address can come back with another model."""
-        self._set_healthy(False)
-        self._stop_events()
-        for rank in self.ranks.values():
-            rank.model.router.targets.remove(rank.target)
+        self._leave()
         self.model, self.ranks, numbers = model, {}, list(rank_numbers)
         for number in numbers:
             name = self.name if len(numbers) == 1 else f"{self.name}.{number}"
-            rank = Rank(name, model, self._config.rolling_window, self._scrape_wanted.set)
+            rank = Rank(name, model, self._config.rolling_window, self._wake.set)
             rank.target.index.engine_block_size = (
                 listing.dialect.block_size or model.chain.block_size
             )
             self.ranks[number] = rank
 
+    def _leave(self) -> None:
+        self.health.answers_probes = self.healthy = False
+        self._stop_events()
+        for rank in self.ranks.values():
+            rank.target.healthy = False
+            rank.model.router.targets.remove(rank.target)
+            rank.model.dispatcher.review()
+
     def _take_listing(self, listing: Listing) -> None:
         if listing == self.listing and self.healthy:
             return
         self.listing = listing
+        has_new_weights = self.slots.take_listing(listing)
         for rank in self.ranks.values():
-            target = rank.target
+            target, is_ours = rank.target, listing.dialect is dialects.WARMROUTE
             target.adapters, target.max_model_len = listing.adapters, listing.max_model_len
-            target.dialect = listing.dialect.name
+            target.dialect, target.announces_when_done = listing.dialect.name, is_ours
+            # Our own replica's events say which blocks that has cost.
+            if has_new_weights and not (is_ours and target.index.follows_events):
+                target.index.clear()
+                target.index.saw_every_event = False
             rank.model.review_targets()
 
-    def _set_healthy(self, healthy: bool) -> None:
-        self.healthy = healthy
-        for rank in self.ranks.values():
-            rank.target.healthy = healthy
-            rank.model.dispatcher.review()
-
-    async def _scrape_until(self, deadline_s: float) -> None:
-        """Between probes, scrape when asked, and often if other gateways are sending too."""
-        while (left_s := deadline_s - time.monotonic()) > 0:
-            interval_s = left_s
+    async def _scrape_until_next_probe(self) -> None:
+        """Scrape when asked, and often if other gateways are sending too."""
+        probed_s = time.monotonic()
+        while not self._is_probe_wanted:
+            interval_s = left_s = probed_s + PROBE_INTERVAL_S - time.monotonic()
             if self.healthy and self.model and self.model.router.has_company():
                 interval_s = max(_MIN_SCRAPE_INTERVAL_S, self.model.router.typical_prefill_s())
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(min(left_s, interval_s)):
-                    await self._scrape_wanted.wait()
-            if not (self._scrape_wanted.is_set() or interval_s < left_s):
-                return
+                    await self._wake.wait()
+            is_due = self._wake.is_set() or interval_s < left_s
+            if self._is_probe_wanted or left_s <= 0 or not is_due:
+                break
             self._take_scrapes(await self._fetch_scrapes())
+        self._wake.clear()
+        await asyncio.sleep(max(0, probed_s + _MIN_PROBE_INTERVAL_S - time.monotonic()))
 
     async def _fetch_scrapes(self) -> dict[int, Scrape]:
-        self._scrape_wanted.clear()
+        self._wake.clear()
         for rank in self.ranks.values():
             rank.start_scrape()
         try:
-            return parse_scrape((await self._get("/metrics")).decode())
-        except _PROBE_ERRORS:
+            return parse_scrape((await self._control.ask("/metrics")).decode())
+        except ERRORS:
             return {}
 
     def _take_scrapes(self, scrapes: dict[int, Scrape]) -> None:
         for number, rank in self.ranks.items():
-            # Our own stream ends with its process, and its next snapshot is the truth.
-            is_ours = self.listing and self.listing.dialect is dialects.WARMROUTE
-            if rank.take_scrape(scrapes.get(number)) and not is_ours:
-                rank.target.index.clear()
-                self._stop_events()  # a new process may publish on new ports
+            if scrape := scrapes.get(number):
+                self.slots.size = scrape.adapter_slots
+            if rank.take_scrape(scrape):
+                self._forget_process()
+                # Our own stream ends with its process, and its next snapshot is the truth.
+                if rank.target.dialect != dialects.WARMROUTE.name:
+                    rank.target.index.clear()
+                    self.eject("it has restarted")  # a new process may publish on new ports
             rank.model.dispatcher.review()
 
     async def _follow_events(self, dialect: dialects.Dialect) -> None:
         if dialect is dialects.WARMROUTE:
             [rank] = self.ranks.values()
-            await follow_events(self._http, self.url, self._config.secret, rank)
-            return
-        sources: dict[int, Source] | None
-        sources = None if dialect in (dialects.VLLM, dialects.SGLANG) else {}
-        while sources is None:
-            try:
-                sources = await discover(self.url, dialect, self._get)
-            except (_NoSuchRouteError, msgspec.DecodeError):
-                sources = {}
-            except _PROBE_ERRORS:
-                await asyncio.sleep(PROBE_INTERVAL_S)
-        if len(self.ranks) == len(sources) == 1:
-            sources = dict(zip(self.ranks, sources.values(), strict=True))
-        followers = [Follower(sources[n], rank) for n, rank in self.ranks.items() if n in sources]
-        for number in self.ranks.keys() - sources.keys():
-            self.ranks[number].caught_up.set()
-        if not followers:
+            await http_events.follow(self._control, rank)
+        else:
+            await zmq_events.follow(self._control, dialect, self.ranks)
             log.info("%s publishes no KV events. Its cache is inferred from requests.", self.name)
-        async with asyncio.TaskGroup() as group:
-            for follower in followers:
-                group.create_task(follower.follow())
 
     def _stop_events(self) -> None:
         if self._events:
             self._events.cancel()
             self._events = None
-
-    async def _get(self, path: str) -> bytes:
-        async with self._http.get(
-            self.url + path, timeout=_PROBE_TIMEOUT, allow_redirects=False
-        ) as response:
-            if response.status != 200:
-                kind = _NoSuchRouteError if 400 <= response.status < 500 else ValueError
-                raise kind(f"GET {path} gave status {response.status}")
-            return await response.read()

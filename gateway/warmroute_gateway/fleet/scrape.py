@@ -34,13 +34,14 @@ _GAUGES = {
     "sglang:token_usage": "kv_share",
     "sglang:page_size": "block_size",
     "sglang:max_total_num_tokens": "pool_tokens",
+    "sglang:lora_pool_slots_total": "adapter_slots",
     "llamacpp:requests_processing": "running",
     "llamacpp:requests_deferred": "waiting",
     "process_start_time_seconds": "started_s",
 }
 """Not added up: each tensor-parallel rank repeats them."""
-_SETTINGS = "vllm:cache_config_info"
-_WANTED = re.compile(rf"\n((?:{'|'.join([*_COUNTERS, *_GAUGES, _SETTINGS])})[{{ ].*)")
+_SETTINGS, _ADAPTERS = "vllm:cache_config_info", "vllm:lora_requests_info"
+_WANTED = re.compile(rf"\n((?:{'|'.join([*_COUNTERS, *_GAUGES, _SETTINGS, _ADAPTERS])})[{{ ].*)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +63,7 @@ class Scrape:
     pool_tokens: int | None = None
     caches_prefixes: bool = True
     started_s: float | None = None
+    adapter_slots: int | None = None
 
     def restarted_since(self, earlier: "Scrape") -> bool:
         now, then = self.counts, earlier.counts
@@ -88,6 +90,9 @@ def parse_scrape(page: str) -> dict[int, Scrape]:
             values = ranks[int(rank) if rank.isdecimal() else None]
             if name == _SETTINGS:
                 values.update(_settings(labels))
+            elif name == _ADAPTERS:
+                if labels.get("max_lora", "").isdecimal():
+                    values["adapter_slots"] = int(labels["max_lora"])
             elif not math.isfinite(value) or value < 0:
                 continue
             elif key := _COUNTERS.get(name):
@@ -124,6 +129,7 @@ def _scrape(values: dict[str, float]) -> Scrape:
         pool_tokens=int(values.get("pool_tokens", 0)) or None,
         caches_prefixes=bool(values.get("caches_prefixes", True)),
         started_s=values.get("started_s"),
+        adapter_slots=int(values.get("adapter_slots", 0)) or None,
     )
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import re
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -11,13 +10,15 @@ import msgspec
 import zmq
 import zmq.asyncio
 
-from warmroute_gateway.fleet.dialects import SGLANG, Dialect
+from warmroute_gateway.fleet.control import ERRORS, Control, StatusError
+from warmroute_gateway.fleet.dialects import SGLANG, VLLM, Dialect
 from warmroute_gateway.fleet.engine_events import EngineEventDecoder
 from warmroute_gateway.fleet.rank import Rank
 
 log = logging.getLogger(__name__)
 
 _REPLAY_TIMEOUT_S = 3.0
+_RETRY_S = 1.0
 _END_OF_REPLAY = b"\xff" * 8
 
 
@@ -43,14 +44,34 @@ class _SglangInfo(msgspec.Struct):
     kv_events: _SglangSources | None = None
 
 
-async def discover(
-    url: str, dialect: Dialect, get: Callable[[str], Awaitable[bytes]]
-) -> dict[int, Source]:
+async def follow(control: Control, dialect: Dialect, ranks: dict[int, Rank]) -> None:
+    """Until cancelled. Returns at once if the engine publishes no events."""
+    sources: dict[int, Source] | None = None if dialect in (VLLM, SGLANG) else {}
+    while sources is None:
+        try:
+            sources = await _discover(control, dialect)
+        except ERRORS as error:
+            lacks_route = isinstance(error, StatusError) and error.status < 500
+            if lacks_route or isinstance(error, msgspec.DecodeError):
+                sources = {}
+            else:
+                await asyncio.sleep(_RETRY_S)
+    if len(ranks) == len(sources) == 1:
+        sources = dict(zip(ranks, sources.values(), strict=True))
+    async with asyncio.TaskGroup() as group:
+        for number, rank in ranks.items():
+            if number in sources:
+                group.create_task(Follower(sources[number], rank).follow())
+            else:
+                rank.caught_up.set()
+
+
+async def _discover(control: Control, dialect: Dialect) -> dict[int, Source]:
     """By rank. The engine gives the ports; the host is always the one that we were given."""
-    host = urlsplit(url).hostname or ""
+    host = urlsplit(control.url).hostname or ""
     base = f"tcp://[{host}]:" if ":" in host else f"tcp://{host}:"
     if dialect is SGLANG:
-        info = msgspec.json.decode(await get("/server_info"), type=_SglangInfo).kv_events
+        info = msgspec.json.decode(await control.ask("/server_info"), type=_SglangInfo).kv_events
         if info is None:
             return {}
         first, replay = info.endpoint_port_base, info.replay_endpoint_port_base
@@ -63,7 +84,7 @@ async def discover(
         match = re.fullmatch(r"tcp://.*:(\d+)", endpoint or "")
         return base + match[1] if match else None
 
-    given = msgspec.json.decode(await get("/kv_event_sources"), type=dict[int, _VllmSource])
+    given = msgspec.json.decode(await control.ask("/kv_event_sources"), type=dict[int, _VllmSource])
     return {
         rank: Source(endpoint, on_host(source.replay_endpoint))
         for rank, source in given.items()

@@ -5,12 +5,13 @@ woken in between. Any other answer is collected and sent whole.
 """
 
 import asyncio
+from dataclasses import dataclass
 
 from aiohttp import web
 from multidict import CIMultiDict
 
-from warmroute_core.errors import ApiError
 from warmroute_gateway.relay import headers as header_rules
+from warmroute_gateway.relay.downstream import Downstream
 from warmroute_gateway.relay.sse import EventSplitter
 from warmroute_gateway.relay.upstream import (
     Connection,
@@ -21,25 +22,34 @@ from warmroute_gateway.relay.upstream import (
 )
 from warmroute_gateway.relay.watch import Watcher
 
+MAX_ANSWER_BYTES = 512 * 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class Outgoing:
+    head: bytes
+    body: bytes
+    answer_headers: dict[str, str]
+    """To add to its answer."""
+    first_data_s: float
+    next_data_s: float
+    """How long the replica may stay silent, before its answer begins and after."""
+
 
 async def relay(
-    request: web.Request,
-    upstream: Upstream,
-    head: bytes,
-    body: bytes,
-    extra_headers: dict[str, str],
-    watcher: Watcher,
+    outgoing: Outgoing, upstream: Upstream, client: Downstream, watcher: Watcher
 ) -> web.StreamResponse:
     """Send a request and pass its answer on. Leaving early, by cancellation, hangs up on it.
 
-    Raises `UpstreamError` only while the client has had no byte, so the caller may try elsewhere.
+    Gives `client.response`, finished, or else an answer that has not been sent. Raises
+    `UpstreamError` if there was no whole answer, and leaves any stream that has begun open.
     """
     connection = upstream.take_idle() or await upstream.connect()
     while True:
-        exchange = _Exchange(request, connection, watcher)
+        exchange = _Exchange(outgoing, connection, client, watcher)
         try:
-            connection.send(head, body, exchange)
-            return await exchange.run(extra_headers)
+            connection.send(outgoing.head, outgoing.body, exchange)
+            return await exchange.run()
         except StaleConnectionError:
             try:
                 connection = await upstream.connect()
@@ -50,28 +60,30 @@ async def relay(
 
 
 class _Exchange:
-    def __init__(self, request: web.Request, connection: Connection, watcher: Watcher) -> None:
-        self._failure: UpstreamError | None = None
-        self._request = request
+    def __init__(
+        self, outgoing: Outgoing, connection: Connection, client: Downstream, watcher: Watcher
+    ) -> None:
+        self.patience_s = outgoing.first_data_s
+        self._outgoing = outgoing
         self._connection = connection
+        self._client = client
         self._watcher = watcher
-        self._status = 0
+        self._failure: UpstreamError | None = None
+        self._status = self._pending_bytes = 0
         self._headers: CIMultiDict[str] = CIMultiDict()
         self._splitter: EventSplitter | None = None
-        self._is_stream = self._is_chunked = self._ended = False
+        self._is_stream = self._is_flowing = self._ended = False
         self._pending: list[bytes] = []
-        self._client: asyncio.Transport | None = None
-        """Set once the stream's headers have been sent."""
         self._changed = asyncio.Event()
 
-    async def run(self, extra_headers: dict[str, str]) -> web.StreamResponse:
+    async def run(self) -> web.StreamResponse:
         await self._changed.wait()
         if self._failure and not (self._is_stream and self._pending):
             raise self._failure
-        self._headers.update(extra_headers)
+        self._headers.update(self._outgoing.answer_headers)
         if self._is_stream:
             return await self._stream()
-        body = b"".join(self._pending)
+        body = b"".join(self._pending) + (self._splitter.unfinished if self._splitter else b"")
         if self._status == 200:
             self._watcher.see_body(body)
         return web.Response(status=self._status, headers=self._headers, body=body)
@@ -80,37 +92,23 @@ class _Exchange:
         self._connection.abandon(self)
 
     async def _stream(self) -> web.StreamResponse:
-        request = self._request
-        response = web.StreamResponse(status=self._status, headers=self._headers)
-        writer = await response.prepare(request)
-        assert writer is not None
-        self._is_chunked = "Transfer-Encoding" in response.headers
-        await response.write(b"")  # makes sure that the headers have gone
-        self._client = request.transport
-        self._write(b"".join(self._pending))
+        client, splitter, watcher = self._client, self._splitter, self._watcher
+        client.has_whole_events = splitter is not None
+        await client.start(self._headers)
+        self._is_flowing, self.patience_s = True, self._outgoing.next_data_s
+        client.write(b"".join(self._pending))
         self._pending.clear()
         while not self._ended:
             self._changed.clear()
-            await writer.drain()
+            await client.catch_up()
             self._connection.resume(self)
             await self._changed.wait()
-        if self._failure is None:
-            await response.write_eof(self._splitter.unfinished if self._splitter else b"")
-        elif self._splitter:
-            message = f"The replica broke off its answer: {self._failure}."
-            await response.write_eof(ApiError(message, status=502).event())
-        elif self._client:
-            self._client.close()  # nothing can be added to a compressed stream
-        return response
-
-    def _write(self, data: bytes) -> None:
-        client = self._client
-        if not data or client is None or client.is_closing():
-            return
-        client.write(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)
-        if self._request.protocol.writing_paused:
-            self._connection.pause(self)
-            self._changed.set()
+        rest = splitter.unfinished if splitter and not self._failure else b""
+        if self._failure and not watcher.saw_end():
+            raise self._failure
+        if watcher.is_cut_short(rest):
+            raise UpstreamError("its stream stopped before the answer had ended")
+        return await client.finish(rest)
 
     # The upstream's callbacks
 
@@ -118,19 +116,27 @@ class _Exchange:
         self._status = status
         self._headers.extend(header_rules.to_client(headers))
         content_type = self._headers.get("content-type", "").lower()
-        self._is_stream = content_type.startswith("text/event-stream")
+        self._is_stream = status == 200 and content_type.startswith("text/event-stream")
         if self._is_stream and self._headers.get("content-encoding", "identity") == "identity":
             self._splitter = EventSplitter()
 
     def on_data(self, data: bytes) -> None:
         if self._splitter and (data := self._splitter.feed(data)):
             data = self._watcher.see_events(data)
-        if self._client:
-            self._write(data)
+        if self._is_flowing:
+            if not self._client.write(data):
+                self._connection.pause(self)
+                self._changed.set()
         elif data:
             self._pending.append(data)
+            self._pending_bytes += len(data)
+            # A stream that opens with an error is kept back whole, as any other error is.
+            self._is_stream &= self._watcher.error_status is None
             if self._is_stream:
                 self._changed.set()
+            elif self._pending_bytes > MAX_ANSWER_BYTES:
+                self.hang_up()
+                self.on_failure(UpstreamError(f"its answer is over {MAX_ANSWER_BYTES >> 20} MiB"))
 
     def on_end(self, data: bytes) -> None:
         self.on_data(data)

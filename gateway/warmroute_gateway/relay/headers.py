@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from warmroute_core.web import SECRET_HEADER
+
 _HOP_BY_HOP = frozenset(
     {
         "connection",
@@ -19,7 +21,9 @@ _HOP_BY_HOP = frozenset(
 )
 _RANK = "x-data-parallel-rank"
 # The body has been read and decompressed by the time it goes on.
-_NOT_TO_REPLICA = _HOP_BY_HOP | {"accept-encoding", "content-encoding", "expect", "host"}
+_ABOUT_THE_BODY = {"accept-encoding", "content-encoding", "expect", "host"}
+_CREDENTIALS = {"api-key", "authorization", "cookie", "x-api-key", SECRET_HEADER}
+_NOT_TO_REPLICA = _HOP_BY_HOP | _ABOUT_THE_BODY | _CREDENTIALS
 
 
 def lines_to_replica(headers: Iterable[tuple[str, str]], request_id: str, rank: int | None) -> str:

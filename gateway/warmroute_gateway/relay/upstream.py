@@ -5,20 +5,29 @@ straight on, which halves the cost of a stream.
 """
 
 import asyncio
+import errno
 import functools
 import ssl
+import time
 from typing import Protocol, cast
 from urllib.parse import urlsplit
 
 import httptools
 
+from warmroute_core.errors import unavailable
+
 _CONNECT_TIMEOUT_S = 5.0
 _MAX_IDLE_CONNECTIONS = 256
 _MAX_HEAD_BYTES = 2**16
+HUNG_PATIENCE_S = 2.0
+_OUR_OWN_SHORTAGES = (errno.EMFILE, errno.ENFILE)
 
 
 class Receiver(Protocol):
     """Gets one answer: its head, its body in pieces, and then its end or its failure."""
+
+    patience_s: float
+    """How long it will wait for the next byte."""
 
     def on_head(self, status: int, headers: list[tuple[str, str]]) -> None: ...
     def on_data(self, data: bytes) -> None: ...
@@ -31,7 +40,7 @@ class UpstreamError(Exception):
 
 
 class UnreachableError(UpstreamError):
-    """No connection could be made."""
+    """No connection could be made, or the replica has stopped answering its probes too."""
 
 
 class StaleConnectionError(UpstreamError):
@@ -39,8 +48,11 @@ class StaleConnectionError(UpstreamError):
 
 
 class Connection(asyncio.Protocol):
-    def __init__(self, idle: "list[Connection]") -> None:
+    def __init__(self, idle: "list[Connection]", connected: "set[Connection]") -> None:
         self._idle = idle
+        self._connected = connected
+        self._heard_s: float | None = None
+        """None while we are not reading."""
         self._transport: asyncio.Transport
         self._parser = httptools.HttpResponseParser(self)
         self._receiver: Receiver | None = None
@@ -58,16 +70,29 @@ class Connection(asyncio.Protocol):
         return not self._transport.is_closing()
 
     def send(self, head: bytes, body: bytes, receiver: Receiver) -> None:
-        self._receiver = receiver
+        self._receiver, self._heard_s = receiver, time.monotonic()
         self._transport.writelines((head, body))
 
     def pause(self, receiver: Receiver) -> None:
         if self._receiver is receiver and self.is_open:
             self._transport.pause_reading()
+            self._heard_s = None
 
     def resume(self, receiver: Receiver) -> None:
         if self._receiver is receiver and self.is_open:
             self._transport.resume_reading()
+            self._heard_s = time.monotonic()
+
+    def fail_if_silent(self, now_s: float, *, is_hung: bool) -> None:
+        if (receiver := self._receiver) is None or self._heard_s is None:
+            return
+        silent_s = now_s - self._heard_s
+        if is_hung and silent_s > HUNG_PATIENCE_S:
+            self.abandon(receiver)
+            receiver.on_failure(UnreachableError("it has stopped answering"))
+        elif silent_s > receiver.patience_s:
+            self.abandon(receiver)
+            receiver.on_failure(UpstreamError(f"it sent nothing for {receiver.patience_s:g} s"))
 
     def abandon(self, receiver: Receiver | None) -> None:
         """Hang up, which makes the engine stop. Does nothing once the receiver's answer is over."""
@@ -79,13 +104,14 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._connected.add(self)
 
     def data_received(self, data: bytes) -> None:
         receiver = self._receiver
         if receiver is None:
             self._transport.abort()
             return
-        problem = None
+        problem, self._heard_s = None, time.monotonic()
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
@@ -105,6 +131,7 @@ class Connection(asyncio.Protocol):
             receiver.on_failure(UpstreamError(problem))
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._connected.discard(self)
         if self in self._idle:
             self._idle.remove(self)
         receiver, self._receiver = self._receiver, None
@@ -158,19 +185,21 @@ class Connection(asyncio.Protocol):
 
 
 class Upstream:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, key: str | None = None) -> None:
         parts = urlsplit(url)
         self._tls = _tls_context() if parts.scheme == "https" else None
         self._host = parts.hostname or ""
         self._port = parts.port or (443 if self._tls else 80)
         self._prefix = parts.path
         self._authority = parts.netloc
+        self._key_line = f"Authorization: Bearer {key}\r\n" if key else ""
         self._idle: list[Connection] = []
+        self._connected: set[Connection] = set()
 
     def request_head(self, path: str, header_lines: str, body_bytes: int) -> bytes:
         return (
             f"POST {self._prefix}{path} HTTP/1.1\r\nHost: {self._authority}\r\n"
-            f"Content-Length: {body_bytes}\r\n{header_lines}\r\n"
+            f"Content-Length: {body_bytes}\r\n{self._key_line}{header_lines}\r\n"
         ).encode(errors="surrogateescape")
 
     def take_idle(self) -> Connection | None:
@@ -183,13 +212,23 @@ class Upstream:
         try:
             async with asyncio.timeout(_CONNECT_TIMEOUT_S):
                 _, connection = await asyncio.get_running_loop().create_connection(
-                    lambda: Connection(self._idle), self._host, self._port, ssl=self._tls
+                    lambda: Connection(self._idle, self._connected),
+                    self._host,
+                    self._port,
+                    ssl=self._tls,
                 )
         except OSError as error:
+            if error.errno in _OUR_OWN_SHORTAGES:
+                raise unavailable("The gateway has run out of file descriptors.") from error
             raise UnreachableError(error.strerror or "it does not accept connections") from error
         if not connection.is_open:
             raise UpstreamError("it closed the connection")
         return connection
+
+    def fail_silent(self, now_s: float, *, is_hung: bool) -> None:
+        """End the exchanges that have waited too long. One sweep is cheaper than a timer each."""
+        for connection in list(self._connected):
+            connection.fail_if_silent(now_s, is_hung=is_hung)
 
     def close(self) -> None:
         while connection := self.take_idle():

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import msgspec
 
@@ -9,6 +10,8 @@ from warmroute_gateway.routing.prompt import Usage
 
 _USAGE_MARK = b'_tokens"'
 """In every API's usage. A text can hold it only at its very end, since its quotes are escaped."""
+_OPENING_ERROR = re.compile(rb'data: ?\{"error": ?\{')
+_ERROR_CODE = re.compile(rb'"code": ?([45]\d\d)\b')
 _EVENT = re.compile(rb".*?(?:\r\n\r\n|\n\n|\r\r)|.+", re.DOTALL)
 
 
@@ -40,32 +43,76 @@ class _Answer(msgspec.Struct):
 _decoder = msgspec.json.Decoder(_Answer)
 
 
+@dataclass(frozen=True, slots=True)
+class Marks:
+    """How to tell where one API's stream stands, by searching its bytes."""
+
+    token: bytes = b""
+    """In the first token's event, if others come before it."""
+    answer: bytes | None = None
+    """In every event. Nothing is expected of a stream without it."""
+    end: re.Pattern[bytes] | None = None
+    last_words: re.Pattern[bytes] | None = None
+    """With these an answer is whole, even from a server that leaves out the end."""
+
+
 class Watcher:
     def __init__(
         self,
         on_first_token: Callable[[], None],
+        marks: Marks,
         *,
-        token_mark: bytes = b"",
         hides_usage: bool = False,
+        keep: Callable[[bytes], None] | None = None,
     ) -> None:
-        """The first event that holds `token_mark` is the first token.
-
-        `hides_usage` is for when we asked for the usage event and the client did not.
-        """
+        """`hides_usage` is for when we asked for the usage event and the client did not."""
         self.usage: Usage | None = None
         self.answer_id: str | None = None
+        self.events = 0
+        self.error_status: int | None = None
+        """If the stream opened with an error event, under status 200."""
         self._on_first_token: Callable[[], None] | None = on_first_token
-        self._token_mark = token_mark
+        self._marks = marks
         self._hides_usage = hides_usage
+        self._keep = keep
+        self._latest = b""
+        self._has_spoken = False
 
     def see_events(self, events: bytes) -> bytes:
         """Takes whole events, and gives those that the client is to get."""
-        if self._on_first_token and self._token_mark in events:
-            notify, self._on_first_token = self._on_first_token, None
-            notify()
+        if self._on_first_token and not self._see_opening(events):
+            return events
+        if count := events.count(b"data:"):
+            self.events += count
+            self._latest = events
+        if self._keep:
+            self._keep(events)
         if _USAGE_MARK not in events:
             return events
         return b"".join(event for event in _EVENT.findall(events) if self._passes(event))
+
+    def saw_end(self) -> bool:
+        return bool(self._marks.end and self._marks.end.search(self._latest))
+
+    def is_cut_short(self, rest: bytes) -> bool:
+        """For a stream that HTTP calls whole. `rest` is what came after its last whole event."""
+        marks, tail = self._marks, self._latest + rest
+        ends = filter(None, (marks.end, marks.last_words))
+        return bool(marks.answer and marks.answer in tail) and not any(e.search(tail) for e in ends)
+
+    def _see_opening(self, events: bytes) -> bool:
+        """False if it is an error."""
+        if self._on_first_token is None or self.error_status:
+            return False
+        if not self._has_spoken and (error := _OPENING_ERROR.match(events)):
+            code = _ERROR_CODE.search(events, error.end())
+            self.error_status = int(code[1]) if code else 500
+            return False
+        self._has_spoken = True
+        if self._marks.token in events:
+            notify, self._on_first_token = self._on_first_token, None
+            notify()
+        return True
 
     def see_body(self, body: bytes) -> _Answer | None:
         try:

@@ -58,7 +58,7 @@ def meeting_place(ticket: Ticket, targets: Sequence[Target], cached_tokens: int)
 
 
 def _rendezvous(label: bytes, targets: Sequence[Target]) -> Target:
-    return max(targets, key=lambda target: _weight(target.name, label))
+    return max(targets, key=lambda target: rendezvous_weight(target.name, label))
 
 
 @functools.lru_cache(maxsize=64)
@@ -75,11 +75,11 @@ def _adapter_homes(fleet: tuple[tuple[str, tuple[str, ...]], ...]) -> dict[str, 
     homes: dict[str, str] = {}
     housed: Counter[str] = Counter()
     for adapter, names in holders.items():
-        ranks = {name: (-housed[name], _weight(name, adapter.encode())) for name in names}
+        ranks = {name: (-housed[name], rendezvous_weight(name, adapter.encode())) for name in names}
         homes[adapter] = max(ranks, key=ranks.__getitem__)
         housed[homes[adapter]] += 1
     return homes
 
 
-def _weight(name: str, label: bytes) -> int:
+def rendezvous_weight(name: str, label: bytes) -> int:
     return xxhash.xxh3_64_intdigest(label, xxhash.xxh3_64_intdigest(name.encode()))

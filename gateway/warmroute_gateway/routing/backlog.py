@@ -21,6 +21,8 @@ class Prefill:
     keys: list[int]
     shows_first_token: bool
     """If not, it is taken to be done when it should be."""
+    last_key: int | None = None
+    """If the event that announces this block stands for its first token."""
 
 
 class Backlog:

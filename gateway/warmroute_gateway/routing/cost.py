@@ -44,6 +44,9 @@ class Estimate(NamedTuple):
     """For the prefill that is queued there."""
     prefill_s: float
     overflow_tokens: int
+    new_tokens: int
+    best_cached_tokens: int
+    """On any replica."""
 
 
 class CostModel:
@@ -103,7 +106,7 @@ class CostModel:
                     + (EVICTION_WEIGHT * evicted if is_crowded_out else 0)
                 )
             if not best or total_s < best.total_s:
-                best = Estimate(total_s, target, wait_s, prefill_s, overflow)
+                best = Estimate(total_s, target, wait_s, prefill_s, overflow, new_tokens, max(hits))
         assert best is not None
         return best
 

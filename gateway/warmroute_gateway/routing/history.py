@@ -51,6 +51,12 @@ class History:
     def match(self, keys: list[int]) -> int:
         return prefix_length(keys, self.runs.__contains__)
 
+    def ends_at_fork(self, keys: list[int]) -> bool:
+        """Whether all that it has of this prompt is an opening that several chats share."""
+        matched = self.match(keys)
+        run = self.runs[keys[matched - 1]] if matched else None
+        return run is None or (run.end == matched and run.children > 1)
+
     def note_move(self, keys: list[int]) -> None:
         """This prompt has gone to another replica, and its next turn will follow it there."""
         matched = self.match(keys)

@@ -60,6 +60,11 @@ class Index:
         tokens = min(tokens, prompt.length - 1)
         return tokens - tokens % self.engine_block_size
 
+    def last_new_key(self, prompt: Prompt) -> int | None:
+        """The last of its keys that an event will announce, unless one already has."""
+        key = self._last_whole_key(prompt) if self._is_announced(prompt) else None
+        return None if key in self.mirror.copies else key
+
     def tokens_in_use(self, prompt: Prompt, by_at_least: int = 1) -> int:
         """The length of the prompt's prefix that so many requests in flight here share."""
         runs = self.history.runs
@@ -91,11 +96,9 @@ class Index:
             return
         if self._unconfirmed:
             self._unconfirmed = {run: due for run, due in self._unconfirmed.items() if due > now_s}
-        copies, engine_blocks = self.mirror.copies, prompt.length // self.engine_block_size
-        if due_keys := prompt.keys[: engine_blocks * self.engine_block_size // self.block_size][
-            -1:
-        ]:
-            self._silent_requests = 0 if due_keys[0] in copies else self._silent_requests + 1
+        copies = self.mirror.copies
+        if (due_key := self._last_whole_key(prompt)) is not None:
+            self._silent_requests = 0 if due_key in copies else self._silent_requests + 1
         while tip and tip.keys[-1] not in copies:
             self._unconfirmed[tip] = now_s + _EVENT_LAG_S
             tip = tip.parent
@@ -169,6 +172,12 @@ class Index:
         # The answer's count includes its end-of-sequence token, if it has one.
         repeats = run.answer_end in prompt.cuts or run.answer_end - 1 in prompt.cuts
         return run.answer_end - 1 if repeats else 0  # its last token is never computed
+
+    def _last_whole_key(self, prompt: Prompt) -> int | None:
+        """The last that lies within the engine's own full blocks."""
+        tokens = prompt.length - prompt.length % self.engine_block_size
+        blocks = min(len(prompt.keys), tokens // self.block_size)
+        return prompt.keys[blocks - 1] if blocks else None
 
     def _is_announced(self, prompt: Prompt) -> bool:
         """Whether events would show this prompt's blocks under its own keys."""

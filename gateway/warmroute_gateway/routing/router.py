@@ -11,8 +11,10 @@ from operator import attrgetter
 
 from warmroute_core.chain import HashChain
 from warmroute_gateway.routing.cost import CostModel, Estimate
+from warmroute_gateway.routing.fairness import Fairness
 from warmroute_gateway.routing.ghost import Ghost
 from warmroute_gateway.routing.policies import PLAIN_POLICIES, least_loaded
+from warmroute_gateway.routing.ramp import Ramp
 from warmroute_gateway.routing.speed import Speed
 from warmroute_gateway.routing.target import Target
 from warmroute_gateway.routing.ticket import Ticket
@@ -37,7 +39,7 @@ _GHOST_FLEETS = 8
 _MAX_ESTIMATES = 512
 """For one pass over the held requests, so that a long queue never stalls the event loop."""
 
-_by_rank = attrgetter("rank")
+_by_rank, _by_arrival = attrgetter("rank"), attrgetter("arrival_s")
 
 
 class Router:
@@ -48,6 +50,9 @@ class Router:
         self.held: list[Ticket] = []
         """Cheapest first, allowing for age."""
         self.held_bytes = 0
+        self.holds = True
+        """False while the gateway is stopping."""
+        self._fairness, self._ramp = Fairness(), Ramp()
         self._model = model
         self._chain = chain
         self._ghost = Ghost()
@@ -59,6 +64,19 @@ class Router:
         self.targets.append(Target(name, self._model, self._chain, self.speed, self.traffic))
         return self.targets[-1]
 
+    def set_healthy(self, target: Target, healthy: bool) -> None:
+        target.healthy = healthy
+        if healthy:
+            self._ramp.begin(target)
+
+    def has_candidate(self, ticket: Ticket) -> bool:
+        return bool(self._able(ticket))
+
+    def least_deserving(self) -> Ticket:
+        """The held request to turn away when too many are: the newest of the greediest tenant."""
+        share = self._fairness.greediest()
+        return max((each for each in self.held if each.share is share), key=_by_arrival)
+
     def typical_prefill_s(self) -> float:
         traffic = self.traffic
         return self.speed.prefill_s(
@@ -67,7 +85,7 @@ class Router:
 
     def lead_s(self) -> float:
         """How short a replica's prefill queue must be before it is sent another request."""
-        if not self.speed.is_known:
+        if not (self.speed.is_known and self.holds):
             return math.inf
         # The less a prefix ties requests to a replica, the more is gained by choosing late.
         typical = LEAD_TYPICAL * self.traffic.reuse**2
@@ -80,16 +98,18 @@ class Router:
     def submit(self, ticket: Ticket, now_s: float) -> bool:
         """Decide at once if that is possible. False if the request is now held."""
         ticket.dispatch = None
-        candidates = self._candidates(ticket)
+        candidates = self._candidates(ticket, now_s)
         if not candidates:
             return True
+        if ticket.prompt.length and not ticket.is_noted:
+            self._note_arrival(ticket)
         if score := self._score or (None if ticket.prompt.length else least_loaded):
             target = min(candidates, key=lambda each: score(ticket.prompt_for(each), each, now_s))
+            hits = (each.index.cached_tokens(ticket.prompt_for(each), now_s) for each in candidates)
+            ticket.best_cached_tokens = max(hits)
             self._send(ticket, target, now_s)
             return True
-        if not ticket.avoid:  # or else it is a retry, and has been seen
-            self._note_arrival(ticket)
-        best = self._costs.cheapest(ticket, candidates, now_s)
+        best = self._estimate(ticket, candidates, now_s)
         is_contested = any(each.awaited is best.target for each in self.held)
         can_start = not is_contested and self._can_start(ticket, best, now_s)
         if can_start or _is_too_long(ticket, best.target):
@@ -98,6 +118,7 @@ class Router:
         self._await(ticket, best, now_s)
         bisect.insort(self.held, ticket, key=_by_rank)
         self.held_bytes += ticket.size_bytes
+        self._fairness.enter(ticket)
         return False
 
     def withdraw(self, ticket: Ticket) -> None:
@@ -114,7 +135,8 @@ class Router:
         reserved: set[Target] = set()
         # A replica that has just come free may suit those at the front better than their own.
         reviews = _REVIEWS_PER_OPENING * len(self._was_busy - busy)
-        for ticket in self.held:
+        is_contested = self._fairness.is_contested
+        for ticket in self._fairness.in_turn(self.held) if is_contested else self.held:
             is_stuck = ticket.awaited in busy or ticket.awaited in reserved
             if is_stuck:
                 is_due = reviews > 0 or now_s >= ticket.review_s
@@ -123,18 +145,18 @@ class Router:
                 reviews -= 1
             if estimates >= 2 * _MAX_ESTIMATES:
                 break
-            candidates = self._candidates(ticket)
+            candidates = self._candidates(ticket, now_s)
             estimates += len(candidates)
             if not candidates:
                 decided.append(ticket)
                 continue
-            best = self._costs.cheapest(ticket, candidates, now_s)
+            best = self._estimate(ticket, candidates, now_s)
             target = best.target
             if target in reserved or not self._can_start(ticket, best, now_s):
                 self._await(ticket, best, now_s)
                 # Smaller requests may slip past one that needs room, but not for ever.
                 has_waited = not self.speed.is_known or now_s - ticket.arrival_s >= patience_s
-                if has_waited or not best.overflow_tokens:
+                if has_waited or is_contested or not best.overflow_tokens:
                     reserved.add(target)
             else:
                 self._send(ticket, target, now_s)
@@ -148,8 +170,26 @@ class Router:
             self.held = sorted((each for each in self.held if each.awaited), key=_by_rank)
         return decided
 
+    def _estimate(self, ticket: Ticket, candidates: list[Target], now_s: float) -> Estimate:
+        if self._is_careful(ticket):
+            candidates = [each for each in candidates if not _shows_prefill(each)] or candidates
+        best = self._costs.cheapest(ticket, candidates, now_s)
+        ticket.new_tokens, ticket.best_cached_tokens = best.new_tokens, best.best_cached_tokens
+        return best
+
+    def _is_careful(self, ticket: Ticket) -> bool:
+        """Until speeds are known, tenants send one prefill at a time.
+
+        A flood that had all gone to the engines' queues could not be shared out any more.
+        """
+        return ticket.share is not None and not self.speed.is_known
+
     def _can_start(self, ticket: Ticket, best: Estimate, now_s: float) -> bool:
         target, lead_s = best.target, self.lead_s()
+        if not self.holds:
+            return True
+        if self._is_careful(ticket) and _shows_prefill(target):
+            return False
         if not best.overflow_tokens and best.wait_s <= lead_s:
             return True
         # Other senders may never leave a gap, so in the end it queues with them.
@@ -157,13 +197,14 @@ class Router:
             return False
         return (
             now_s - ticket.arrival_s > COURTESY_TYPICAL * self.typical_prefill_s()
-            and not any(each.shows_first_token for each in target.backlog.queue)
+            and not _shows_prefill(target)
             and not target.overflow_tokens(
                 ticket.prompt_for(target), ticket.reserve_tokens, own_only=True
             )
         )
 
     def _note_arrival(self, ticket: Ticket) -> None:
+        ticket.is_noted = True
         answer_tokens = int(OUTPUT_RESERVE * self.traffic.output_tokens.value)
         ticket.reserve_tokens = ticket.sequences * min(answer_tokens, ticket.max_tokens or 2**31)
         size = self._chain.block_size
@@ -179,6 +220,7 @@ class Router:
     def _leave(self, ticket: Ticket) -> None:
         ticket.awaited = None
         self.held_bytes -= ticket.size_bytes
+        self._fairness.leave(ticket)
 
     def _send(self, ticket: Ticket, target: Target, now_s: float) -> None:
         prompt = ticket.prompt_for(target)
@@ -186,6 +228,8 @@ class Router:
         for other in self.targets:
             other.index.history.note_move(prompt.keys)
         self.targets.append(target)
+        self._fairness.charge(ticket)
+        self._ramp.note_dispatch(target, self.targets)
         ticket.dispatch = target.begin(
             prompt,
             now_s,
@@ -194,19 +238,28 @@ class Router:
             reserve_tokens=ticket.reserve_tokens,
         )
 
-    def _candidates(self, ticket: Ticket) -> list[Target]:
+    def _candidates(self, ticket: Ticket, now_s: float) -> list[Target]:
+        return self._ramp.narrow(ticket, self._able(ticket), now_s)
+
+    def _able(self, ticket: Ticket) -> list[Target]:
         adapter = ticket.prompt.scope.adapter
         able = [
             target
             for target in ([ticket.only] if ticket.only else self.targets)
             if target.healthy
             and target not in ticket.avoid
+            and (ticket.needs is None or ticket.needs in target.abilities)
             and (adapter is None or adapter in target.adapters)
         ]
         # A prompt that fits nowhere goes to the roomiest, which says so in its own words.
         limits = [target.max_model_len or math.inf for target in able]
         needed = min(ticket.prompt.length + (ticket.max_tokens or 1), max(limits, default=0))
         return [target for target, limit in zip(able, limits, strict=True) if limit >= needed]
+
+
+def _shows_prefill(target: Target) -> bool:
+    """Whether it has a prefill of ours whose end we will see."""
+    return any(each.shows_first_token for each in target.backlog.queue)
 
 
 def _is_too_long(ticket: Ticket, target: Target) -> bool:

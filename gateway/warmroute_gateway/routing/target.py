@@ -1,5 +1,6 @@
 """One KV cache as routing sees it: what it can serve, what it holds and what it is doing."""
 
+import enum
 from dataclasses import dataclass
 
 from warmroute_core.chain import HashChain
@@ -10,6 +11,14 @@ from warmroute_gateway.routing.index import UNKNOWN_CAPACITY_TOKENS, Index
 from warmroute_gateway.routing.prompt import Prompt, Usage
 from warmroute_gateway.routing.speed import Speed
 from warmroute_gateway.routing.traffic import Traffic
+
+
+class Ability(enum.Enum):
+    SALTS = enum.auto()
+    """It keeps the caches of different salts apart."""
+    MESSAGE_SALTS = enum.auto()
+    """It does so on `/v1/messages` too."""
+    RESUME = enum.auto()
 
 
 @dataclass(eq=False, slots=True)
@@ -45,6 +54,9 @@ class Target:
         self.name = name
         self.healthy = True
         self.dialect = ""
+        self.abilities: frozenset[Ability] = frozenset()
+        self.announces_when_done = False
+        """Whether a block's event means that the block has been computed."""
         self.adapters: tuple[str, ...] = ()
         self.max_model_len: int | None = None
         self.pool_tokens: int | None = None
@@ -102,6 +114,9 @@ class Target:
         # Not this request's own reserve: it may yet be refused, and evict nothing.
         tip = index.acquire(prompt, self._reserved_tokens + self.foreign_tokens)
         prefill = Prefill(cached, prompt.length, prompt.keys, streamed)
+        if not streamed and self.announces_when_done and index.relies_on_events:
+            prefill.last_key = index.last_new_key(prompt)
+            prefill.shows_first_token = prefill.last_key is not None
         self.backlog.add(prefill, now_s)
         dispatch = Dispatch(self, prompt, sequences, reserve_tokens, cached, used_s, tip, prefill)
         self.in_flight.add(dispatch)
@@ -141,6 +156,9 @@ class Target:
         foreign = index.apply(event, now_s, has_other_keys=self._inexact > 0)
         queue, announced = self.backlog.queue, index.mirror.copies
         one_block = max(index.block_size, index.engine_block_size)
+        if self.announces_when_done:
+            for prefill in [each for each in queue if each.last_key in announced]:
+                self.backlog.finish(prefill, now_s)
         if not self._speed.is_known:
             # An unstreamed request shows no first token, but its blocks are announced.
             while queue and not queue[0].shows_first_token and _is_in(queue[0], announced):

@@ -3,7 +3,14 @@
 from dataclasses import dataclass, field
 
 from warmroute_gateway.routing.prompt import Prompt
-from warmroute_gateway.routing.target import Dispatch, Target
+from warmroute_gateway.routing.target import Ability, Dispatch, Target
+
+
+@dataclass(eq=False, slots=True)
+class Share:
+    """A tenant's claim on a busy fleet."""
+
+    weight: float = 1.0
 
 
 @dataclass(eq=False, slots=True)
@@ -18,11 +25,19 @@ class Ticket:
     """The client's hint, if it gave one."""
     variants: dict[str, Prompt] | None = None
     """For dialects that turn this request into other tokens."""
+    share: Share | None = None
+    needs: Ability | None = None
     only: Target | None = None
     avoid: list[Target] = field(default_factory=list)
 
+    is_noted: bool = False
+    """Whether its arrival has been counted. A retry is submitted again."""
     seen_tokens: int = 0
     """The length of its longest prefix that has been asked for lately."""
+    best_cached_tokens: int = 0
+    """The most that any replica had of it when it was sent."""
+    new_tokens: int = 0
+    """What its best replica would have to compute."""
     reserve_tokens: int = 0
     """KV to set aside for its answers."""
     dispatch: Dispatch | None = None

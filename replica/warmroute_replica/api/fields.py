@@ -5,13 +5,15 @@ Each is either acted on, or known not to change the answer. Any other is refused
 
 import difflib
 import functools
-from typing import Annotated, Any, TypeVar
+import json
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
 
 from warmroute_core.chat import Chat, Message
 from warmroute_core.errors import ApiError, quote
+from warmroute_core.resume import Resume
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
@@ -94,6 +96,7 @@ class GenerationFields(msgspec.Struct, kw_only=True):
     return_token_ids: bool = False
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
+    warmroute_resume: Resume | None = None
 
 
 class ChatFields(GenerationFields, kw_only=True):
@@ -123,22 +126,6 @@ class AdapterFields(msgspec.Struct):
     load_inplace: bool = False
 
 
-_S = TypeVar("_S", bound=msgspec.Struct)
-
-
-def read(body: dict[str, Any], fields: type[_S]) -> _S:
-    """Check types and ranges. Null means the same as leaving a field out."""
-    given = {name: value for name, value in body.items() if value is not None}
-    try:
-        return msgspec.convert(given, fields, str_keys=True)
-    except msgspec.ValidationError as error:
-        problem, _, path = str(error).partition(" - at ")
-        where = path.removeprefix("`key` in ").strip("`$.")
-        if not where:
-            raise ApiError(f"Invalid request: {problem}.") from None
-        raise ApiError(f"Invalid `{where}`: {problem}.", where) from None
-
-
 def refuse_others(body: dict[str, Any], fields: type[GenerationFields]) -> None:
     """Refuse whatever would otherwise be ignored, and might have changed the answer."""
     known = _known_names(fields)
@@ -147,7 +134,9 @@ def refuse_others(body: dict[str, Any], fields: type[GenerationFields]) -> None:
             continue
         if name in _UNSUPPORTED:
             if value not in _UNSUPPORTED[name]:
-                raise ApiError(f"This replica does not support `{name}`: {quote(value)}.", name)
+                harmless = "".join(f", or send {json.dumps(each)}" for each in _UNSUPPORTED[name])
+                message = f"This replica does not support `{name}`. Leave it out{harmless}."
+                raise ApiError(message, name)
         elif name not in known:
             similar = difflib.get_close_matches(name[:100], known, n=1, cutoff=0.8)
             hint = f"Did you mean `{similar[0]}`?" if similar else "Leave it out."

@@ -31,6 +31,10 @@ class Reply:
             "created": int(time.time()),
             "model": model,
         }
+        if resume := fields.warmroute_resume:
+            self._head |= {"id": resume.id, "created": resume.created}
+            self._completion_tokens = len(resume.token_ids)
+            self._started.update(generations)
 
     async def send(
         self, request: web.Request, outputs: AsyncIterable[Output]
@@ -47,7 +51,7 @@ class Reply:
             self._describe_prompt(generation, body, choice)
             body["choices"].append(choice)
         response = json_response(body)
-        response.headers["x-request-id"] = request_id(request)
+        response.headers["x-request-id"] = request_id.get()
         return response
 
     async def _stream(
@@ -56,7 +60,7 @@ class Reply:
         headers = {
             "Content-Type": "text/event-stream; charset=utf-8",
             "Cache-Control": "no-cache",
-            "x-request-id": request_id(request),
+            "x-request-id": request_id.get(),
         }
         response = web.StreamResponse(headers=headers)
         await response.prepare(request)

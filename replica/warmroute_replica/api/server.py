@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import hmac
-import ipaddress
 import logging
 from collections.abc import AsyncIterator
 from typing import Any
@@ -11,10 +9,18 @@ from typing import Any
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from warmroute_core.bodies import read_fields, read_object
 from warmroute_core.chat import Chat
-from warmroute_core.errors import ApiError, StartupError
+from warmroute_core.errors import ApiError, StartupError, too_busy
 from warmroute_core.events import EVENTS_PATH
-from warmroute_core.web import json_response, metrics_response, new_application, parse_object
+from warmroute_core.web import (
+    SHUTDOWN,
+    guarded,
+    json_response,
+    metrics_response,
+    new_application,
+    refuse_if_stopping,
+)
 from warmroute_replica.api import fields
 from warmroute_replica.api.catalog import Catalog
 from warmroute_replica.api.event_stream import EventStream
@@ -85,8 +91,8 @@ class Routes:
         return app
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
-        body = parse_object(await request.read())
-        asked, chat = fields.read(body, fields.ChatFields), fields.read(body, Chat)
+        body = await self._read_if_room(request)
+        asked, chat = read_fields(body, fields.ChatFields), read_fields(body, Chat)
         adapter = self.catalog.resolve(asked.model)
         fields.refuse_others(body, fields.ChatFields)
         fields.refuse_others_in_messages(body["messages"])
@@ -94,8 +100,8 @@ class Routes:
         return await self._answer(request, asked, tasks, ChatFormat)
 
     async def _completion(self, request: web.Request) -> web.StreamResponse:
-        body = parse_object(await request.read())
-        asked = fields.read(body, fields.CompletionFields)
+        body = await self._read_if_room(request)
+        asked = read_fields(body, fields.CompletionFields)
         adapter = self.catalog.resolve(asked.model)
         fields.refuse_others(body, fields.CompletionFields)
         tasks = await asyncio.to_thread(self._tasks.for_completion, asked, adapter)
@@ -112,12 +118,14 @@ class Routes:
         generations = [engine.prepare(task, choice) for task in tasks for choice in range(asked.n)]
         name = asked.model or self._config.name
         reply = Reply(name, asked, format(engine.vocabulary), generations)
-        with self._loop.run(generations) as answers:
+        if resume := asked.warmroute_resume:
+            await asyncio.to_thread(generations[0].replay, resume.token_ids)
+        with self._loop.run([each for each in generations if not each.has_ended]) as answers:
             return await reply.send(request, answers)
 
     async def _tokenize(self, request: web.Request) -> web.Response:
-        body = parse_object(await request.read())
-        asked = fields.read(body, fields.TokenizeFields)
+        body = await read_object(request)
+        asked = read_fields(body, fields.TokenizeFields)
         self.catalog.resolve(asked.model)
         engine = self._loop.engine
         tokenizer = engine.vocabulary.tokenizer
@@ -125,7 +133,7 @@ class Routes:
         if special is None:
             special = text is not None  # a chat template writes its own
         if text is None:
-            text = await asyncio.to_thread(tokenizer.render, fields.read(body, Chat))
+            text = await asyncio.to_thread(tokenizer.render, read_fields(body, Chat))
         tokens = await asyncio.to_thread(self._tasks.encode, text, special, "prompt")
         result: dict[str, Any] = {"count": len(tokens), "max_model_len": engine.max_model_len}
         names = [*map(tokenizer.backend.id_to_token, tokens)] if asked.return_token_strs else None
@@ -134,7 +142,8 @@ class Routes:
     async def _models(self, _: web.Request) -> web.Response:
         return json_response(self.catalog.listing())
 
-    async def _health(self, _: web.Request) -> web.Response:
+    async def _health(self, request: web.Request) -> web.Response:
+        refuse_if_stopping(request)
         if not self._loop.alive:
             raise ApiError("The engine has stopped.", status=503)
         return web.Response()
@@ -148,34 +157,24 @@ class Routes:
         return json_response({"success": True})
 
     async def _load_adapter(self, request: web.Request) -> web.Response:
-        asked = fields.read(parse_object(await request.read()), fields.AdapterFields)
+        asked = read_fields(await read_object(request), fields.AdapterFields)
         if not asked.lora_path:
             raise ApiError("`lora_path` is missing. Give the adapter's folder.", "lora_path")
         await self.catalog.load(asked.lora_name, asked.lora_path, replace=asked.load_inplace)
         return web.Response(text=f"Loaded adapter {asked.lora_name}.")
 
     async def _unload_adapter(self, request: web.Request) -> web.Response:
-        asked = fields.read(parse_object(await request.read()), fields.AdapterFields)
+        asked = read_fields(await read_object(request), fields.AdapterFields)
         self.catalog.unload(asked.lora_name)
         return web.Response(text=f"Unloaded adapter {asked.lora_name}.")
 
+    async def _read_if_room(self, request: web.Request) -> dict[str, Any]:
+        """Those that are still being read and tokenised have a place in the queue too."""
+        under_way = max(len(self._loop.live), len(request.app[SHUTDOWN].requests) - 1)
+        limit = self._config.max_num_queued_reqs
+        if under_way - len(self._loop.engine.scheduler.running) >= limit:
+            raise too_busy(f"This replica's queue is full: --max-num-queued-reqs is {limit}.", 1)
+        return await read_object(request)
+
     def _guarded(self, handler: Handler) -> Handler:
-        """For routes that show prompts or change the replica."""
-
-        async def guarded(request: web.Request) -> web.StreamResponse:
-            if not is_trusted(request, self._config.secret):
-                raise ApiError(
-                    f"From another machine, {request.path} needs the replica's --secret as a "
-                    "bearer token.",
-                    status=401,
-                )
-            return await handler(request)
-
-        return guarded
-
-
-def is_trusted(request: web.BaseRequest, secret: str | None) -> bool:
-    if request.remote and ipaddress.ip_address(request.remote).is_loopback:
-        return True
-    given = request.headers.get("Authorization", "").encode(errors="replace")
-    return bool(secret) and hmac.compare_digest(given, f"Bearer {secret}".encode())
+        return guarded(handler, self._config.secret, "the replica's --secret")

@@ -4,6 +4,7 @@ from typing import Any
 
 from warmroute_core.chat import Chat
 from warmroute_core.errors import ApiError
+from warmroute_core.resume import RESUME_FIELD
 from warmroute_core.scope import Scope
 from warmroute_replica.api.fields import ChatFields, CompletionFields, GenerationFields
 from warmroute_replica.engine.engine import Engine
@@ -58,6 +59,8 @@ class TaskMaker:
                 f"{MAX_SEQUENCES} answers to one request.",
                 "prompt",
             )
+        if fields.warmroute_resume and len(prompts) > 1:
+            raise _cannot_resume()
         special = fields.add_special_tokens
         return [
             self._task(
@@ -95,6 +98,10 @@ class TaskMaker:
         self._check_tokens(prompt, param)
         self._check_tokens(list(fields.logit_bias), "logit_bias")
         self._check_tokens(fields.stop_token_ids, "stop_token_ids")
+        if fields.warmroute_resume:
+            self._check_tokens(fields.warmroute_resume.token_ids, RESUME_FIELD)
+            if fields.n > 1 or not fields.stream:
+                raise _cannot_resume()
         sampling = SamplingParams(
             **self._defaults | _given(fields, _MODEL_DEFAULTS),
             presence_penalty=fields.presence_penalty,
@@ -149,6 +156,10 @@ class TaskMaker:
                     f"to {self._vocabulary_size - 1}.",
                     param,
                 )
+
+
+def _cannot_resume() -> ApiError:
+    return ApiError("Only a stream with one answer can be resumed.", RESUME_FIELD)
 
 
 def _given(source: object, names: tuple[str, ...]) -> dict[str, Any]:

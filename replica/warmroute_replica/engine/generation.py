@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from warmroute_core.errors import ApiError
+from warmroute_core.resume import RESUME_FIELD
 from warmroute_core.scope import Scope
 from warmroute_replica.engine.scheduler import Chunk, Sequence
 from warmroute_replica.engine.text import Detokenizer, StopScanner, Vocabulary
@@ -65,6 +67,7 @@ class Generation:
         )
         self._stops = StopScanner(task.stop, include_stop=task.include_stop)
         self._text_chars = 0
+        self.has_ended = False
 
     @property
     def generated(self) -> int:
@@ -90,7 +93,14 @@ class Generation:
         sequence = self.sequence
         return self._sampler.sample(logits, sequence.tokens, sequence.prompt_tokens, banned)
 
-    def accept(self, token: int, logits: Tensor) -> Output:
+    def replay(self, tokens: list[int]) -> None:
+        """Take up an answer that began elsewhere, with any text that it was still holding back."""
+        for token in tokens:
+            if self.has_ended:
+                raise ApiError("These tokens go on past the end of the answer.", RESUME_FIELD)
+            self.accept(token, None)
+
+    def accept(self, token: int, logits: Tensor | None) -> Output:
         """Append a token that was sampled from `logits`."""
         task = self.task
         self.sequence.tokens.append(token)
@@ -106,7 +116,8 @@ class Generation:
             finish_reason = "length"
         if finish_reason:
             text += self._stops.flush()
+            self.has_ended = True
         logprobs = None
-        if task.logprobs is not None:
+        if task.logprobs is not None and logits is not None:
             [logprobs] = logprobs_of(logits[None], [token], task.logprobs)
         return Output(self, token, text, offset, logprobs, finish_reason, self._stops.found)

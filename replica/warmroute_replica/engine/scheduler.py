@@ -134,7 +134,10 @@ class Scheduler:
                 return
             sequence.computed = len(hits) * self.cache.block_size
             if sequence.cached_tokens is None:
-                sequence.cached_tokens = sequence.computed
+                # A resumed answer can hit its own tokens too, and those are not the prompt's.
+                size = self.cache.block_size
+                most = (sequence.prompt_tokens - 1) // size * size
+                sequence.cached_tokens = min(sequence.computed, most)
                 plan.admitted.append(sequence)
             self.waiting.remove(sequence)
             self.running.append(sequence)

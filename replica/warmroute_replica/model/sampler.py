@@ -42,13 +42,17 @@ class Logprobs:
 
 
 class Sampler:
-    """Picks one sequence's tokens. Its random numbers do not depend on its batch-mates."""
+    """Picks one sequence's tokens.
+
+    Its random numbers depend on its seed and its position alone: not on its batch-mates, and not
+    on where its earlier tokens were picked.
+    """
 
     def __init__(self, params: SamplingParams, choice: int, device: torch.device) -> None:
         self._params = params
         seed = secrets.randbits(63) if params.seed is None else params.seed
-        mixed = hashlib.sha256(f"{seed} {choice}".encode()).digest()
-        self._generator = torch.Generator(device).manual_seed(int.from_bytes(mixed[:7]))
+        self._seed = f"{seed} {choice}"
+        self._generator = torch.Generator(device)
 
     def sample(
         self, logits: Tensor, tokens: list[int], prompt_tokens: int, banned: list[int]
@@ -64,6 +68,8 @@ class Sampler:
         if params.temperature < _GREEDY_BELOW:
             return scores.argmax()
         weights = self._truncate(((scores - scores.max()) / params.temperature).softmax(-1))
+        mixed = hashlib.sha256(f"{self._seed} {len(tokens) - prompt_tokens}".encode()).digest()
+        self._generator.manual_seed(int.from_bytes(mixed[:7]))
         # An exponential race: a draw from the weights that rounding in them seldom changes.
         waits = -torch.rand(len(weights), generator=self._generator, device=weights.device).log_()
         return (weights / waits).argmax()

@@ -1,0 +1,89 @@
+"""The admin port: metrics, draining, and the fleet's adapters."""
+
+import asyncio
+import contextlib
+import secrets
+from typing import Annotated
+
+import msgspec
+from aiohttp import web
+from msgspec import Meta
+
+from warmroute_core.bodies import read_fields, read_object
+from warmroute_core.errors import ApiError, quote
+from warmroute_core.web import guarded, json_response, metrics_response, new_application
+from warmroute_gateway.config import replica_url
+from warmroute_gateway.fleet.fleet import Fleet
+from warmroute_gateway.fleet.replica import Replica
+from warmroute_gateway.insight.metrics import GatewayMetrics
+from warmroute_gateway.settings.schema import AdapterSettings
+
+
+class _Drain(msgspec.Struct, forbid_unknown_fields=True):
+    replica: str
+
+
+class _Unload(msgspec.Struct):
+    lora_name: Annotated[str, Meta(min_length=1, max_length=256)]
+
+
+class _Load(_Unload, forbid_unknown_fields=True):
+    lora_path: Annotated[str, Meta(min_length=1)]
+    load_inplace: bool = False
+    model: str | None = None
+    copies: Annotated[int, Meta(ge=1)] = AdapterSettings("-").copies
+    revision: str = msgspec.field(default_factory=secrets.token_hex)
+    """Unless we are told otherwise, each load may bring new weights."""
+
+
+def admin_application(fleet: Fleet, metrics: GatewayMetrics) -> web.Application:
+    async def metrics_page(_: web.Request) -> web.Response:
+        return metrics_response(metrics.registry)
+
+    async def drain(request: web.Request) -> web.Response:
+        replica = _find_replica(fleet, read_fields(await read_object(request), _Drain).replica)
+        replica.drain(request.path == "/drain")
+        state = {"replica": replica.name, "requests_in_flight": replica.requests_in_flight}
+        return json_response(state)
+
+    async def load_adapter(request: web.Request) -> web.Response:
+        asked = read_fields(await read_object(request), _Load)
+        name, entry = asked.lora_name, fleet.entries().get(asked.lora_name)
+        if entry and not entry.get("parent"):
+            raise ApiError(f"{quote(name)} is a base model's name. Choose another.", "lora_name")
+        if entry and not asked.load_inplace:
+            message = f"The adapter {quote(name)} is already loaded. `load_inplace` replaces it."
+            raise ApiError(message, "lora_name")
+        adapter = AdapterSettings(asked.lora_path, asked.model, asked.copies, asked.revision)
+        holders = await asyncio.shield(fleet.adapters.load(name, adapter))
+        return json_response({"lora_name": name, "replicas": holders})
+
+    async def unload_adapter(request: web.Request) -> web.Response:
+        name = read_fields(await read_object(request), _Unload).lora_name
+        await asyncio.shield(fleet.adapters.unload(name))
+        return json_response({"lora_name": name, "replicas": []})
+
+    app = new_application()
+    app.router.add_get("/metrics", metrics_page)
+    for path, handler in {
+        "/drain": drain,
+        "/undrain": drain,
+        "/v1/load_lora_adapter": load_adapter,
+        "/v1/unload_lora_adapter": unload_adapter,
+    }.items():
+        token = fleet.config.admin_token
+        app.router.add_post(path, guarded(handler, token, "the gateway's --admin-token"))
+    return app
+
+
+def _find_replica(fleet: Fleet, given: str) -> Replica:
+    """By its name, the name of one of its ranks, or its URL."""
+    url = None
+    with contextlib.suppress(ValueError):
+        url = replica_url(given)
+    for replica in fleet.replicas.values():
+        names = {replica.name, *(rank.target.name for rank in replica.ranks.values())}
+        if given in names or url == replica.url:
+            return replica
+    known = ", ".join(f"{each.name} ({each.url})" for each in fleet.replicas.values())
+    raise ApiError(f"There is no replica {quote(given)}. There are: {known}.", status=404)

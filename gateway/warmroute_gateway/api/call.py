@@ -1,0 +1,126 @@
+"""Reads a client's request into what routing and the relay need of it."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from aiohttp import web
+
+from warmroute_core.bodies import parse_object, read_body
+from warmroute_core.errors import ApiError
+from warmroute_core.resume import RESUME_FIELD
+from warmroute_core.scope import Scope
+from warmroute_gateway.api.endpoints import CHAT, RESPONSES, Endpoint, count_in, prompts_in
+from warmroute_gateway.api.salts import Salting
+from warmroute_gateway.api.tenants import Tenant
+from warmroute_gateway.fleet.fleet import Fleet
+from warmroute_gateway.fleet.model import ServedModel
+from warmroute_gateway.prompts.shapes import Json
+from warmroute_gateway.routing.target import Target
+from warmroute_gateway.routing.ticket import Ticket
+
+_MAX_SEQUENCES = 1024
+_OVERHEAD_BYTES = 16 * 2**10
+"""What holding a request takes beside its body."""
+_UNUSUAL = (
+    "add_special_tokens",
+    "chat_template",
+    "previous_response_id",
+    "prompt_logprobs",
+    "truncate_prompt_tokens",
+)
+_NOT_FOR_TENANTS = ("kv_transfer_params", "lora", "lora_path", "session_params")
+"""With these, an engine would use an adapter or a cache that `model` and the salt do not name."""
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """What is kept of a request. Its parsed body is several times larger, and is let go."""
+
+    raw: bytes
+    endpoint: Endpoint
+    model: ServedModel
+    tenant: Tenant | None
+    ticket: Ticket
+    salting: Salting
+    changes: dict[str, Any]
+    lacks_usage: bool
+    is_typical: bool
+    """Whether its usage can be compared with what we counted and predicted."""
+    may_resume: bool
+
+
+async def read_call(
+    request: web.Request, endpoint: Endpoint, fleet: Fleet, tenant: Tenant | None
+) -> Call:
+    arrival_s = time.monotonic()
+    raw = await read_body(request)
+    body = parse_object(raw)
+    if tenant:
+        _check_rights(body, tenant, fleet)
+    model, adapter = await fleet.resolve(body.get("model"))
+    given_salt = body.get("cache_salt")
+    client_salt = given_salt if isinstance(given_salt, str) else None
+    salting = Salting(fleet.config.secret, tenant.name if tenant else None, client_salt)
+    scope = Scope(model.name, adapter, salting.salt(fleet.adapters.version_in_use(adapter)))
+    if scope.salt != client_salt and given_salt != client_salt:
+        raise ApiError("`cache_salt` must be a string.", "cache_salt")
+
+    session = request.headers.get("x-session-id") or body.get("prompt_cache_key")
+    sequences = (count_in(body, "n") or 1) * prompts_in(body)
+    ticket = Ticket(
+        await endpoint.read(model.reader, body, scope),
+        arrival_s,
+        streamed=body.get("stream") is True,
+        sequences=min(sequences, _MAX_SEQUENCES),
+        max_tokens=count_in(body, "max_completion_tokens", "max_tokens", "max_output_tokens"),
+        size_bytes=len(raw) + _OVERHEAD_BYTES,
+        session=session if isinstance(session, str) else None,
+    )
+    if tenant:
+        ticket.share = tenant.share
+        ticket.needs = None if fleet.settings.allow_unsalted_engines else endpoint.salts
+    if endpoint is CHAT and model.other_rules:
+        ticket.variants = {
+            name: await model.reader.read_chat(body, scope, rules)
+            for name, rules in model.other_rules.items()
+        }
+    if endpoint is RESPONSES:
+        ticket.only = _maker_of(body.get("previous_response_id"), model, tenant)
+
+    changes, extras = {}, body.get("vllm_xargs")
+    if isinstance(extras, dict) and extras.pop("kv_cache_report_mode", None):
+        changes["vllm_xargs"] = extras  # it would announce hits as stores, with no removals
+    is_openai_stream = ticket.streamed and endpoint.has_choices
+    declines_usage = body.get("stream_options") in (None, {}, {"include_usage": False})
+    return Call(
+        raw,
+        endpoint,
+        model,
+        tenant,
+        ticket,
+        salting,
+        changes,
+        lacks_usage=is_openai_stream and declines_usage,
+        is_typical=sequences == 1 and all(body.get(name) is None for name in _UNUSUAL),
+        may_resume=is_openai_stream and sequences == 1 and RESUME_FIELD not in body,
+    )
+
+
+def _check_rights(body: Json, tenant: Tenant, fleet: Fleet) -> None:
+    only_model = next(iter(fleet.models)) if len(fleet.models) == 1 else None
+    tenant.check_model(body.get("model") or only_model)
+    for name in _NOT_FOR_TENANTS:
+        if body.get(name):
+            raise ApiError(f"`{name}` is not allowed through this gateway.", name, status=403)
+
+
+def _maker_of(response_id: object, model: ServedModel, tenant: Tenant | None) -> Target | None:
+    """An engine would give any client any stored conversation, so a tenant gets only its own."""
+    if not response_id:
+        return None
+    maker, owner = model.responses.get(str(response_id), (None, None))
+    if tenant and owner != tenant.name:
+        message = "This gateway knows of no response of yours with that `previous_response_id`."
+        raise ApiError(message, "previous_response_id", status=404)
+    return maker

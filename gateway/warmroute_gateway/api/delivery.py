@@ -1,0 +1,161 @@
+"""Gets one request its answer, over as many replicas as that takes and the rules allow."""
+
+import logging
+import time
+from typing import Any
+
+from aiohttp import web
+
+from warmroute_core.errors import ApiError, quote, unavailable
+from warmroute_core.resume import RESUME_FIELD
+from warmroute_core.web import as_api_error
+from warmroute_gateway.api.attempt import Attempt
+from warmroute_gateway.api.budget import RetryBudget
+from warmroute_gateway.api.call import Call
+from warmroute_gateway.fleet.fleet import Fleet
+from warmroute_gateway.insight.metrics import GatewayMetrics
+from warmroute_gateway.relay.downstream import Downstream
+from warmroute_gateway.relay.transcript import Transcript
+from warmroute_gateway.relay.upstream import UnreachableError, UpstreamError
+from warmroute_gateway.routing.target import Ability, Dispatch, Target
+
+log = logging.getLogger(__name__)
+
+MAX_STRIKES = 3
+"""Errors and broken connections in a row. A request that crashes replicas must not meet all."""
+
+
+class Delivery:
+    def __init__(
+        self, call: Call, fleet: Fleet, budget: RetryBudget, metrics: GatewayMetrics
+    ) -> None:
+        self.attempts: list[Attempt] = []
+        self.error: ApiError | None = None
+        """What ended a stream that had begun, if it failed."""
+        self._call = call
+        self._fleet = fleet
+        self._budget = budget
+        self._metrics = metrics
+        self._transcript = Transcript()
+        self._changes: dict[str, Any] = {}
+        self._strikes = self._tries = 0
+        """Since the client last got a token."""
+        self._broken: list[Target] = []
+        self._last_failure: web.StreamResponse | ApiError | None = None
+
+    async def run(self, client: Downstream, upstream_id: str) -> web.StreamResponse:
+        try:
+            response = await self._try_replicas(client, upstream_id)
+            if client.response is None or response is client.response:
+                return response
+            raise _broken_off(f"the next replica answered with status {response.status}")
+        except Exception as raised:
+            if client.response is None or isinstance(raised, ConnectionError):
+                raise
+            self.error = as_api_error(raised, client.request)
+            return await client.fail(self._call.endpoint.error_event(self.error))
+
+    async def _try_replicas(self, client: Downstream, upstream_id: str) -> web.StreamResponse:
+        call = self._call
+        while self._strikes < MAX_STRIKES and (dispatch := await self._next_dispatch()):
+            attempt = Attempt(self._fleet, call, dispatch, self._transcript)
+            self.attempts.append(attempt)
+            self._tries += 1
+            try:
+                response = await attempt.run(client, upstream_id, self._changes)
+            except UpstreamError as error:
+                self._take_break(attempt, error, has_begun=client.response is not None)
+                if client.response is not None and not self._prepare_resume(client, error):
+                    return await client.finish(b"data: [DONE]\n\n")
+            else:
+                if not self._is_worth_another_try(attempt, response):
+                    return response
+        if isinstance(self._last_failure, web.StreamResponse):
+            return self._last_failure
+        raise self._last_failure or self._nowhere_to_go()
+
+    async def _next_dispatch(self) -> Dispatch | None:
+        """Wait for a replica, and count the request as load there. None if none can take it."""
+        fleet, ticket, model = self._fleet, self._call.ticket, self._call.model
+        if self._tries > len(model.router.targets) + MAX_STRIKES:
+            return None
+        if dispatch := await model.dispatcher.dispatch(ticket, fleet.settings.limits):
+            return dispatch
+        await fleet.look_again(lambda: model.router.has_candidate(ticket))
+        # With no other to go to, one that broke a connection may be back, or never have gone.
+        if not model.router.has_candidate(ticket):
+            ticket.avoid = [each for each in ticket.avoid if each not in self._broken]
+        if adapter := ticket.prompt.scope.adapter:
+            await fleet.adapters.bring_in(adapter)
+        return await model.dispatcher.dispatch(ticket, fleet.settings.limits)
+
+    def _take_break(self, attempt: Attempt, error: UpstreamError, *, has_begun: bool) -> None:
+        """The replica gave no whole answer. Leaving it costs no budget, as it is likely dead."""
+        target, replica = attempt.dispatch.target, attempt.replica
+        if attempt.first_token_s is not None:
+            self._strikes = self._tries = 0
+        if replica and isinstance(error, UnreachableError):
+            replica.eject(str(error))
+        elif replica:
+            self._strikes += 1
+            replica.note_failure()
+            replica.probe_soon()
+        self._call.ticket.avoid.append(target)
+        self._broken.append(target)
+        if has_begun:
+            self._last_failure = _broken_off(str(error))
+        elif not isinstance(error, UnreachableError):
+            self._last_failure = ApiError(f"{target.name} did not answer: {error}.", status=502)
+        self._note_failure(target, "broken_stream" if has_begun else "no_answer", str(error))
+
+    def _prepare_resume(self, client: Downstream, error: UpstreamError) -> bool:
+        """False if the client has had all but the last line. Raises if it cannot go on."""
+        state = self._transcript.read() if client.has_whole_events else None
+        if state is None:
+            raise _broken_off(str(error))
+        self._changes[RESUME_FIELD], is_complete = state
+        self._call.ticket.needs = Ability.RESUME
+        return not is_complete
+
+    def _is_worth_another_try(self, attempt: Attempt, response: web.StreamResponse) -> bool:
+        status, replica = attempt.watcher.error_status or response.status, attempt.replica
+        assert replica is not None
+        if status == 200:
+            replica.health.request_succeeded()
+            return False
+        has_lost_adapter = status == 404 and attempt.dispatch.prompt.scope.adapter
+        is_fault = status >= 500 and status != 501  # 501 is a route that the engine lacks
+        if not (is_fault or has_lost_adapter or status == 429):
+            return False
+        if is_fault:
+            replica.note_failure()
+        elif has_lost_adapter:
+            replica.probe_soon()
+        self._note_failure(attempt.dispatch.target, "error", f"status {status}")
+        self._last_failure = response
+        self._strikes += 1
+        if has_lost_adapter:
+            self._broken.append(attempt.dispatch.target)  # the gateway may load it there again
+        self._call.ticket.avoid.append(attempt.dispatch.target)
+        return bool(has_lost_adapter) or not replica.healthy or self._budget.spend(time.monotonic())
+
+    def _note_failure(self, target: Target, kind: str, reason: str) -> None:
+        self._metrics.count_failed_attempt(self._call.model.name, kind)
+        log.warning("%s failed this request: %s", target.name, reason)
+
+    def _nowhere_to_go(self) -> ApiError:
+        ticket, router = self._call.ticket, self._call.model.router
+        name = quote(ticket.prompt.scope.adapter or ticket.prompt.scope.model)
+        if ticket.only:
+            return unavailable(f"{ticket.only.name} has the previous response, and is down.")
+        healthy = [target for target in router.targets if target.healthy]
+        if ticket.needs and healthy and not any(ticket.needs in t.abilities for t in healthy):
+            return unavailable(
+                f"The healthy replicas of {name} ignore `cache_salt` on this route, so tenants "
+                "would share their cache. The operator can set `allow_unsalted_engines`."
+            )
+        return unavailable(f"No healthy replica serves {name}.")
+
+
+def _broken_off(reason: str) -> ApiError:
+    return ApiError(f"The replica broke off its answer: {reason}.", status=502)

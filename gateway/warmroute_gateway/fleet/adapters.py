@@ -1,0 +1,167 @@
+"""Keeps each declared adapter loaded on its home replicas, within their adapter slots."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Collection
+
+from warmroute_core.errors import ApiError, quote, unavailable
+from warmroute_gateway.fleet.replica import Replica
+from warmroute_gateway.routing.affinity import rendezvous_weight
+from warmroute_gateway.settings.schema import AdapterSettings
+
+log = logging.getLogger(__name__)
+
+_WAIT_FOR_IDLE_S = 10.0
+"""After this, an adapter gives up its slot even while in use. Its answers under way finish."""
+_GIVE_UP_S = 180.0
+_POLL_S = 0.05
+
+
+class Adapters:
+    def __init__(self, replicas: Collection[Replica]) -> None:
+        """`replicas` is a live view of the fleet."""
+        self.declared: dict[str, AdapterSettings] = {}
+        self._replicas = replicas
+        self._from_file: dict[str, AdapterSettings] = {}
+        self._used_s: dict[str, float] = {}
+
+    def declare_from_file(self, adapters: dict[str, AdapterSettings]) -> None:
+        by_admin = {n: each for n, each in self.declared.items() if n not in self._from_file}
+        self._from_file, self.declared = adapters, by_admin | adapters
+        self._used_s = {name: at for name, at in self._used_s.items() if name in self.declared}
+
+    def version_in_use(self, name: str | None) -> str | None:
+        """Of the weights that a request would meet now. None if the adapter is not ours."""
+        if name is None or not (adapter := self.declared.get(name)):
+            return None
+        self._used_s[name] = time.monotonic()
+        versions = [each.slots.versions.get(name, "") for each in self._holders(name)]
+        return versions[0] if versions and adapter.version not in versions else adapter.version
+
+    def is_loaded(self, name: str) -> bool:
+        return bool(self._holders(name))
+
+    async def tend(self, replica: Replica) -> None:
+        """Bring one replica's adapters in line with what is declared."""
+        slots = replica.slots
+        async with slots.lock:
+            for name in slots.versions.keys() - self.declared.keys():
+                await slots.unload(name)
+            for name in list(self.declared):
+                adapter = self.declared.get(name)
+                if not adapter or slots.holds(name, adapter):
+                    continue
+                able = self._able(name, adapter)
+                homes = [each for each in able if name in each.slots.listed or each.slots.has_room]
+                if replica in homes[: adapter.copies] or (name in slots.listed and replica in able):
+                    await slots.load(name, adapter)
+
+    async def bring_in(self, name: str) -> None:
+        """Return once a replica in service has the adapter. Another may lose its slot for that."""
+        began_s = time.monotonic()
+        while (adapter := self.declared.get(name)) and not self.is_loaded(name):
+            waited_s = time.monotonic() - began_s
+            able = self._able(name, adapter)
+            places = [(each, None) for each in able if each.slots.has_room] or self._victims(able)
+            if not places or waited_s > _GIVE_UP_S:
+                raise unavailable(f"The adapter {quote(name)} is not loaded: {self._why_not(name)}")
+            replica, victim = places[0]
+            slots, is_wanted = replica.slots, victim and _is_in_use(victim, replica)
+            if slots.lock.locked() or (is_wanted and waited_s < _WAIT_FOR_IDLE_S):
+                await asyncio.sleep(_POLL_S)
+                continue
+            # Shielded, or a client that left would leave us not knowing what was loaded.
+            await slots.lock.acquire()
+            await asyncio.shield(_swap(replica, victim, name, adapter))
+
+    async def load(self, name: str, adapter: AdapterSettings) -> list[str]:
+        """Declare an adapter, and give its holders. If no replica takes it, nothing changes."""
+        self._refuse_if_from_file(name)
+        earlier, self.declared[name] = self.declared.get(name), adapter
+        try:
+            await asyncio.gather(*map(self.tend, self._replicas))
+            await self.bring_in(name)
+        except ApiError:
+            pass
+        if holders := [each.name for each in self._replicas if each.slots.holds(name, adapter)]:
+            return holders
+        refusals = filter(None, (each.slots.refusal(name, adapter) for each in self._replicas))
+        reason = next(refusals, None) or self._why_not(name)
+        self.declared.pop(name, None)
+        self.declared |= {name: earlier} if earlier else {}
+        raise ApiError(f"The adapter {quote(name)} was not loaded: {reason}", "lora_path")
+
+    async def unload(self, name: str) -> None:
+        """From every replica, whoever loaded it there."""
+        self._refuse_if_from_file(name)
+        holders = [each for each in self._replicas if name in each.slots.listed]
+        self._used_s.pop(name, None)
+        if not (self.declared.pop(name, None) or holders):
+            raise ApiError(f"The adapter {quote(name)} is not loaded.", "lora_name", status=404)
+        for replica in holders:
+            replica.slots.versions.setdefault(name, "")  # now ours to remove, and to try again
+        await asyncio.gather(*(self.tend(each) for each in holders if each.health.answers_probes))
+
+    def _refuse_if_from_file(self, name: str) -> None:
+        if name in self._from_file:
+            message = f"The adapter {quote(name)} is in the config file. Change it there."
+            raise ApiError(message, "lora_name", status=409)
+
+    def _holders(self, name: str) -> list[Replica]:
+        return [each for each in self._replicas if each.healthy and name in each.slots.listed]
+
+    def _able(self, name: str, adapter: AdapterSettings) -> list[Replica]:
+        """The replicas that could have it, in an order that every gateway agrees on."""
+        able = [each for each in self._serving(adapter) if not each.slots.refusal(name, adapter)]
+        return sorted(able, key=lambda each: -rendezvous_weight(each.name, name.encode()))
+
+    def _serving(self, adapter: AdapterSettings) -> list[Replica]:
+        models = {each.listing.names for each in self._replicas if each.listing}
+        return [
+            each
+            for each in self._replicas
+            if each.healthy and each.listing and each.slots.can_load
+            if adapter.model in each.listing.names or (not adapter.model and len(models) == 1)
+        ]
+
+    def _victims(self, replicas: list[Replica]) -> list[tuple[Replica, str | None]]:
+        """Declared adapters that could give up a slot: idle ones, spare copies, the stalest."""
+        ranks = {
+            (each, name): (
+                _is_in_use(name, each),
+                len(self._holders(name)) < 2,
+                self._used_s.get(name, 0.0),
+            )
+            for each in replicas
+            for name in each.slots.listed
+            if name in self.declared
+        }
+        return [*sorted(ranks, key=ranks.__getitem__)]
+
+    def _why_not(self, name: str) -> str:
+        if not (adapter := self.declared.get(name)):
+            return "it has been unloaded."
+        if not self._serving(adapter):
+            hint = "" if adapter.model else " With several models, it needs a `model`."
+            return f"no healthy replica of its model can load adapters.{hint}"
+        if not self._able(name, adapter):
+            return "the replicas refuse it. The gateway's log has the cause."
+        return "no replica has an adapter slot to spare, or none answers."
+
+
+async def _swap(replica: Replica, victim: str | None, name: str, adapter: AdapterSettings) -> None:
+    """Takes over the replica's lock."""
+    try:
+        if victim:
+            await replica.slots.unload(victim)
+        if replica.slots.has_room:
+            await replica.slots.load(name, adapter)
+    finally:
+        replica.slots.lock.release()
+
+
+def _is_in_use(name: str, replica: Replica) -> bool:
+    running = [each.prompt for rank in replica.ranks.values() for each in rank.target.in_flight]
+    held = [each.prompt for each in replica.model.router.held] if replica.model else []
+    return any(prompt.scope.adapter == name for prompt in (*running, *held))

@@ -1,0 +1,75 @@
+"""The client's end of a stream. It can outlast one replica's answer, and be fed by the next."""
+
+import asyncio
+from collections.abc import Awaitable
+
+from aiohttp import web
+from aiohttp.abc import AbstractStreamWriter
+from multidict import CIMultiDict
+
+from warmroute_core.web import SHUTDOWN
+
+
+class Downstream:
+    def __init__(self, request: web.Request, patience_s: float) -> None:
+        """A client that reads nothing for `patience_s` is cut off."""
+        self.request = request
+        self.response: web.StreamResponse | None = None
+        """Set once the stream's headers have been sent."""
+        self.has_whole_events = True
+        """If not, as when it is compressed, nothing can be added to it."""
+        self._patience_s = patience_s
+        self._writer: AbstractStreamWriter | None = None
+        self._transport: asyncio.Transport | None = None
+        self._is_chunked = False
+
+    async def start(self, headers: CIMultiDict[str]) -> web.StreamResponse:
+        """Does nothing the second time."""
+        if self.response is None:
+            response = self.response = web.StreamResponse(headers=headers)
+            if self.request.app[SHUTDOWN].has_begun:
+                response.force_close()
+            self._writer = await response.prepare(self.request)
+            self._is_chunked = "Transfer-Encoding" in response.headers
+            await response.write(b"")  # makes sure that the headers have gone
+            self._transport = self.request.transport
+        return self.response
+
+    def write(self, data: bytes) -> bool:
+        """False if the client has fallen behind, and `catch_up` is due."""
+        transport = self._transport
+        if not data or transport is None or transport.is_closing():
+            return True
+        transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)
+        return not self.request.protocol.writing_paused
+
+    async def catch_up(self) -> None:
+        if self._writer and self.request.protocol.writing_paused:
+            await self._patiently(self._writer.drain())
+
+    async def finish(self, data: bytes) -> web.StreamResponse:
+        assert self.response is not None
+        await self._patiently(self.response.write_eof(data))
+        return self.response
+
+    async def fail(self, event: bytes) -> web.StreamResponse:
+        """End with an error event, or else in a way that cannot pass for a whole answer."""
+        assert self.response is not None
+        if self.has_whole_events:
+            return await self.finish(event)
+        if self._transport:
+            self._transport.close()
+        return self.response
+
+    async def _patiently(self, writing: Awaitable[None]) -> None:
+        try:
+            async with asyncio.timeout(self._patience_s):
+                await writing
+        except TimeoutError:
+            if self._transport:
+                self._transport.abort()
+            raise SlowReaderError from None
+
+
+class SlowReaderError(ConnectionError):
+    pass

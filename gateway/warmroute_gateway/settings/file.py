@@ -1,0 +1,78 @@
+"""Follows the config file. A bad one leaves the last good one in force."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from warmroute_core.errors import StartupError
+from warmroute_gateway.config import GatewayConfig
+from warmroute_gateway.settings.parse import SettingsError, parse_settings
+from warmroute_gateway.settings.schema import Settings
+
+log = logging.getLogger(__name__)
+
+POLL_S = 0.5
+
+
+class SettingsFile:
+    def __init__(self, config: GatewayConfig) -> None:
+        self.is_valid = True
+        """Whether the file, as it now stands, is what is in force."""
+        self._path = config.config
+        self._has_secret = bool(config.secret)
+        self._has_tenants = False
+        self._content: bytes | str = b""
+
+    def read(self) -> Settings:
+        """For the start. Raises `StartupError` if the file is bad."""
+        if self._path is None:
+            return Settings()
+        self._content = self._fetch()
+        try:
+            return self._parse(self._content)
+        except SettingsError as error:
+            raise StartupError(f"Cannot use {self._path}. {error}") from None
+
+    async def follow(self, apply: Callable[[Settings], None]) -> None:
+        """Until cancelled. Its content is compared, so a swapped link or folder is noticed too."""
+        latest = self._content
+        while self._path:
+            await asyncio.sleep(POLL_S)
+            earlier, latest = latest, await asyncio.to_thread(self._fetch)
+            if latest == self._content or latest != earlier:  # it may be half written
+                continue
+            self._content = latest
+            try:
+                apply(await asyncio.to_thread(self._parse, latest))
+            except Exception as error:
+                self.is_valid = False
+                log.error(
+                    "Cannot use %s, so the last good settings stay in force. %s",
+                    self._path,
+                    error,
+                    exc_info=None if isinstance(error, SettingsError) else error,
+                )
+            else:
+                self.is_valid = True
+                log.info("Reloaded %s", self._path)
+
+    def _fetch(self) -> bytes | str:
+        """The file's bytes, or why there are none."""
+        try:
+            return Path(self._path or "").read_bytes()
+        except OSError as error:
+            return f"{error.strerror}."
+
+    def _parse(self, content: bytes | str) -> Settings:
+        if isinstance(content, str):
+            raise SettingsError(content)
+        settings = parse_settings(content)
+        if settings.tenants is None and self._has_tenants:
+            raise SettingsError(
+                "`tenants` has gone, which would let everyone in. Restart for that."
+            )
+        if settings.tenants is not None and not self._has_secret:
+            raise SettingsError("`tenants` needs --secret, from which their salts are made.")
+        self._has_tenants = settings.tenants is not None
+        return settings

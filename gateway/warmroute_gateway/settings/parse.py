@@ -1,0 +1,165 @@
+"""From a config file's bytes to settings, or to a message that names the key and the cause.
+
+No message repeats what may be an API key.
+"""
+
+import difflib
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgspec
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from warmroute_core.errors import quote
+from warmroute_gateway.config import replica_url
+from warmroute_gateway.settings.schema import (
+    VERSION,
+    AdapterSettings,
+    Limits,
+    Settings,
+    TenantSettings,
+)
+
+_KEY_HASH = re.compile(r"sha256:\s*([0-9a-f]{64})")
+
+_S = TypeVar("_S", bound=msgspec.Struct)
+_T = TypeVar("_T")
+_Reader = Callable[[Any, str], _T]
+"""Takes a value and the place where it stands."""
+
+
+class SettingsError(Exception):
+    pass
+
+
+def parse_settings(data: bytes) -> Settings:
+    document = _load(data) or {}
+    if not isinstance(document, dict):
+        raise SettingsError(f"It must be keys and values, starting with `version: {VERSION}`.")
+    version = {_spelling(name): value for name, value in document.items()}.get("version")
+    if str(version) != str(VERSION):
+        found = "is missing" if version is None else f"is {quote(version, 20)}"
+        raise SettingsError(f"`version` {found}. This release reads `version: {VERSION}`.")
+    settings = _section(
+        Settings,
+        document,
+        "",
+        replicas=_list_of(_url),
+        models=_list_of(_text),
+        adapters=_named(_adapter),
+        tenants=_named(_tenant),
+        load_routed_paths=_list_of(_path),
+        limits=lambda value, where: _section(Limits, value, where),
+    )
+    owners: dict[str, str] = {}
+    for name, tenant in (settings.tenants or {}).items():
+        for key in tenant.keys:
+            if owners.setdefault(key, name) != name:
+                raise SettingsError(f"`tenants.{name}.keys` has a key of `{owners[key]}` too.")
+    return settings
+
+
+def _load(data: bytes) -> Any:
+    try:
+        return YAML(typ="safe", pure=True).load(data)
+    except MarkedYAMLError as error:
+        problem = str(error.problem).partition(" with value")[0]
+        hint = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
+        raise SettingsError(f"Line {error.problem_mark.line + 1}: {problem}.{hint}") from None
+    except (YAMLError, ValueError, TypeError, RecursionError) as error:
+        raise SettingsError(f"It is not YAML in UTF-8: {str(error).splitlines()[0]}.") from None
+
+
+def _section(kind: type[_S], given: Any, where: str, **readers: _Reader[Any]) -> _S:
+    """A key with no value is as good as absent, but for a list: that is then empty."""
+    fields: dict[str, Any] = {}
+    prefix = where and f"{where}."
+    for written, value in _mapping(given, where).items():
+        name, known = _spelling(written), kind.__struct_fields__
+        if name not in known:
+            similar = difflib.get_close_matches(name, known, n=1)
+            hint = f"Did you mean `{similar[0]}`?" if similar else f"Use: {', '.join(known)}."
+            raise SettingsError(f"Unknown key {quote(prefix + written, 100)}. {hint}")
+        if name in fields:
+            raise SettingsError(f"`{prefix}{name}` is given twice.")
+        if name in readers:
+            fields[name] = readers[name](value, prefix + name)
+        elif value is not None:
+            fields[name] = value
+    try:
+        return msgspec.convert(fields, kind, strict=False)
+    except msgspec.ValidationError as error:
+        problem, _, path = str(error).replace(" | null", "").partition(" - at ")
+        name = path.strip("`$.")
+        found = f" It is {quote(fields[name], 40)}." if name in fields else ""
+        raise SettingsError(f"`{prefix + name if name else where}`: {problem}.{found}") from None
+
+
+def _spelling(key: object) -> str:
+    return re.sub(r"[- ]", "_", str(key).lower())
+
+
+def _mapping(value: Any, where: str) -> dict[str, Any]:
+    if value is not None and not isinstance(value, dict):
+        raise SettingsError(f"`{where}` must hold lines of `name: value`, indented under it.")
+    return {str(name): each for name, each in (value or {}).items()}
+
+
+def _named(read: _Reader[_T]) -> _Reader[dict[str, _T]]:
+    def read_each(value: Any, where: str) -> dict[str, _T]:
+        entries = _mapping(value, where)
+        for name in entries:
+            if not (name.isprintable() and 0 < len(name) <= 256):
+                raise SettingsError(f"`{where}`: {quote(name)} is not a short, printable name.")
+        return {name: read(each, f"{where}.{name}") for name, each in entries.items()}
+
+    return read_each
+
+
+def _list_of(read: _Reader[_T]) -> _Reader[list[_T]]:
+    def read_each(value: Any, where: str) -> list[_T]:
+        items = enumerate(value if isinstance(value, list) else [value])
+        return [read(each, f"{where}[{at}]") for at, each in items if each is not None]
+
+    return read_each
+
+
+def _tenant(value: Any, where: str) -> TenantSettings:
+    return _section(TenantSettings, value, where, keys=_list_of(_key_hash), models=_list_of(_text))
+
+
+def _adapter(value: Any, where: str) -> AdapterSettings:
+    value = {"path": value} if isinstance(value, str) else value
+    return _section(AdapterSettings, value, where, revision=lambda each, _: str(each or ""))
+
+
+def _text(value: Any, where: str) -> str:
+    if not isinstance(value, str):
+        raise SettingsError(f"`{where}` must be text. Put it in quotes.")
+    if "," in value or ";" in value:
+        raise SettingsError(f"`{where}` looks like several values. Write them as [one, two].")
+    return value
+
+
+def _key_hash(value: Any, where: str) -> str:
+    if match := _KEY_HASH.fullmatch(str(value).strip().lower()):
+        return match[1]
+    raise SettingsError(
+        f"`{where}` must be sha256: and, with no space, the key's 64-digit hash, never the key "
+        'itself. This prints the hash: printf %s "$KEY" | sha256sum'
+    )
+
+
+def _url(value: Any, where: str) -> str:
+    try:
+        return replica_url(_text(value, where))
+    except ValueError as error:
+        raise SettingsError(f"`{where}`: {error}.") from None
+
+
+def _path(value: Any, where: str) -> str:
+    if not _text(value, where).startswith("/") or "*" in value:
+        raise SettingsError(f"`{where}` must be one whole path, like /v1/embeddings.")
+    return str(value)
