@@ -6,6 +6,7 @@ import torch
 import uvloop
 
 from tests.support import tiny
+from tests.support.config_file import ConfigFile
 from tests.support.servers import Servers
 
 torch.set_num_threads(1)
@@ -13,6 +14,7 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--mt-bench", help="MT-Bench's question.jsonl, for the two-turn test")
+    parser.addoption("--fuzz", type=int, default=1, help="multiplies the rounds of fuzzing")
     for engine in ("vllm", "llama-cpp"):
         parser.addoption(f"--{engine}", help=f"a command that serves {engine} on {{port}}")
 
@@ -46,3 +48,24 @@ async def servers():
     async with Servers() as servers:
         yield servers
     await asyncio.sleep(0.01)  # lets closed transports finish
+
+
+@pytest.fixture
+def no_tokenizer(monkeypatch):
+    async def find_none(*_):
+        pass
+
+    monkeypatch.setattr("warmroute_gateway.fleet.model.ServedModel.find_tokenizer", find_none)
+
+
+@pytest.fixture
+def hurried(monkeypatch):
+    """The gateway's probes and sweeps come ten times as often."""
+    monkeypatch.setattr("warmroute_gateway.fleet.replica.PROBE_INTERVAL_S", 0.1)
+    monkeypatch.setattr("warmroute_gateway.fleet.fleet.UPKEEP_INTERVAL_S", 0.05)
+
+
+@pytest.fixture
+def config(tmp_path, monkeypatch):
+    monkeypatch.setattr("warmroute_gateway.settings.file.POLL_S", 0.02)
+    return ConfigFile(tmp_path)

@@ -52,6 +52,7 @@ def up(**values: Any) -> None:
         options.URLS,
         *options.SERVER,
         *options.GATEWAY,
+        options.K8S_SERVICE,
         options.TOKENIZER,
         options.CHAT_TEMPLATE,
         options.SECRET,
@@ -59,8 +60,8 @@ def up(**values: Any) -> None:
 )
 def gateway(**values: Any) -> None:
     """Route requests over the replicas at URLS."""
-    if not (values["urls"] or values["config"]):
-        raise click.UsageError("Give the replicas' URLS, or a --config file that lists them.")
+    if not (values["urls"] or values["k8s_service"] or values["config"]):
+        raise click.UsageError("Give the replicas' URLS, a --k8s-service, or a --config file.")
     replicas = {replica_name(url): url for url in values["urls"]}
     config = options.make_config(GatewayConfig, values | {"replicas": replicas})
     process.set_up("gateway", values["log_format"])

@@ -10,7 +10,7 @@ import click
 from warmroute_cli.logs import FORMATS
 from warmroute_cli.servers import ServerConfig
 from warmroute_core.chain import BLOCK_HASHES
-from warmroute_gateway.config import GatewayConfig, replica_url
+from warmroute_gateway.config import GatewayConfig, replica_url, service_name
 from warmroute_gateway.routing.policies import POLICIES
 from warmroute_replica.config import ReplicaConfig
 
@@ -44,12 +44,13 @@ class _AdapterSpec(click.ParamType[tuple[str, str]]):
         return name, path
 
 
-class _ReplicaUrl(click.ParamType[str]):
-    name = "URL"
+class _Parsed(click.ParamType[object]):
+    def __init__(self, name: str, parse: Callable[[str], object]) -> None:
+        self.name, self._parse = name, parse
 
-    def convert(self, value: str, param: Any, ctx: Any) -> str:
+    def convert(self, value: str, param: Any, ctx: Any) -> object:
         try:
-            return replica_url(value)
+            return self._parse(value)
         except ValueError as error:
             self.fail(f"{error}.", param, ctx)
 
@@ -64,7 +65,7 @@ class _Token(click.ParamType[str]):
         return value.strip()
 
 
-URLS = click.Argument(["urls"], nargs=-1, type=_ReplicaUrl(), envvar="WARMROUTE_URLS")
+URLS = click.Argument(["urls"], nargs=-1, type=_Parsed("URL", replica_url), envvar="WARMROUTE_URLS")
 REPLICAS = option("--replicas", "How many replicas to start.", type=_POSITIVE, default=2)
 SUPERVISED_AS = click.Option(["--supervised-as"], hidden=True)
 
@@ -92,6 +93,12 @@ SECRET = option(
 )
 TOKENIZER = option(
     "--tokenizer", "A name or folder, for every model. By default, each replica's own model's."
+)
+K8S_SERVICE = option(
+    "--k8s-service",
+    "Route over the pods of a Kubernetes Service. Repeatable.",
+    type=_Parsed("[NS/]NAME[:PORT]", service_name),
+    multiple=True,
 )
 
 ADMIN = [

@@ -1,10 +1,22 @@
 """A gateway's settings."""
 
 import hashlib
+import re
 from dataclasses import dataclass
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from warmroute_core.window import DEFAULT_WINDOW_REQUESTS
+
+_LABEL = "[a-z0-9][-a-z0-9]{0,62}"
+
+
+class ServiceName(NamedTuple):
+    """Of a Kubernetes Service. `port` is the name of one of its ports, or the pods' own number."""
+
+    namespace: str | None
+    name: str
+    port: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,6 +25,7 @@ class GatewayConfig:
 
     replicas: dict[str, str]
     """Each replica's name and URL."""
+    k8s_service: tuple[ServiceName, ...] = ()
     policy: str = "auto"
     tokenizer: str | None = None
     chat_template: str | None = None
@@ -44,3 +57,9 @@ def replica_url(text: str) -> str:
         raise ValueError(f"{text!r} is not one URL like http://HOST:PORT")
     path = parts.path.rstrip("/").removesuffix("/v1")
     return f"{parts.scheme}://{parts.netloc.lower()}{path}"
+
+
+def service_name(text: str) -> ServiceName:
+    if match := re.fullmatch(f"(?:({_LABEL})/)?({_LABEL})(?::({_LABEL}))?", text):
+        return ServiceName(*match.groups())
+    raise ValueError(f"{text!r} is not [NAMESPACE/]NAME[:PORT], in lower case and with no dots")

@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from tests.support import tiny
-from tests.support.servers import cached, eventually
+from tests.support.servers import cached, eventually, has_metric
 
 PROMPT = tiny.tokens(100, seed=0)
 
@@ -16,13 +16,6 @@ PROMPT = tiny.tokens(100, seed=0)
 async def start(servers, model, count=2, gateway=None, **settings):
     replicas = [await servers.replica(model, **settings) for _ in range(count)]
     return await servers.gateway(replicas, **gateway or {}), replicas
-
-
-async def has_metric(gateway, name, expected, **labels):
-    async def check():
-        return sum(await gateway.admin.metric(f"warmroute_{name}", **labels)) == expected
-
-    await eventually(check)
 
 
 def mirrored_blocks(gateway):

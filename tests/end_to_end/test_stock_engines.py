@@ -12,8 +12,9 @@ import urllib.request
 import pytest
 
 from tests.support import tiny
-from tests.support.commands import free_ports, wait_until
+from tests.support.commands import wait_until
 from tests.support.servers import Client, cached, eventually
+from warmroute_loadtest.processes import free_ports
 
 
 @contextlib.contextmanager

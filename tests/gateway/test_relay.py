@@ -13,6 +13,19 @@ import trustme
 from aiohttp import web
 
 from tests.support.servers import eventually
+from tests.support.stand_ins import (
+    BODY,
+    CHUNKED_HEAD,
+    EVENTS,
+    PATH,
+    STREAM_HEAD,
+    Gate,
+    chunk,
+    echo,
+    gateway_for,
+    raw_answer,
+    send_raw,
+)
 from warmroute_cli.listener import bind, serving, url_of
 from warmroute_core.errors import StartupError
 from warmroute_gateway.relay import upstream
@@ -20,47 +33,7 @@ from warmroute_gateway.relay.exchange import Outgoing, relay
 from warmroute_gateway.relay.sse import EventSplitter
 from warmroute_gateway.relay.watch import Marks, Watcher
 
-PATH, BODY = "/v1/completions", {"model": "tiny", "prompt": "a"}
-EVENTS = b"".join(b'data: {"text": "%d \xc3\xa9"}\n\n' % number for number in range(20))
-STREAM_HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n"
-CHUNKED_HEAD = STREAM_HEAD + b"Transfer-Encoding: chunked\r\n\r\n"
-
-
-def chunk(data):
-    return b"%x\r\n%b\r\n" % (len(data), data)
-
-
-def raw_answer(*pieces):
-    """A handler that writes these bytes, with a pause after each, and then closes."""
-
-    async def answer(request):
-        await request.read()
-        for piece in pieces:
-            request.transport.write(piece)
-            await asyncio.sleep(0.001)
-        request.transport.close()
-        return web.Response()
-
-    return answer
-
-
-async def echo(request):
-    body = (await request.read()).decode()
-    seen = {"body": body, "path": request.raw_path, "headers": list(request.headers.items())}
-    return web.json_response(seen | {"peer": request.transport.get_extra_info("peername")})
-
-
-async def gateway_for(servers, *answers):
-    stand_ins = [await servers.stand_in(answer) for answer in answers]
-    return await servers.gateway(stand_ins, policy="round-robin")
-
-
-@pytest.fixture(autouse=True)
-def no_tokenizer(monkeypatch):
-    async def find_none(*_):
-        pass
-
-    monkeypatch.setattr("warmroute_gateway.fleet.model.ServedModel.find_tokenizer", find_none)
+pytestmark = pytest.mark.usefixtures("no_tokenizer")
 
 
 @pytest.mark.parametrize(
@@ -147,14 +120,6 @@ async def test_engines_admin_routes_are_not_forwarded(servers):
     assert (await gateway.post("/tokenize", BODY)).status == 200
     for path in ("/v1/load_lora_adapter", "/reset_prefix_cache", "/v1/kv_events", "/metrics"):
         assert (await gateway.post(path, BODY)).status == 404
-
-
-async def send_raw(client, version):
-    reader, writer = await asyncio.open_connection(*client.url.removeprefix("http://").split(":"))
-    body = json.dumps(BODY).encode()
-    head = f"POST {PATH} HTTP/{version}\r\nHost: x\r\nContent-Length: {len(body)}\r\n"
-    writer.write(head.encode() + b"Connection: close\r\n\r\n" + body)
-    return reader, writer
 
 
 async def test_http_1_0_client_gets_a_stream_with_no_chunks(servers):
@@ -247,17 +212,11 @@ async def test_request_that_crashes_replicas_is_not_offered_to_all(servers, monk
 
 
 async def test_hundreds_of_open_streams_count_as_load_until_they_end(servers):
-    finish = asyncio.Event()
-
-    async def linger(request):
-        request.transport.write(CHUNKED_HEAD + chunk(EVENTS))
-        await finish.wait()
-        return await raw_answer(chunk(b""))(request)
-
-    gateway = await gateway_for(servers, linger)
+    gate = Gate(EVENTS)
+    gateway = await gateway_for(servers, gate.answer)
     streams = asyncio.gather(*(gateway.post(PATH, BODY) for _ in range(200)))
     await eventually(lambda: len(gateway.targets[0].in_flight) == 200)
-    finish.set()
+    gate.open()
     assert {response.data for response in await streams} == {EVENTS}
     assert await gateway.admin.metric("warmroute_replica_requests_in_flight") == [0]
     assert await gateway.admin.metric("warmroute_time_to_first_token_seconds_count") == [200]

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-import socket
+import signal
 import subprocess
 import sys
 import time
@@ -11,15 +11,9 @@ import urllib.request
 
 import psutil
 
+from warmroute_loadtest.processes import free_ports
+
 WARMROUTE = [sys.executable, "-m", "warmroute_cli"]
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        servers = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [server.getsockname()[1] for server in servers]
 
 
 def wait_until(check, timeout_s=240):
@@ -37,19 +31,24 @@ def has_ended(process):
 
 
 class Command:
-    """`up` or `gateway`, on free ports, with its output in a file. Ends with its block."""
+    """A server on free ports, with its output in a file. Ends with its block."""
 
     def __init__(self, folder, *arguments, program=WARMROUTE, env=None):
         port, admin_port = free_ports(2)
         self.url, self.admin_url = f"http://127.0.0.1:{port}", f"http://127.0.0.1:{admin_port}"
+        self.admin_option = f"--admin-port={admin_port}"
+        is_gateway = arguments[0] in ("up", "gateway")
+        self._ready_url = self.url + ("/ready" if is_gateway else "/health")
+        self._line = [*program, *arguments, f"--port={port}", *[self.admin_option] * is_gateway]
+        self._env = os.environ | {"WARMROUTE_SHUTDOWN_DELAY": "0"} | (env or {})
         self._log = folder / f"{port}.log"
-        with self._log.open("w") as log:
+        self.start()
+
+    def start(self):
+        """Again, on the same ports."""
+        with self._log.open("a") as log:
             self.process = subprocess.Popen(
-                [*program, *arguments, f"--port={port}", f"--admin-port={admin_port}"],
-                stdout=log,
-                stderr=log,
-                cwd=folder,
-                env=os.environ | {"WARMROUTE_SHUTDOWN_DELAY": "0"} | (env or {}),
+                self._line, stdout=log, stderr=log, cwd=self._log.parent, env=self._env
             )
 
     def __enter__(self):
@@ -57,6 +56,7 @@ class Command:
 
     def __exit__(self, *_):
         self.process.terminate()
+        self.process.send_signal(signal.SIGCONT)
         self.process.wait(30)
 
     @property
@@ -74,7 +74,7 @@ class Command:
     def wait_until_ready(self):
         def is_ready():
             assert self.process.poll() is None, self.output
-            with contextlib.suppress(OSError), urllib.request.urlopen(self.url + "/ready"):
+            with contextlib.suppress(OSError), urllib.request.urlopen(self._ready_url):
                 return True
 
         wait_until(is_ready)

@@ -13,22 +13,27 @@ from warmroute_cli.listener import bind, serving, url_of
 from warmroute_cli.servers import GatewayPorts, serving_gateway
 from warmroute_gateway.config import GatewayConfig
 from warmroute_gateway.fleet.dialects import WARMROUTE
+from warmroute_loadtest.mock import MockReplica
 from warmroute_replica.api.server import open_replica
 from warmroute_replica.config import ReplicaConfig
 
 
 class Client:
-    def __init__(self, http, url, model="tiny"):
-        self.http, self.url, self.model = http, url, model
+    def __init__(self, http, url, model="tiny", headers=None):
+        self.http, self.url, self.model, self.headers = http, url, model, headers
+
+    def with_key(self, key):
+        return Client(self.http, self.url, self.model, {"Authorization": f"Bearer {key}"})
 
     async def post(self, path, body=None, **options):
         """The response, with its body already read."""
+        options.setdefault("headers", self.headers)
         async with self.http.post(self.url + path, json=body, **options) as response:
             response.data = await response.read()
             return response
 
     async def get(self, path):
-        async with self.http.get(self.url + path) as response:
+        async with self.http.get(self.url + path, headers=self.headers) as response:
             response.data = await response.read()
             return response
 
@@ -89,16 +94,29 @@ async def eventually(check, timeout_s=60):
         await asyncio.sleep(0.02)
 
 
+async def has_metric(gateway, name, expected, **labels):
+    """Wait until one of its metrics adds up to `expected`."""
+
+    async def check():
+        return sum(await gateway.admin.metric(f"warmroute_{name}", **labels)) == expected
+
+    await eventually(check)
+
+
+def error_of(response):
+    return response.status, json.loads(response.data)["error"]["message"]
+
+
 class Servers(contextlib.AsyncExitStack):
     async def __aenter__(self):
         connector = aiohttp.TCPConnector(limit=0)
         self.http = await self.enter_async_context(aiohttp.ClientSession(connector=connector))
         return self
 
-    async def serve(self, opened, port=0):
+    async def serve(self, opened, port=0, host="127.0.0.1"):
         """Serve the application that a context manager gives. The client's `stop` ends it."""
         stack = await self.enter_async_context(contextlib.AsyncExitStack())
-        claimed = bind("127.0.0.1", port, "--port")
+        claimed = bind(host, port, "--port")
         client = Client(self.http, url_of(claimed))
         client.port, client.stop = claimed.getsockname()[1], stack.aclose
         app = await stack.enter_async_context(opened)
@@ -109,7 +127,11 @@ class Servers(contextlib.AsyncExitStack):
         defaults = {"served_model_name": "tiny", "dtype": "float32", "kv_blocks": 512, "threads": 1}
         return await self.serve(open_replica(ReplicaConfig(model, **defaults | settings)), port)
 
-    async def stand_in(self, answer, root=None, engine=None, pages=None):
+    async def mock(self, tokenizer, port=0, **settings):
+        app = MockReplica(tokenizer, **settings).application()
+        return await self.serve(contextlib.nullcontext(app), port)
+
+    async def stand_in(self, answer, root=None, engine=None, pages=None, **options):
         """A server that answers every POST with `answer`, and each GET from `pages`."""
         pages = {} if pages is None else pages
         pages.setdefault("/v1/models", {"data": [{"id": "tiny", "root": root, "owned_by": engine}]})
@@ -121,10 +143,10 @@ class Servers(contextlib.AsyncExitStack):
             content = pages[request.path]
             return web.Response(text=content if isinstance(content, str) else json.dumps(content))
 
-        app = web.Application(client_max_size=2**26)
+        app = web.Application(client_max_size=2**26, middlewares=options.pop("middlewares", ()))
         app.router.add_get("/{path:.*}", page)
         app.router.add_post("/{path:.*}", answer)
-        return await self.serve(contextlib.nullcontext(app))
+        return await self.serve(contextlib.nullcontext(app), **options)
 
     async def gateway(self, replicas, **settings):
         """Returns once it follows the events of each of our own replicas."""
@@ -136,6 +158,7 @@ class Servers(contextlib.AsyncExitStack):
         )
         client = Client(self.http, url_of(ports.client))
         client.stop, client.listener, client.fleet = stack.aclose, listener, gateway.fleet
+        client.model = next(iter(gateway.fleet.models), client.model)
         client.admin = Client(self.http, url_of(ports.admin))
         client.replicas = list(gateway.fleet.replicas.values())
         client.targets = [rank.target for each in client.replicas for rank in each.ranks.values()]

@@ -14,6 +14,7 @@ from warmroute_core.tokenizer import Tokenizer
 from warmroute_gateway.config import GatewayConfig, replica_name
 from warmroute_gateway.fleet.adapters import Adapters
 from warmroute_gateway.fleet.control import Control
+from warmroute_gateway.fleet.kubernetes import Cluster, ServiceWatch
 from warmroute_gateway.fleet.listing import Listing
 from warmroute_gateway.fleet.model import ServedModel
 from warmroute_gateway.fleet.rank import Rank
@@ -47,6 +48,9 @@ class Fleet:
         self.models: dict[str, ServedModel] = {}
         self.adapters = Adapters(self.replicas.values())
         self.config = config
+        self.services = [
+            ServiceWatch(Cluster(http), each, self._review_members) for each in config.k8s_service
+        ]
         self._http = http
         self._tokenizer = tokenizer
         self._tokenizer_searches: dict[str, asyncio.Task[None]] = {}
@@ -60,22 +64,9 @@ class Fleet:
         return any(replica.healthy for replica in self.replicas.values())
 
     def apply(self, settings: Settings) -> None:
-        """Replicas that are no longer listed get no more requests, and finish those they have."""
         self.settings = settings
         self.adapters.declare_from_file(settings.adapters)
-        fixed = self.config.replicas
-        listed = {replica_name(url): url for url in settings.replicas if url not in fixed.values()}
-        urls = fixed | listed
-        for name in self.replicas.keys() - urls.keys():
-            replica = self.replicas.pop(name)
-            log.info("%s (%s) has been removed", name, replica.url)
-            self._watchers.pop(replica).cancel()
-            self._leaving.add(replica)
-        for name, url in urls.items():
-            if name not in self.replicas:
-                control = Control(url, self.config, self._http)
-                replica = Replica(name, control, self.config, self._find_model)
-                self.replicas[name], self._watchers[replica] = replica, self.spawn(replica.watch())
+        self._review_members()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Run something until the fleet closes, at the latest."""
@@ -115,7 +106,8 @@ class Fleet:
 
     def place_of(self, target: Target) -> Place:
         """Raises `UpstreamError` if its replica has since gone, or come back as something else."""
-        replica = self.replicas.get(target.name.partition(".")[0])
+        replicas = self.replicas
+        replica = replicas.get(target.name) or replicas.get(target.name.rpartition(".")[0])
         for number, rank in replica.ranks.items() if replica else ():
             if replica and rank.target is target:
                 return Place(replica, rank, number if len(replica.ranks) > 1 else None)
@@ -138,6 +130,10 @@ class Fleet:
     async def start(self, settings: Settings) -> None:
         """Returns once each replica has been probed, whatever the outcome, and its cache read."""
         self.apply(settings)
+        for service in self.services:
+            self.spawn(service.follow())
+        for service in self.services:
+            await service.has_tried.wait()
         replicas = list(self.replicas.values())
         for probed in [replica.probe_soon() for replica in replicas]:
             await asyncio.wait([probed])
@@ -153,10 +149,34 @@ class Fleet:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
+    def _review_members(self) -> None:
+        """Replicas that are no longer listed get no more requests, and finish those they have."""
+        urls = {replica_name(url): url for url in self.settings.replicas}
+        for source in (*(each.replicas for each in self.services), self.config.replicas):
+            taken = set(source.values())
+            urls = {name: url for name, url in urls.items() if url not in taken} | source
+        for replica in [each for each in self.replicas.values() if urls.get(each.name) != each.url]:
+            log.info("%s (%s) has been removed", replica.name, replica.url)
+            del self.replicas[replica.name]
+            self._watchers.pop(replica).cancel()
+            replica.leave()
+            self._leaving.add(replica)
+            self.spawn(self._see_out(replica))
+        for name, url in urls.items():
+            if name not in self.replicas:
+                control = Control(url, self.config, self._http)
+                replica = Replica(name, control, self.config, self._find_model)
+                self.replicas[name], self._watchers[replica] = replica, self.spawn(replica.watch())
+
+    async def _see_out(self, replica: Replica) -> None:
+        await replica.watch_until_idle()
+        self._leaving.remove(replica)
+
     async def _keep_up(self) -> None:
         while True:
             await asyncio.sleep(UPKEEP_INTERVAL_S)
-            self._leaving = {replica for replica in self._leaving if replica.requests_in_flight}
+            for model in self.models.values():
+                model.fit_memory()
             for replica in (*self.replicas.values(), *self._leaving):
                 replica.upstream.fail_silent(time.monotonic(), is_hung=replica.health.is_hung)
             for replica in self.replicas.values():

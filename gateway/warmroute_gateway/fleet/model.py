@@ -52,6 +52,11 @@ class ServedModel:
         dialects = {DIALECTS.get(target.dialect, UNKNOWN) for target in targets}
         self.other_rules = {each.name: each.rules for each in dialects if each.rules != VLLM_RULES}
 
+    def fit_memory(self) -> None:
+        """Call now and then, since the fleet's capacity changes."""
+        if self.reader.chainer and (targets := self.router.targets):
+            self.reader.chainer.memory.fit(sum(each.index.capacity_tokens for each in targets))
+
     def remember_response(self, response_id: str, target: Target, tenant: str | None) -> None:
         self.responses[response_id] = target, tenant
         if len(self.responses) > _MAX_RESPONSES:

@@ -55,7 +55,7 @@ class Replica:
         return sum(len(rank.target.in_flight) for rank in self.ranks.values())
 
     async def watch(self) -> None:
-        """Until cancelled. It then leaves its model's router."""
+        """Until cancelled."""
         try:
             while True:
                 probed, self._next_probe = self._next_probe, asyncio.Future()
@@ -70,8 +70,31 @@ class Replica:
                     log.exception("Probing %s failed", self.name)
                     await asyncio.sleep(PROBE_INTERVAL_S)
         finally:
-            self._leave()
+            self._next_probe.set_result(None)
+            self.leave()
             self.upstream.close()
+
+    async def watch_until_idle(self) -> None:
+        """For one that has left the fleet. If it hangs, its last requests must still fail over."""
+        while self.requests_in_flight:
+            is_silent = False
+            try:
+                await self._control.ask("/health")
+            except ERRORS as error:
+                is_silent = is_silence(error)
+            self.health.probe_failed(is_final=True, is_silent=is_silent)
+            await asyncio.sleep(PROBE_INTERVAL_S)
+        self.upstream.close()
+
+    def leave(self) -> None:
+        """Give up its place in its model's router. The requests that it has go on."""
+        self.health.answers_probes = self.healthy = False
+        self._stop_events()
+        for rank in self.ranks.values():
+            rank.target.healthy, targets = False, rank.model.router.targets
+            if rank.target in targets:
+                targets.remove(rank.target)
+                rank.model.dispatcher.review()
 
     def probe_soon(self) -> asyncio.Future[None]:
         """Done when a probe that has yet to start has ended. Many share it: never cancel it."""
@@ -159,7 +182,7 @@ class Replica:
 
     def _join(self, model: ServedModel, listing: Listing, rank_numbers: Iterable[int]) -> None:
         """Take a place in the model's router. An address can come back with another model."""
-        self._leave()
+        self.leave()
         self.model, self.ranks, numbers = model, {}, list(rank_numbers)
         for number in numbers:
             name = self.name if len(numbers) == 1 else f"{self.name}.{number}"
@@ -168,14 +191,6 @@ class Replica:
                 listing.dialect.block_size or model.chain.block_size
             )
             self.ranks[number] = rank
-
-    def _leave(self) -> None:
-        self.health.answers_probes = self.healthy = False
-        self._stop_events()
-        for rank in self.ranks.values():
-            rank.target.healthy = False
-            rank.model.router.targets.remove(rank.target)
-            rank.model.dispatcher.review()
 
     def _take_listing(self, listing: Listing) -> None:
         if listing == self.listing and self.healthy:

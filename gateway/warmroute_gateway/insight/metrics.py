@@ -66,6 +66,11 @@ class GatewayMetrics(Collector):
         )
         meaning = "0 if the config file is bad, and an earlier one is in force."
         yield GaugeMetricFamily("warmroute_config_valid", meaning, self._file.is_valid)
+        meaning = "0 if the Service's pods cannot be read, and the last known ones are used."
+        current = GaugeMetricFamily("warmroute_discovery_current", meaning, labels=["service"])
+        for each in self._fleet.services:
+            current.add_metric(["/".join(filter(None, each.service))], each.is_current)
+        yield current
 
     def _by_replica(self) -> list[Metric]:
         labels = ["model", "replica"]

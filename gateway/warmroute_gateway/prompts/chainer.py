@@ -32,7 +32,7 @@ class TokenChainer:
         self.tokenizer = tokenizer
         self._chain = chain
         self._cutter = Cutter(tokenizer)
-        self._memory = ChainMemory(chain)
+        self.memory = ChainMemory(chain)
         [sample] = tokenizer.backend.encode_batch(["a"], add_special_tokens=True)
         own = [index for index, added in enumerate(sample.special_tokens_mask) if not added]
         self._opening, self._closing = sample.ids[: own[0]], sample.ids[own[-1] + 1 :]
@@ -40,14 +40,14 @@ class TokenChainer:
     async def chain(self, scope: Scope, text: str, *, add_special_tokens: bool) -> Prompt:
         opening, closing = (self._opening, self._closing) if add_special_tokens else ([], [])
         keys, start = self._chain.extend(self._chain.start(scope), pack(opening))
-        recall = self._memory.recall(start, self._cutter.split(text))
+        recall = self.memory.recall(start, self._cutter.split(text))
         encode, missing = self.tokenizer.encode_each, recall.missing
         if sum(map(len, missing)) > _INLINE_TOKENISE_CHARS:
             tokens = await off_loop(lambda: encode(missing, add_special_tokens=False))
         else:
             tokens = encode(missing, add_special_tokens=False) if missing else []
         length, ends = len(opening), []
-        pieces = self._memory.complete(recall, tokens)
+        pieces = self.memory.complete(recall, tokens)
         for piece in pieces:
             keys += piece.keys
             ends.append(length := length + piece.length)

@@ -9,7 +9,8 @@ import xxhash
 
 from warmroute_core.chain import HashChain, Link, pack
 
-DEFAULT_BUDGET_BYTES = 128 * 2**20
+MIN_BUDGET_BYTES, MAX_BUDGET_BYTES = 4 * 2**20, 128 * 2**20
+_FLEETS_KEPT = 3
 _PIECE_BYTES = 400
 _KEY_BYTES = 8 + sys.getsizeof(2**63)
 
@@ -38,11 +39,16 @@ class Recall:
 class ChainMemory:
     """Pieces by the digest of their scope and text so far. The least recently used go first."""
 
-    def __init__(self, chain: HashChain, budget_bytes: int = DEFAULT_BUDGET_BYTES) -> None:
+    def __init__(self, chain: HashChain, budget_bytes: int = MAX_BUDGET_BYTES) -> None:
         self._chain = chain
         self._budget_bytes = budget_bytes
         self._pieces: OrderedDict[int, Piece] = OrderedDict()
         self.size_bytes = 0
+
+    def fit(self, capacity_tokens: int) -> None:
+        """Keep a few times what the fleet can. Beside a cold prefill, tokenising is cheap."""
+        wanted = _FLEETS_KEPT * _KEY_BYTES * capacity_tokens // self._chain.block_size
+        self._budget_bytes = min(MAX_BUDGET_BYTES, max(MIN_BUDGET_BYTES, wanted))
 
     def recall(self, start: Link, texts: list[str]) -> Recall:
         recall = Recall(start, [], [])

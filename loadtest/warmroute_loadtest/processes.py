@@ -1,0 +1,71 @@
+"""The servers that a benchmark measures, each in a process of its own, on loopback."""
+
+import asyncio
+import contextlib
+import socket
+import sys
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+import aiohttp
+import click
+import psutil
+
+
+@dataclass(frozen=True, slots=True)
+class Server:
+    port: int
+    process: psutil.Process
+    http: aiohttp.ClientSession
+    """Aimed at it."""
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
+
+
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [each.getsockname()[1] for each in held]
+
+
+def running_warmroute(*arguments: str) -> contextlib.AbstractAsyncContextManager[Server]:
+    """`up` or `gateway`."""
+    port, admin_port = free_ports(2)
+    fixed = "--host=127.0.0.1", f"--admin-port={admin_port}", "--shutdown-delay=0"
+    return _running(["warmroute_cli", *arguments, *fixed], port, "/ready")
+
+
+def running_mock(*arguments: str) -> contextlib.AbstractAsyncContextManager[Server]:
+    return _running(["warmroute_loadtest.mock", *arguments], free_ports(1)[0], "/health")
+
+
+@contextlib.asynccontextmanager
+async def _running(command: list[str], port: int, ready_path: str) -> AsyncIterator[Server]:
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, "-m", *command, f"--port={port}", stdout=asyncio.subprocess.DEVNULL
+    )
+    try:
+        async with aiohttp.ClientSession(
+            f"http://127.0.0.1:{port}",
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(),
+            raise_for_status=True,
+        ) as http:
+            while not await _answers(http, ready_path):
+                if process.returncode is not None:
+                    raise click.ClickException(f"`{' '.join(command)}` did not start.")
+                await asyncio.sleep(0.1)
+            yield Server(port, psutil.Process(process.pid), http)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            process.terminate()
+        await process.wait()
+
+
+async def _answers(http: aiohttp.ClientSession, path: str) -> bool:
+    with contextlib.suppress(aiohttp.ClientError):
+        async with http.get(path):
+            return True
+    return False

@@ -1,0 +1,226 @@
+"""Real processes that are killed, frozen, restarted, reset and added, under load."""
+
+import asyncio
+import contextlib
+import itertools
+import random
+import signal
+import sys
+
+import aiohttp
+import pytest
+
+from tests.support import tiny
+from tests.support.commands import Command
+from tests.support.servers import Client, eventually, has_metric
+from warmroute_gateway.config import replica_name
+from warmroute_loadtest.mock import answer_to, spell
+
+MOCK = [sys.executable, "-m", "warmroute_loadtest.mock"]
+PATH, ANSWER_TOKENS = "/v1/completions", 8
+
+
+class Load:
+    """Clients that check every answer against `expected`, which takes a prompt."""
+
+    def __init__(self, choose_gateway, prompts, expected, max_tokens=ANSWER_TOKENS):
+        self.answered, self.is_over = 0, False
+        self._choose_gateway, self._prompts, self._expected = choose_gateway, prompts, expected
+        self._body = {"max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
+
+    @contextlib.asynccontextmanager
+    async def running(self, clients):
+        async with asyncio.TaskGroup() as group:
+            for seed in range(clients):
+                group.create_task(self._keep_asking(random.Random(seed)))
+            yield
+            self.is_over = True
+
+    async def more(self, count):
+        goal = self.answered + count
+        await eventually(lambda: self.answered >= goal, timeout_s=300)
+
+    async def _keep_asking(self, rng):
+        while not self.is_over:
+            gateway, prompt = self._choose_gateway(), self._prompts(rng)
+            body = self._body | {"prompt": prompt}
+            if rng.random() < 0.3:
+                events = [await gateway.ask(PATH, body)]
+            else:
+                events = await gateway.stream(
+                    PATH, body | {"stream_options": {"include_usage": True}}
+                )
+            assert "error" not in events[-1], events[-1]
+            text = "".join(choice["text"] for event in events for choice in event["choices"])
+            [usage] = filter(None, (event.get("usage") for event in events))
+            assert (text, usage["completion_tokens"]) == (
+                self._expected(prompt),
+                body["max_tokens"],
+            )
+            assert len({event["id"] for event in events}) == 1
+            self.answered += 1
+
+
+def client_of(servers, command, model):
+    client = Client(servers.http, command.url, model)
+    client.admin = Client(servers.http, command.admin_url)
+    return client
+
+
+async def until_ready(*commands):
+    for command in commands:
+        await asyncio.to_thread(command.wait_until_ready)
+
+
+class Chaos:
+    def __init__(self, servers, config, start_replica, count):
+        self._servers, self._config, self._start_replica = servers, config, start_replica
+        self.replicas = [start_replica() for _ in range(count)]
+        config.write(replicas=[each.url for each in self.replicas])
+
+    async def start_gateway(self, model):
+        command = Command(self._config.path.parent, "gateway", f"--config={self._config.path}")
+        self.command = self._servers.enter_context(command)
+        self.gateway = client_of(self._servers, command, model)
+        await until_ready(*self.replicas, command)
+        await self.until_whole()
+        return self.gateway
+
+    async def until_whole(self):
+        await has_metric(self.gateway, "replica_healthy", len(self.replicas))
+        await has_metric(self.gateway, "replica_events_connected", len(self.replicas))
+
+    async def _until_out(self, replica):
+        await has_metric(self.gateway, "replica_healthy", 0, replica=replica_name(replica.url))
+
+    async def kill(self, replica):
+        replica.process.kill()
+        await self._until_out(replica)
+        await asyncio.to_thread(replica.process.wait)
+        replica.start()
+
+    async def freeze(self, replica):
+        replica.process.send_signal(signal.SIGSTOP)
+        await self._until_out(replica)
+        name = replica_name(replica.url)
+        await has_metric(self.gateway, "replica_requests_in_flight", 0, replica=name)
+        replica.process.send_signal(signal.SIGCONT)
+
+    async def reset(self, replica):
+        assert (await Client(self._servers.http, replica.url).post("/reset_prefix_cache")).ok
+
+    async def add(self, _):
+        self.replicas.append(self._start_replica())
+        self._config.write(replicas=[each.url for each in self.replicas])
+
+    async def check_at_rest(self):
+        await has_metric(self.gateway, "replica_requests_in_flight", 0)
+        metric = self.gateway.admin.metric
+        assert await metric("warmroute_held_requests") == [0]
+        total = "warmroute_requests_total"
+        assert await metric(total) == await metric(total, status="200")
+        assert await metric("warmroute_failed_attempts_total", kind="broken_stream")
+        assert "Traceback" not in self.command.output
+        for replica in self.replicas:
+            running = await Client(self._servers.http, replica.url).metric(
+                "vllm:num_requests_running"
+            )
+            assert running == [0]
+
+
+async def test_ten_thousand_requests_through_chaos_over_mocks(servers, llama, config, tmp_path):
+    def start_mock():
+        options = "--kv-blocks=512", "--token-s=0.003"
+        return servers.enter_context(Command(tmp_path, llama, *options, program=MOCK))
+
+    def prompt(rng):
+        return f"{tiny.words(60, rng.randrange(40))} {tiny.words(20, rng.random())}"
+
+    chaos, rng = Chaos(servers, config, start_mock, 3), random.Random(0)
+    gateway = await chaos.start_gateway("mock")
+    load = Load(lambda: gateway, prompt, lambda text: spell(answer_to(text, ANSWER_TOKENS)))
+    async with load.running(clients=48):
+        for faults in [
+            [chaos.kill],
+            [chaos.reset, chaos.kill],
+            [chaos.kill, chaos.freeze],
+            [chaos.add],
+            [chaos.kill] * 3,
+            [chaos.reset] * 4,
+        ]:
+            await load.more(1000)
+            victims = rng.sample(chaos.replicas, len(faults))
+            await asyncio.gather(
+                *(fault(each) for fault, each in zip(faults, victims, strict=True))
+            )
+            await chaos.until_whole()
+        await load.more(10_000 - load.answered)
+    await chaos.check_at_rest()
+
+
+@pytest.fixture
+def start_replica(servers, llama, tmp_path):
+    options = "--served-model-name=tiny", "--dtype=float32", "--threads=1", "--kv-blocks=256"
+    return lambda *more: servers.enter_context(Command(tmp_path, "replica", llama, *options, *more))
+
+
+async def greedy_load(servers, replica, choose_gateway):
+    """The expected answers are one replica's, undisturbed."""
+    direct, prompts = Client(servers.http, replica.url), [tiny.words(40, n) for n in range(8)]
+    answers = {each: await direct.complete(each, max_tokens=40) for each in prompts}
+    texts = {prompt: answer["choices"][0]["text"] for prompt, answer in answers.items()}
+    return Load(choose_gateway, lambda rng: rng.choice(prompts), texts.get, max_tokens=40)
+
+
+async def test_greedy_text_is_unchanged_through_chaos_over_real_replicas(
+    servers, config, start_replica
+):
+    chaos = Chaos(servers, config, start_replica, 2)
+    gateway = await chaos.start_gateway("tiny")
+    load = await greedy_load(servers, chaos.replicas[0], lambda: gateway)
+    async with load.running(clients=12):
+        await load.more(20)
+        await chaos.reset(chaos.replicas[1])
+        await chaos.add(None)
+        await chaos.kill(chaos.replicas[0])
+        await chaos.until_whole()
+        await load.more(20)
+        await chaos.freeze(chaos.replicas[1])
+        await chaos.until_whole()
+    await chaos.check_at_rest()
+
+
+async def test_restarting_every_replica_and_both_gateways_fails_no_request(
+    servers, tmp_path, start_replica
+):
+    replicas = [start_replica("--shutdown-delay=2") for _ in range(2)]
+    arguments = "gateway", *(each.url for each in replicas), "--shutdown-delay=2"
+    commands = [servers.enter_context(Command(tmp_path, *arguments)) for _ in range(2)]
+    await until_ready(*replicas, *commands)
+    gateways = {command: client_of(servers, command, "tiny") for command in commands}
+    ready, turns = list(commands), itertools.count()
+
+    async def balance():
+        """As a Service does: a gateway gets requests while its readiness probe passes."""
+        while True:
+            for command, gateway in gateways.items():
+                is_ready = False
+                with contextlib.suppress(OSError, aiohttp.ClientError):
+                    is_ready = (await gateway.get("/ready")).ok
+                ready[:] = [each for each in ready if each is not command] + [command] * is_ready
+            await asyncio.sleep(0.1)
+
+    servers.callback(asyncio.create_task(balance()).cancel)
+    load = await greedy_load(
+        servers, replicas[0], lambda: gateways[ready[next(turns) % len(ready)]]
+    )
+    async with load.running(clients=8):
+        for command in (*replicas, *commands):
+            for gateway in gateways.values():
+                await has_metric(gateway, "replica_healthy", 2)
+            await load.more(20)
+            command.process.terminate()
+            assert await asyncio.to_thread(command.process.wait) == 0
+            command.start()
+            await until_ready(command)
+    assert not any("failed this request" in command.output for command in commands)

@@ -1,0 +1,216 @@
+"""Retries, ejection, recovery and time-outs, against stand-ins that fail on cue."""
+
+import asyncio
+import gzip
+import json
+
+import pytest
+from aiohttp import web
+
+from tests.support.servers import error_of, eventually, has_metric
+from tests.support.stand_ins import (
+    BODY,
+    CHUNKED_HEAD,
+    EVENTS,
+    PATH,
+    Gate,
+    chunk,
+    echo,
+    failing,
+    gateway_for,
+    raw_answer,
+    send_raw,
+)
+from warmroute_gateway.api.budget import RetryBudget
+from warmroute_gateway.fleet.health import Health
+
+pytestmark = pytest.mark.usefixtures("no_tokenizer", "hurried")
+
+STREAMED = BODY | {"stream": True}
+ERROR_EVENT = b'data: {"error": {"message": "out of memory", "code": 503}}\n\ndata: [DONE]\n\n'
+
+
+async def used(gateway, count=4):
+    return {(await gateway.complete("a"))["replica"] for _ in range(count)}
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [*map(failing, (429, 500, 502, 503)), raw_answer(CHUNKED_HEAD, chunk(ERROR_EVENT), chunk(b""))],
+)
+async def test_fault_before_the_first_byte_is_retried_elsewhere(servers, answer):
+    gateway = await gateway_for(servers, answer, echo)
+    assert await used(gateway) == {"r1"}
+    assert await gateway.admin.metric("warmroute_failed_attempts_total", kind="error") == [4]
+    assert await gateway.admin.metric("warmroute_requests_total", status="200") == [4]
+
+
+@pytest.mark.parametrize("status", [400, 401, 404, 413, 422, 429, 500, 501, 503])
+@pytest.mark.parametrize("is_compressed", [False, True])
+async def test_last_error_reaches_the_client_as_the_engine_gave_it(servers, status, is_compressed):
+    body = b"<p>\xff not JSON</p>"
+    headers = {"Content-Type": "text/html", "Retry-After": "7"}
+    headers |= {"Content-Encoding": "gzip"} if is_compressed else {}
+    answer = failing(status, body=gzip.compress(body) if is_compressed else body, headers=headers)
+    response = await (await gateway_for(servers, answer, answer)).post(PATH, STREAMED)
+    assert (response.status, response.data) == (status, body)
+    assert {name: response.headers[name] for name in headers} == headers
+
+
+@pytest.mark.parametrize("status", [400, 404, 413, 422, 501])
+async def test_client_errors_are_not_retried_and_eject_nobody(servers, status):
+    calls = []
+    gateway = await gateway_for(servers, failing(status, calls), failing(status, calls))
+    assert {(await gateway.post(PATH, BODY)).status for _ in range(20)} == {status}
+    assert len(calls) == 20
+    assert await gateway.admin.metric("warmroute_replica_healthy") == [1, 1]
+
+
+async def test_healthy_replica_that_fails_every_request_is_ejected_and_taken_back(
+    servers, monkeypatch
+):
+    monkeypatch.setattr("warmroute_gateway.fleet.health.FIRST_REST_S", 3600)
+    calls, is_broken = [], True
+
+    async def broken(request):
+        return await (failing(500, calls) if is_broken else echo)(request)
+
+    gateway = await gateway_for(servers, broken, echo)
+    assert await used(gateway, 30) == {"r1"}
+    await gateway.replicas[0].probe_soon()
+    assert (len(calls), await gateway.admin.metric("warmroute_replica_healthy")) == (5, [0, 1])
+    is_broken, gateway.replicas[0].health._rests_until_s = False, 0
+    await has_metric(gateway, "replica_healthy", 2)
+    assert await used(gateway) == {"r0", "r1"}
+
+
+def test_rest_doubles_while_it_goes_on_failing_and_the_last_replica_never_rests():
+    health, now_s, rests_s = Health(), 0, []
+    health.probe_passed(now_s, is_needed=False)
+    for _ in range(9):
+        health.request_failed(now_s, is_needed=True)
+    assert health.in_service
+    for _ in range(6):
+        health.request_failed(began_s := now_s, is_needed=False)
+        while not health.in_service:
+            health.probe_passed(now_s := now_s + 1, is_needed=False)
+        rests_s.append(now_s - began_s)
+    assert rests_s == [5, 10, 20, 40, 60, 60]
+
+
+def test_budget_is_ten_retries_and_a_fifth_of_recent_requests():
+    budget = RetryBudget()
+    assert sum(budget.spend(0) for _ in range(100)) == 10
+    for _ in range(100):
+        budget.note_request(0)
+    assert sum(budget.spend(0) for _ in range(100)) == 20
+    assert sum(budget.spend(600) for _ in range(100)) in (9, 10)
+
+
+async def test_overloaded_fleet_is_not_sent_everything_three_times(servers, monkeypatch):
+    monkeypatch.setattr("warmroute_gateway.api.budget._WINDOW_S", 1e9)
+    calls = []
+    gateway = await gateway_for(servers, *[failing(429, calls)] * 3)
+    assert {(await gateway.post(PATH, BODY)).status for _ in range(100)} == {429}
+    assert 110 <= len(calls) <= 130
+
+
+async def test_leaving_a_dead_replica_needs_no_budget(servers, monkeypatch):
+    monkeypatch.setattr(RetryBudget, "spend", lambda *_: False)
+    gate = Gate()
+    dying, other = await servers.stand_in(gate.answer), await servers.stand_in(echo)
+    gateway = await servers.gateway([dying, other], policy="round-robin")
+    answers = asyncio.gather(*(gateway.complete("a") for _ in range(60)))
+    await eventually(lambda: gate.waiting == 30)
+    await dying.stop()
+    assert {answer["replica"] for answer in await answers} == {"r1"}
+
+
+async def test_frozen_replica_is_ejected_and_its_silent_requests_fail_over(servers, monkeypatch):
+    monkeypatch.setattr("warmroute_gateway.relay.upstream.HUNG_PATIENCE_S", 0.1)
+    running = asyncio.Event()
+
+    @web.middleware
+    async def freeze(request, handler):
+        await running.wait()
+        return await handler(request)
+
+    running.set()
+    replicas = await servers.stand_in(echo, middlewares=[freeze]), await servers.stand_in(echo)
+    gateway = await servers.gateway(replicas, policy="round-robin")
+    running.clear()
+    assert await used(gateway) == {"r1"}
+    assert await gateway.admin.metric("warmroute_replica_healthy") == [0, 1]
+    running.set()
+    await has_metric(gateway, "replica_healthy", 2)
+
+
+@pytest.mark.parametrize(
+    ("body", "limit"), [(STREAMED, "first_token_s"), (BODY, "unstreamed_answer_s")]
+)
+async def test_replica_that_accepts_and_never_answers_is_left(servers, config, body, limit):
+    gate, settings = Gate(), config.write(limits={limit: 0.5})
+    gateway = await gateway_for(servers, gate.answer, echo, **settings)
+    assert (await gateway.post(PATH, body)).headers["x-warmroute-replica"] == "r1"
+    alone = await gateway_for(servers, gate.answer, **settings)
+    status, message = error_of(await alone.post(PATH, body))
+    assert (status, "sent nothing for 0.5 s" in message) == (502, True)
+    await eventually(lambda: not gate.waiting)
+
+
+async def test_stream_that_falls_silent_ends_with_an_error(servers, config):
+    settings = config.write(limits={"next_token_s": 0.1})
+    gateway = await gateway_for(servers, Gate(EVENTS).answer, **settings)
+    *events, last = await gateway.stream(PATH, BODY)
+    assert (len(events), "sent nothing for 0.1 s" in last["error"]["message"]) == (20, True)
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/messages", "/v1/responses"])
+async def test_stream_that_stops_early_with_a_clean_end_is_not_passed_off_as_whole(servers, path):
+    event = b'data: {"type": "a.delta", "choices": [{"finish_reason": null}]}\n\n'
+    gateway = await gateway_for(servers, raw_answer(CHUNKED_HEAD, chunk(event), chunk(b"")))
+    data = (await gateway.post(path, STREAMED)).data
+    assert data.startswith(event)
+    assert b"broke off its answer" in data
+
+
+@pytest.mark.parametrize("opening", [b"", EVENTS])
+async def test_long_request_counts_as_load_across_probes_until_its_client_leaves(servers, opening):
+    gate = Gate(opening)
+    pages = {"/metrics": "vllm:num_requests_running 0"}
+    gateway = await servers.gateway([await servers.stand_in(gate.answer, pages=pages)])
+    _, writer = await send_raw(gateway, "1.1")
+    await eventually(lambda: gate.waiting)
+    for _ in range(5):
+        await gateway.replicas[0].probe_soon()
+        assert await gateway.admin.metric("warmroute_replica_requests_in_flight") == [1]
+    writer.close()
+    await eventually(lambda: not gate.waiting)
+    await has_metric(gateway, "requests_total", 1, status="499")
+    assert gateway.targets[0].sequences == 0
+
+
+async def test_clients_that_share_a_request_id_get_their_own_answers(servers):
+    gate = Gate()
+    gateway, headers = await gateway_for(servers, gate.answer), {"x-request-id": "same"}
+    bodies = [BODY | {"prompt": str(number)} for number in range(10)]
+    asking = asyncio.gather(*(gateway.post(PATH, body, headers=headers) for body in bodies))
+    await has_metric(gateway, "replica_requests_in_flight", 10)
+    gate.open()
+    responses = await asking
+    seen = [json.loads(response.data) for response in responses]
+    assert [json.loads(each["body"]) for each in seen] == bodies
+    assert {response.headers["x-request-id"] for response in responses} == {"same"}
+    assert len({dict(each["headers"])["x-request-id"] for each in seen}) == 10
+    assert await gateway.admin.metric("warmroute_replica_requests_in_flight") == [0]
+
+
+async def test_hundreds_of_streams_spread_evenly_with_no_metrics(servers):
+    gates = [Gate(EVENTS) for _ in range(3)]
+    gateway = await servers.gateway([await servers.stand_in(gate.answer) for gate in gates])
+    streams = asyncio.gather(*(gateway.post(PATH, STREAMED) for _ in range(300)))
+    await eventually(lambda: sum(gate.waiting for gate in gates) == 300)
+    assert all(70 <= gate.waiting <= 130 for gate in gates)
+    for gate in gates:
+        gate.open()
+    assert {response.data for response in await streams} == {EVENTS}

@@ -1,0 +1,178 @@
+import asyncio
+import json
+import logging
+
+import openai
+import pytest
+from aiohttp import web
+
+from tests.support import tiny
+from tests.support.config_file import hashed, tenants
+from tests.support.servers import cached, error_of, eventually
+from tests.support.stand_ins import BODY, PATH, Gate, echo, failing, gateway_for
+from warmroute_core.errors import ApiError
+from warmroute_gateway.api.tenants import Tenant
+from warmroute_gateway.settings.schema import TenantSettings
+
+pytestmark = pytest.mark.usefixtures("no_tokenizer")
+
+PROMPT = tiny.tokens(100, seed=0)
+
+
+async def salt_sent(client, **fields):
+    return json.loads((await client.complete("a", **fields))["body"])["cache_salt"]
+
+
+async def test_no_salt_gets_a_tenant_a_token_of_anothers(servers, llama, config):
+    settings = config.write(tenants=tenants(a={}, b={}))
+    stolen = await salt_sent((await gateway_for(servers, echo, **settings)).with_key("a-key"))
+    gateway = await servers.gateway([replica := await servers.replica(llama)], **settings)
+    a, b = gateway.with_key("a-key"), gateway.with_key("b-key")
+    for salt in (None, "a", "", stolen):
+        assert [cached(await a.complete(PROMPT, cache_salt=salt)) for _ in range(2)] == [0, 96]
+
+    for fields in (
+        '"max_tokens": 1',
+        '"cache_salt": null',
+        '"cache_salt": "a"',
+        '"cache_salt": ""',
+        '"cache_salt": "S"',
+        '"cache_salt": "x", "cache_salt": "S"',
+        '"cache_salt": "S", "cache_salt": null',
+        '"cache\\u005fsalt": "S"',
+        '"cache_salt": "x", "\\u0063ache_salt": "S"',
+    ):
+        await replica.post("/reset_prefix_cache")
+        for salt in (None, "a", "", stolen):
+            await a.complete(PROMPT, cache_salt=salt)
+        assert cached(await replica.complete(PROMPT, cache_salt=stolen)) == 96
+        body = f'{{"prompt": {PROMPT}, {fields.replace("S", stolen)}}}'
+        assert cached(json.loads((await b.post(PATH, data=body)).data)) == 0, fields
+    assert error_of(await b.post(PATH, BODY | {"cache_salt": [stolen]}))[0] == 400
+
+
+async def test_salt_outlives_a_key_and_a_gateway_and_depends_on_the_secret(servers, config):
+    first = await gateway_for(servers, echo, **config.write(tenants=tenants(a={})))
+    salt = await salt_sent(first.with_key("a-key"))
+    settings = config.write(tenants={"a": {"keys": [hashed("new"), hashed("newer")]}})
+    second = await gateway_for(servers, echo, **settings)
+    assert {await salt_sent(second.with_key(key)) for key in ("new", "newer")} == {salt}
+    assert (await second.with_key("a-key").post(PATH, BODY)).status == 401
+    other = await gateway_for(servers, echo, **settings | {"secret": "another"})
+    assert await salt_sent(other.with_key("new")) != salt
+
+
+async def test_keys_and_allowed_models_through_the_sdk(servers, config):
+    models = {"data": [{"id": "tiny"}, {"id": "private", "parent": "tiny"}]}
+    replica = await servers.stand_in(echo, pages={"/v1/models": models})
+    gateway = await servers.gateway(
+        [replica], **config.write(tenants=tenants(a={"models": "tiny"}))
+    )
+    async with openai.AsyncOpenAI(base_url=gateway.url + "/v1", api_key="a-key") as sdk:
+        assert [model.id async for model in sdk.models.list()] == ["tiny"]
+        await sdk.completions.create(**BODY)
+        for model in ("private", "missing"):
+            with pytest.raises(openai.PermissionDeniedError, match="It may use: tiny"):
+                await sdk.completions.create(**BODY | {"model": model})
+        with pytest.raises(openai.PermissionDeniedError, match="lora_path"):
+            await sdk.completions.create(**BODY, extra_body={"lora_path": "private"})
+        with pytest.raises(openai.AuthenticationError):
+            await sdk.with_options(api_key=hashed("a-key")).completions.create(**BODY)
+    assert (await gateway.post("/v1/messages", BODY, headers={"x-api-key": "a-key"})).status == 200
+    assert [(await gateway.get(path)).status for path in ("/v1/models", "/ready")] == [401, 200]
+
+
+async def test_concurrent_requests_are_limited_for_each_tenant_alone(servers, config):
+    gate, settings = Gate(), config.write(tenants=tenants(a={"max_concurrent_requests": 2}, b={}))
+    gateway = await gateway_for(servers, gate.answer, **settings)
+    a, b = gateway.with_key("a-key"), gateway.with_key("b-key")
+    asking = asyncio.gather(*(client.complete("x") for client in (a, a, b, b, b)))
+    await eventually(lambda: gate.waiting == 5)
+    refused = await a.post(PATH, BODY)
+    assert "limit of 2 concurrent requests" in error_of(refused)[1]
+    assert (refused.status, refused.headers["Retry-After"]) == (429, "1")
+    gate.open()
+    await asking
+    await asyncio.gather(a.complete("x"), a.complete("x"))
+
+
+def test_tokens_a_minute_come_back_evenly():
+    tenant = Tenant("a", TenantSettings((), tokens_per_minute=600))
+    tenant.spend(500, 0)
+    with pytest.raises(ApiError, match="600 tokens a minute") as raised:
+        tenant.spend(300, 0)
+    assert raised.value.headers == {"Retry-After": "20"}
+    tenant.spend(300, 20)
+    tenant.spend(6000, 80)
+    with pytest.raises(ApiError):
+        tenant.spend(1, 600)
+
+
+async def test_answers_count_against_the_limit_and_refused_prompts_do_not(servers, llama, config):
+    settings = config.write(tenants=tenants(a={"tokens_per_minute": 110}))
+    a = (await servers.gateway([await servers.replica(llama)], **settings)).with_key("a-key")
+    for _ in range(3):
+        assert (await a.post(PATH, {"prompt": PROMPT, "top_p": 9})).status == 400
+    await a.complete([5], max_tokens=300)
+    assert error_of(await a.post(PATH, BODY))[0] == 429
+
+
+@pytest.mark.parametrize(
+    ("engine", "version", "path", "keeps_salts"),
+    [
+        ("llamacpp", None, PATH, False),
+        ("vllm", "0.8.5", PATH, False),
+        ("vllm", "0.11.0", PATH, True),
+        ("vllm", "0.11.0", "/v1/messages", False),
+        ("vllm", "0.35.0", "/v1/messages", True),
+        ("sglang", "0.4.6.post1", PATH, False),
+    ],
+)
+async def test_engine_that_ignores_salts_gets_no_tenant_unless_allowed(
+    servers, config, engine, version, path, keeps_salts
+):
+    pages = dict.fromkeys(["/version", "/server_info"], {"version": version})  # noqa: RUF024
+    replica = await servers.stand_in(echo, engine=engine, pages=pages)
+    gateway = await servers.gateway([replica], **config.write(tenants=tenants(a={})))
+    response = await gateway.with_key("a-key").post(path, BODY)
+    assert response.status == (200 if keeps_salts else 503)
+    assert keeps_salts or "allow_unsalted_engines" in error_of(response)[1]
+    config.write(tenants=tenants(a={}), allow_unsalted_engines=True)
+    await eventually(lambda: gateway.fleet.settings.allow_unsalted_engines)
+    assert (await gateway.with_key("a-key").post(path, BODY)).status == 200
+
+
+async def test_stored_response_is_only_its_own_tenants(servers, config):
+    answer = failing(200, body=b'{"id": "resp_1"}')
+    gateway = await gateway_for(servers, answer, **config.write(tenants=tenants(a={}, b={})))
+    await gateway.with_key("a-key").post("/v1/responses", {"input": "x"})
+    body = {"input": "y", "previous_response_id": "resp_1"}
+    asked = [await gateway.with_key(f"{name}-key").post("/v1/responses", body) for name in "ab"]
+    assert [response.status for response in asked] == [200, 404]
+
+
+async def test_no_key_salt_or_prompt_is_in_a_log_a_metric_or_an_error(servers, config, caplog):
+    caplog.set_level(logging.DEBUG)
+    salts = []
+
+    async def repeat_the_salt(request):
+        body = await request.json()
+        salts.append(body["cache_salt"])
+        return web.Response(status=body["status"], text=f"refused, with salt {salts[-1]}")
+
+    settings = config.write(tenants=tenants(a={})) | {"upstream_key": "SECRET-upstream"}
+    gateway = await gateway_for(servers, repeat_the_salt, enable_log_requests=True, **settings)
+    a, body = gateway.with_key("a-key"), {"prompt": "SECRET text", "cache_salt": "SECRET-salt"}
+    responses = [
+        await a.post(PATH, body | {"status": 400}),
+        await a.post(PATH, body | {"status": 500}),
+        await a.post(PATH, data=json.dumps(body)[:-3]),
+        await gateway.with_key("SECRET-wrong").post(PATH, body),
+        await gateway.with_key("SECRET" * 6000).post(PATH, body),
+        await gateway.admin.get("/metrics"),
+    ]
+    assert [response.status for response in responses] == [400, 500, 400, 401, 431, 200]
+    shown = caplog.text + "".join(f"{each.data} {each.headers}" for each in responses)
+    assert "status=500" in shown
+    for hidden in ("SECRET", "a-key", hashed("a-key")[7:], settings["secret"], *salts):
+        assert hidden not in shown
