@@ -18,14 +18,17 @@ _S = TypeVar("_S", bound=msgspec.Struct)
 
 
 async def read_body(request: web.Request) -> bytes:
+    """Piece by piece: `request.read()` would inflate a compressed body 64 MiB at a time."""
+    pieces, size, content = [], 0, request.content
     try:
-        if (request.content_length or 0) <= MAX_BODY_BYTES:
-            return await request.read()
+        while max(size, request.content_length or 0) <= MAX_BODY_BYTES:
+            pieces.append(await content.readany())
+            size += len(pieces[-1])
+            if content.at_eof() and size <= MAX_BODY_BYTES:
+                return b"".join(pieces)
     except web.RequestPayloadError:
         message = "The request body cannot be read. Check its Content-Encoding and its chunks."
         raise ApiError(message) from None
-    except web.HTTPRequestEntityTooLarge:
-        pass
     raise ApiError(f"The request body is over {MAX_BODY_BYTES >> 20} MiB.", status=413)
 
 

@@ -5,6 +5,7 @@ A "hash" here is an opaque handle, good only for naming a parent or a removal in
 """
 
 from collections.abc import Iterable
+from typing import Annotated
 
 import msgspec
 
@@ -17,8 +18,8 @@ class BlockStored(msgspec.Struct, tag=True, omit_defaults=True):
 
     block_hashes: list[int]
     parent_block_hash: int | None
-    token_ids: list[int]
-    block_size: int
+    token_ids: list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]]
+    block_size: Annotated[int, msgspec.Meta(ge=1, lt=2**32)]
     lora_name: str | None = None
     cache_salt: str | None = None
 

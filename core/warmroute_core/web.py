@@ -14,7 +14,6 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CollectorRegistry, generate_latest
 
-from warmroute_core.bodies import MAX_BODY_BYTES
 from warmroute_core.errors import ApiError, quote
 
 log = logging.getLogger(__name__)
@@ -63,7 +62,7 @@ def new_application() -> web.Application:
             response.force_close()
         return response
 
-    app = web.Application(middlewares=[conventions], client_max_size=MAX_BODY_BYTES)
+    app = web.Application(middlewares=[conventions])
     app[SHUTDOWN] = shutdown
     return app
 

@@ -118,9 +118,8 @@ async def _metered(gateway: Server) -> AsyncIterator[Figures]:
 
 
 async def _tenfold(measure: Callable[[int], Awaitable[Figures]], usual: int) -> Figures:
-    small, large = await measure(usual), await measure(10 * usual)
-    ratios = {name: round(large[name] / small[name], 1) for name in small if small[name]}
-    return {str(usual): small, str(10 * usual): large, "ratio": ratios}
+    """With a point between, since the smallest partly fits in memory that the process has free."""
+    return {str(size): await measure(size) for size in (usual, 5 * usual, 10 * usual)}
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})

@@ -39,8 +39,11 @@ async def test_declared_adapter_is_on_its_homes_and_comes_back_after_a_restart(
     await eventually(lambda: adapters_on(restarted))
 
     config.write()
-    await eventually(lambda: "red" not in gateway.fleet.entries())
-    assert await adapters_on(restarted) == []
+
+    async def has_gone():
+        return "red" not in gateway.fleet.entries() and not await adapters_on(restarted)
+
+    await eventually(has_gone)
 
 
 async def test_adapter_that_another_loaded_and_a_restart_lost_is_served_elsewhere(

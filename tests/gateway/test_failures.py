@@ -6,6 +6,7 @@ import json
 
 import pytest
 from aiohttp import web
+from multidict import CIMultiDict
 
 from tests.support.servers import error_of, eventually, has_metric
 from tests.support.stand_ins import (
@@ -201,7 +202,7 @@ async def test_clients_that_share_a_request_id_get_their_own_answers(servers):
     seen = [json.loads(response.data) for response in responses]
     assert [json.loads(each["body"]) for each in seen] == bodies
     assert {response.headers["x-request-id"] for response in responses} == {"same"}
-    assert len({dict(each["headers"])["x-request-id"] for each in seen}) == 10
+    assert len({CIMultiDict(each["headers"])["x-request-id"] for each in seen}) == 10
     assert await gateway.admin.metric("warmroute_replica_requests_in_flight") == [0]
 
 

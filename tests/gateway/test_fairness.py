@@ -13,7 +13,7 @@ def serve_in_turn(bench, running, count):
     """One replica, one prefill at a time. Gives the tickets in the order that they were sent."""
     sent = []
     while len(sent) < count:
-        bench.now_s += 0.5
+        bench.now_s += running.prompt.length / 1000
         running.target.first_token(running, bench.now_s)
         running.target.end(running, bench.now_s, served=True)
         [ticket] = bench.router.release(bench.now_s)
@@ -31,7 +31,7 @@ def test_quiet_tenant_goes_ahead_of_a_flood_of_cheaper_requests(knows_speeds):
     for seed in range(100):
         assert bench.submit(tokens(500, seed), share=flooder).awaited
     for seed in range(2):
-        _, running = serve_in_turn(bench, running, 3)
+        _, running = serve_in_turn(bench, running, 2)
         ticket = bench.submit(tokens(600, f"quiet {seed}"), share=quiet)
         sent, running = serve_in_turn(bench, running, 1)
         assert sent == [ticket]

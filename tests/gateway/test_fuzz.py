@@ -3,6 +3,7 @@
 import contextlib
 import random
 import re
+from dataclasses import astuple
 from unittest import mock
 
 import pytest
@@ -93,7 +94,7 @@ def test_watcher_passes_any_stream_on_unchanged(rngs):
         assert passed + splitter.unfinished == stream
         watcher.is_cut_short(splitter.unfinished)
         transcript.read()
-        assert not watcher.usage or min(each or 0 for each in watcher.usage) >= 0
+        assert not watcher.usage or min(each or 0 for each in astuple(watcher.usage)) >= 0
 
 
 class Recorder:

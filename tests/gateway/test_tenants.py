@@ -17,6 +17,7 @@ from warmroute_gateway.settings.schema import TenantSettings
 pytestmark = pytest.mark.usefixtures("no_tokenizer")
 
 PROMPT = tiny.tokens(100, seed=0)
+CHAT = {"model": "tiny", "messages": [{"role": "user", "content": "a"}]}
 
 
 async def salt_sent(client, **fields):
@@ -70,14 +71,14 @@ async def test_keys_and_allowed_models_through_the_sdk(servers, config):
     )
     async with openai.AsyncOpenAI(base_url=gateway.url + "/v1", api_key="a-key") as sdk:
         assert [model.id async for model in sdk.models.list()] == ["tiny"]
-        await sdk.completions.create(**BODY)
+        await sdk.chat.completions.create(**CHAT)
         for model in ("private", "missing"):
             with pytest.raises(openai.PermissionDeniedError, match="It may use: tiny"):
-                await sdk.completions.create(**BODY | {"model": model})
+                await sdk.chat.completions.create(**CHAT | {"model": model})
         with pytest.raises(openai.PermissionDeniedError, match="lora_path"):
-            await sdk.completions.create(**BODY, extra_body={"lora_path": "private"})
+            await sdk.chat.completions.create(**CHAT, extra_body={"lora_path": "private"})
         with pytest.raises(openai.AuthenticationError):
-            await sdk.with_options(api_key=hashed("a-key")).completions.create(**BODY)
+            await sdk.with_options(api_key=hashed("a-key")).chat.completions.create(**CHAT)
     assert (await gateway.post("/v1/messages", BODY, headers={"x-api-key": "a-key"})).status == 200
     assert [(await gateway.get(path)).status for path in ("/v1/models", "/ready")] == [401, 200]
 

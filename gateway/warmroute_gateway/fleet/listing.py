@@ -1,6 +1,7 @@
 """Reads a replica's `/v1/models`."""
 
-from dataclasses import dataclass
+from collections.abc import Container
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -31,6 +32,11 @@ class Listing:
     dialect: Dialect
     entries: dict[str, dict[str, Any]]
     """By name, as the replica gave them."""
+
+    def without(self, adapters: Container[str]) -> "Listing":
+        entries = {name: entry for name, entry in self.entries.items() if name not in adapters}
+        kept = tuple(name for name in self.adapters if name in entries)
+        return replace(self, adapters=kept, entries=entries)
 
 
 def parse_listing(body: bytes) -> Listing:

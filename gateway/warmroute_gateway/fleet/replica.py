@@ -171,6 +171,7 @@ class Replica:
         is_final = is_unready or is_refusal(error)
         self.health.probe_failed(is_final=is_final, is_silent=is_silence(error))
         if is_refusal(error):
+            self.listing = self.listing and self.listing.without(self.slots.versions)
             self._forget_process()
             for rank in self.ranks.values():
                 rank.target.index.clear()
