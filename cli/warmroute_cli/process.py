@@ -60,11 +60,15 @@ def run(main: Coroutine[Any, Any, None]) -> NoReturn:
     _exit(0)
 
 
-async def until_terminated() -> None:
-    """Wait for SIGTERM, which from now on no longer cancels the process. Ctrl-C still does."""
+async def until_terminated(*, ignores_hangup: bool = False) -> None:
+    """Wait for SIGTERM or SIGHUP, which no longer cancel the process. Ctrl-C still does."""
     gc.freeze()  # or each full collection would stall requests to walk all of transformers
-    terminated = asyncio.Event()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
+    terminated, loop = asyncio.Event(), asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGTERM, terminated.set)
+    if ignores_hangup:
+        loop.add_signal_handler(signal.SIGHUP, log.info, "SIGHUP is ignored: reloads need none")
+    elif signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        loop.add_signal_handler(signal.SIGHUP, terminated.set)
     await terminated.wait()
 
 

@@ -48,7 +48,9 @@ async def run_up(values: dict[str, Any], replica: ReplicaConfig) -> None:
         async with serving_gateway(config, ports) as (gateway, listener):
             chainer = gateway.fleet.models[replica.name].reader.chainer
             can_chat = chainer is None or chainer.tokenizer.has_chat_template
-            print(_welcome(ports, urls, replica.name, can_chat=can_chat), flush=True)
+            needs_key = gateway.fleet.settings.tenants is not None
+            welcome = _welcome(ports, urls, replica.name, can_chat=can_chat, needs_key=needs_key)
+            print(welcome, flush=True)
             await until_terminated()
             await listener.wind_down(values["shutdown_delay"], values["shutdown_timeout"])
     finally:
@@ -89,7 +91,9 @@ async def _wait_until_ready(children: list[Child]) -> None:
                 log.info("%d of %d ready after %.0f s", ready, len(children), reported_s - began_s)
 
 
-def _welcome(ports: GatewayPorts, urls: dict[str, str], model: str, *, can_chat: bool) -> str:
+def _welcome(
+    ports: GatewayPorts, urls: dict[str, str], model: str, *, can_chat: bool, needs_key: bool
+) -> str:
     base = url_of(ports.client)
     body: dict[str, Any] = {"model": model, "max_tokens": 40}
     if can_chat:
@@ -98,9 +102,10 @@ def _welcome(ports: GatewayPorts, urls: dict[str, str], model: str, *, can_chat:
         path, body["prompt"] = "completions", "Once upon a time"
     places = {"OpenAI API": f"{base}/v1", "Metrics": f"{url_of(ports.admin)}/metrics"} | urls
     table = "".join(f"  {name:<12}{url}\n" for name, url in places.items())
+    key = ' -H "Authorization: Bearer $KEY"' if needs_key else ""
     return (
         f"\nwarmroute is ready. Ctrl-C stops it.\n\n{table}\n"
         "Send this twice, and see `cached_tokens` rise:\n\n"
-        f"  curl {base}/v1/{path} -H 'Content-Type: application/json' \\\n"
+        f"  curl {base}/v1/{path} -H 'Content-Type: application/json'{key} \\\n"
         f"    -d {shlex.quote(json.dumps(body))}\n"
     )

@@ -1,5 +1,6 @@
 """Reads a request's JSON body, within limits that bound what one request can cost."""
 
+import asyncio
 import gc
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ from aiohttp import web
 from warmroute_core.errors import ApiError
 
 MAX_BODY_BYTES = 64 * 2**20
+MAX_PAUSE_S = 60.0
 MAX_DEPTH = 128
 MAX_SEPARATORS = 4_000_000
 """Three bytes of JSON can become a hundred in memory, so a body's size alone is no bound."""
@@ -22,10 +24,16 @@ async def read_body(request: web.Request) -> bytes:
     pieces, size, content = [], 0, request.content
     try:
         while max(size, request.content_length or 0) <= MAX_BODY_BYTES:
-            pieces.append(await content.readany())
+            if content.is_eof():
+                pieces.append(content.read_nowait())
+            else:
+                async with asyncio.timeout(MAX_PAUSE_S):
+                    pieces.append(await content.readany())
             size += len(pieces[-1])
             if content.at_eof() and size <= MAX_BODY_BYTES:
                 return b"".join(pieces)
+    except TimeoutError:
+        raise ApiError(f"The request body stopped for {MAX_PAUSE_S:g} s.", status=408) from None
     except web.RequestPayloadError:
         message = "The request body cannot be read. Check its Content-Encoding and its chunks."
         raise ApiError(message) from None

@@ -40,6 +40,16 @@ async def test_drain_waits_until_the_replica_is_empty_and_can_be_undone(servers)
     assert "Check --host and --admin-port" in (await drain(*free_ports(1), "r0")).output
 
 
+async def test_drain_ends_when_its_replica_restarts(servers):
+    replica = await servers.stand_in(echo)
+    gateway = await servers.gateway([replica])
+    assert "get a 503" in (await drain(gateway.admin.url.rpartition(":")[2], "r0")).output
+    await replica.stop()
+    await eventually(lambda: not gateway.replicas[0].health.answers_probes)
+    await servers.stand_in(echo, port=replica.port)
+    await has_metric(gateway, "replica_healthy", 1)
+
+
 async def test_stopping_gateway_turns_unready_sends_what_it_holds_and_finishes(servers):
     gate, page = Gate(EVENTS), 'vllm:cache_config_info{block_size="16",num_gpu_blocks="64"} 1'
     gateway = await servers.gateway([await servers.stand_in(gate.answer, pages={"/metrics": page})])

@@ -12,6 +12,7 @@ import pytest
 
 from tests.support import tiny
 from tests.support.commands import Command
+from tests.support.config_file import tenants
 from tests.support.servers import Client, eventually, has_metric
 from warmroute_gateway.config import replica_name
 from warmroute_loadtest.mock import answer_to, spell
@@ -76,13 +77,21 @@ class Chaos:
     def __init__(self, servers, config, start_replica, count):
         self._servers, self._config, self._start_replica = servers, config, start_replica
         self.replicas = [start_replica() for _ in range(count)]
-        config.write(replicas=[each.url for each in self.replicas])
+        self._write_config()
+
+    def _write_config(self):
+        """A place that a failed request kept would soon use up the tenant's limit."""
+        allowed = tenants(a={"max_concurrent_requests": 96})
+        self._config.write(replicas=[each.url for each in self.replicas], tenants=allowed)
 
     async def start_gateway(self, model):
-        command = Command(self._config.path.parent, "gateway", f"--config={self._config.path}")
+        file = self._config.path
+        command = Command(file.parent, "gateway", f"--config={file}", "--secret=s")
         self.command = self._servers.enter_context(command)
         self.gateway = client_of(self._servers, command, model)
+        self.gateway.headers = {"Authorization": "Bearer a-key"}
         await until_ready(*self.replicas, command)
+        command.process.send_signal(signal.SIGHUP)  # as operators do, for a reload
         await self.until_whole()
         return self.gateway
 
@@ -111,7 +120,7 @@ class Chaos:
 
     async def add(self, _):
         self.replicas.append(self._start_replica())
-        self._config.write(replicas=[each.url for each in self.replicas])
+        self._write_config()
 
     async def check_at_rest(self):
         await has_metric(self.gateway, "replica_requests_in_flight", 0)

@@ -108,6 +108,30 @@ async def test_more_adapters_than_slots_take_turns(servers, llama, adapters, con
     await asyncio.gather(*map(ask, [*expected] * 4))
 
 
+async def test_mistakes_in_the_file_spare_what_works_and_show(
+    servers, llama, adapters, config, caplog
+):
+    replica = await servers.replica(llama)
+    gateway = await servers.gateway([replica], **config.write(adapters=dict(adapters[:1])))
+    assert await gateway.admin.metric("warmroute_adapter_replicas", adapter="red") == [1]
+    config.write(adapters={"red": "/nowhere", "tiny": adapters[1][1]})
+    await eventually(lambda: caplog.text.count("Cannot load adapter") >= 2)
+    assert await gateway.admin.metric("warmroute_adapter_replicas") == [0, 0]
+    for model, folder in (("tiny", None), adapters[0]):
+        assert token_ids(await gateway.complete(PROMPT, model=model)) == pefts_answer(llama, folder)
+
+
+async def test_undeclared_adapters_that_take_every_slot_are_named(
+    servers, llama, adapters, config, caplog
+):
+    replica = await servers.replica(llama, max_loras=1, lora=adapters[:1])
+    gateway = await servers.gateway([replica], **config.write(adapters=dict(adapters[1:2])))
+    assert "undeclared adapters" in error_of(await gateway.post(PATH, BODY | {"model": "green"}))[1]
+    assert "['red']" in caplog.text
+    await gateway.admin.post(UNLOAD, {"lora_name": "red"})
+    await gateway.complete(PROMPT, model="green")
+
+
 async def test_bad_loads_name_the_cause_and_change_nothing(servers, llama, adapters, config):
     replica, folder = await servers.replica(llama), adapters[1][1]
     gateway = await servers.gateway([replica], **config.write(adapters=dict(adapters[:1])))

@@ -10,7 +10,7 @@ import zmq.asyncio
 from aiohttp import web
 
 from tests.support import tiny
-from tests.support.servers import eventually
+from tests.support.servers import eventually, has_metric
 
 HELLO = [{"role": "user", "content": "the river"}]
 
@@ -163,21 +163,54 @@ async def test_usage_is_read_however_it_is_cut_and_shown_only_if_asked(servers, 
     assert await gateway.admin.metric("warmroute_prefix_cache_hits_total") == [30]
 
 
-async def test_wrong_tokenizer_is_set_aside_for_a_while(servers, llama, caplog, monkeypatch):
-    monkeypatch.setattr("warmroute_gateway.prompts.reader._ANSWERS_BEFORE_RETRY", 2)
-
+def counting(tokens):
     async def answer(_):
-        return web.json_response({"usage": {"prompt_tokens": 777}})
+        return web.json_response({"usage": {"prompt_tokens": tokens[0]}})
 
-    gateway = await servers.gateway([await servers.stand_in(answer, llama) for _ in range(2)])
+    return answer
+
+
+async def test_wrong_tokenizer_is_set_aside_until_it_agrees_again(
+    servers, llama, caplog, monkeypatch
+):
+    monkeypatch.setattr("warmroute_gateway.prompts.reader._TRIAL_INTERVAL", 2)
+    reported, text = [777], tiny.words(200, seed=0)
+    replicas = [await servers.stand_in(counting(reported), llama) for _ in range(2)]
+    gateway = await servers.gateway(replicas)
     for seed in range(10):
         assert await gateway.admin.metric("warmroute_routing_by_text") == [0]
         await gateway.chat(tiny.words(20, seed))
-    assert await gateway.admin.metric("warmroute_routing_by_text") == [1]
     assert "Check --tokenizer" in caplog.text
-    first, again = [await gateway.chat(tiny.words(200, seed=0)) for _ in range(2)]
-    assert (again["replica"], again["predicted"] > 0) == (first["replica"], True)
+    first, *later = [await gateway.complete(text) for _ in range(30)]
+    assert {(each["replica"], each["predicted"] > 0) for each in later} == {
+        (first["replica"], True)
+    }
+    assert await gateway.admin.metric("warmroute_routing_by_text") == [1]
+    reported[0] = len(tiny.byte_level_tokenizer().encode(text))
+    for _ in range(20):
+        await gateway.complete(text)
     assert await gateway.admin.metric("warmroute_routing_by_text") == [0]
+
+
+async def test_one_engine_that_names_the_tokenizer_and_agrees_with_it_is_enough(servers, llama):
+    pages = {"/v1/models": {"data": [{"id": "no such name", "owned_by": "llamacpp"}]}}
+    replicas = [await servers.stand_in(counting([41]), pages=pages) for _ in range(2)]
+    entry = {"id": "no such name", "owned_by": "vllm", "root": llama}
+    replicas.append(await servers.stand_in(counting([40]), pages={"/v1/models": {"data": [entry]}}))
+    gateway = await servers.gateway(replicas, policy="round-robin")
+    await has_metric(gateway, "routing_by_text", 0)
+    for seed in range(60):
+        await gateway.complete(tiny.tokens(40, seed))
+    assert await gateway.admin.metric("warmroute_routing_by_text") == [0]
+
+
+async def test_what_our_replica_lacks_goes_to_an_engine_that_has_it(servers, llama):
+    replicas = [await servers.replica(llama), await servers.stand_in(echo, llama, "vllm")]
+    gateway = await servers.gateway(replicas, policy="round-robin")
+    tools = [{"type": "function", "function": {"name": "now"}}]
+    for path in ("/v1/chat/completions", "/v1/messages", "/v1/responses", "/v1/embeddings") * 2:
+        assert (await gateway.ask(path, {"messages": HELLO, "tools": tools}))["replica"] == "r1"
+    assert {(await gateway.chat(HELLO))["replica"] for _ in range(2)} == {"r0", "r1"}
 
 
 async def test_previous_response_is_followed_to_the_replica_that_made_it(servers, llama):

@@ -155,8 +155,25 @@ async def test_replica_that_accepts_and_never_answers_is_left(servers, config, b
     assert (await gateway.post(PATH, body)).headers["x-warmroute-replica"] == "r1"
     alone = await gateway_for(servers, gate.answer, **settings)
     status, message = error_of(await alone.post(PATH, body))
-    assert (status, "sent nothing for 0.5 s" in message) == (502, True)
+    assert (status, "sent nothing for 0.5 s" in message) == (504, True)
     await eventually(lambda: not gate.waiting)
+
+
+async def test_overlong_requests_get_two_tries_and_eject_no_replica_that_serves_others(
+    servers, config
+):
+    gate = Gate()
+
+    async def answer(request):
+        return await (gate.answer if b"long" in await request.read() else echo)(request)
+
+    gateway = await gateway_for(servers, *[answer] * 3, **config.write(limits={"first_token_s": 1}))
+    asking = asyncio.gather(*(gateway.post(PATH, STREAMED | {"prompt": "long"}) for _ in range(18)))
+    while not asking.done():
+        await used(gateway)
+        assert await gateway.admin.metric("warmroute_replica_healthy") == [1, 1, 1]
+    assert {response.status for response in await asking} == {504}
+    assert (await gateway.admin.metric("warmroute_failed_attempts_total"))[0] <= 2 * 18
 
 
 async def test_stream_that_falls_silent_ends_with_an_error(servers, config):

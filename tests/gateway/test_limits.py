@@ -9,6 +9,7 @@ from aiohttp import web
 from tests.support import tiny
 from tests.support.servers import error_of, eventually, has_metric
 from tests.support.stand_ins import BODY, PATH, Gate, echo, failing, gateway_for, send_raw
+from warmroute_loadtest.oversized import send
 
 pytestmark = pytest.mark.usefixtures("no_tokenizer", "hurried")
 
@@ -56,6 +57,13 @@ async def test_client_that_stops_reading_is_cut_off_and_so_is_its_work(servers, 
     await has_metric(gateway, "replica_requests_in_flight", 0)
     assert "slow_reader_s" in caplog.text
     writer.close()
+
+
+async def test_upload_that_stalls_is_refused(servers, monkeypatch):
+    monkeypatch.setattr("warmroute_core.bodies.MAX_PAUSE_S", 0.1)
+    port = int((await gateway_for(servers, echo)).url.rpartition(":")[2])
+    half = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{"
+    assert await send(port, [half]) == (408, "The request body stopped for 0.1 s.")
 
 
 async def test_endless_answer_is_given_up(servers, monkeypatch):

@@ -97,9 +97,13 @@ def test_file_as_people_save_it_means_the_same(data):
         (changed("tenants:\n", f"tenants:\n  b: {{keys: '{KEY}'}}\n"), "has a key of `b` too"),
         (changed(KEY, "sk-the-key-itself"), "`tenants.search.keys[0]` must be sha256:"),
         (changed(f"- {KEY}", "- 'sk-the-key-itself"), "Line "),
+        (changed("weight: 2", "sk-the-key-itself:"), "Unknown key in `tenants.search`"),
+        (changed("revision: 7", "revision: 1.10"), "Quote it"),
+        (changed("true", "no"), "Write true or false"),
+        (changed("limits:", "---\nlimits:"), "Line 21: a second document"),
         (FIRST_FORMAT.encode("latin-1"), "UTF-8"),
     ],
-    ids=range(19),
+    ids=range(23),
 )
 def test_mistake_is_named_with_its_key_and_no_api_key_is_repeated(data, cause):
     with pytest.raises(SettingsError) as raised:

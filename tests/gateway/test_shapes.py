@@ -82,9 +82,16 @@ async def test_match_ends_at_a_different_image_and_its_size_does_not_count(reade
         return await reader.read_chat(body, SCOPE)
 
     first = await read("A" * 100_000)
-    assert (first.exact, first.length < 1000) == (False, True)
+    assert (first.exact, first.length < 1500) == (False, True)
     assert first == await read("A" * 100_000)
-    assert 0.3 < shared(first, await read("A" * 99_999 + "B")) < 0.7
+    assert 0.15 < shared(first, await read("A" * 99_999 + "B")) < 0.7
+
+
+async def test_image_has_keys_of_its_own_even_with_no_text(reader):
+    images = [{"type": "image_url", "image_url": {"url": f"data:,{name}"}} for name in "ab"]
+    bodies = [{"messages": [{"role": "user", "content": [image]}]} for image in images]
+    first, second = [await reader.read_chat(body, SCOPE) for body in bodies]
+    assert len(set(first.keys) - set(second.keys)) >= 256 // 16
 
 
 async def test_template_variables_are_part_of_the_prefix(reader):

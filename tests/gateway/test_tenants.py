@@ -8,7 +8,7 @@ from aiohttp import web
 
 from tests.support import tiny
 from tests.support.config_file import hashed, tenants
-from tests.support.servers import cached, error_of, eventually
+from tests.support.servers import cached, error_of, eventually, has_metric
 from tests.support.stand_ins import BODY, PATH, Gate, echo, failing, gateway_for
 from warmroute_core.errors import ApiError
 from warmroute_gateway.api.tenants import Tenant
@@ -116,6 +116,51 @@ async def test_answers_count_against_the_limit_and_refused_prompts_do_not(server
         assert (await a.post(PATH, {"prompt": PROMPT, "top_p": 9})).status == 400
     await a.complete([5], max_tokens=300)
     assert error_of(await a.post(PATH, BODY))[0] == 429
+
+
+@pytest.mark.parametrize("options", [None, {"continuous_usage_stats": True}])
+async def test_every_prompt_of_a_list_is_charged(servers, llama, config, options):
+    settings = config.write(tenants=tenants(a={"tokens_per_minute": 100}))
+    gateway = await servers.gateway([await servers.replica(llama)], **settings)
+    body = {"prompt": [[5], PROMPT, PROMPT], "max_tokens": 1, "stream_options": options}
+    assert not any(each.get("usage") for each in await gateway.with_key("a-key").stream(PATH, body))
+    assert sum(await gateway.admin.metric("warmroute_prompt_tokens_total", tenant="a")) == 201
+    assert (await gateway.with_key("a-key").post(PATH, BODY)).status == 429
+
+
+async def test_quiet_tenant_is_served_ahead_of_a_flood(servers, config):
+    gate, order = Gate(), []
+
+    async def answer(request):
+        order.append((await request.json())["user"])
+        return await gate.answer(request)
+
+    page = 'vllm:cache_config_info{block_size="16",num_gpu_blocks="64"} 1'
+    replica = await servers.stand_in(answer, pages={"/metrics": page})
+    gateway = await servers.gateway([replica], **config.write(tenants=tenants(a={}, b={})))
+
+    def ask(name, seed):
+        client = gateway.with_key(f"{name}-key")
+        return asyncio.create_task(client.complete(tiny.tokens(900, seed), user=name))
+
+    asking = [ask("a", seed) for seed in range(10)]
+    await has_metric(gateway, "held_requests", 9)
+    asking.append(ask("b", 10))
+    await has_metric(gateway, "held_requests", 10)
+    gate.open()
+    await asyncio.gather(*asking)
+    assert order.index("b") == 1
+
+
+async def test_replicas_list_of_adapters_does_not_reach_a_tenant(servers, config):
+    answer = failing(404, body=b"The model 'mine' does not exist. Served here: private.")
+    models = {"data": [{"id": "tiny"}, {"id": "mine", "parent": "tiny"}]}
+    replica = await servers.stand_in(answer, pages={"/v1/models": models})
+    gateway = await servers.gateway(
+        [replica], **config.write(tenants=tenants(a={"models": "mine"}))
+    )
+    response = await gateway.with_key("a-key").post(PATH, BODY | {"model": "mine"})
+    assert error_of(response) == (503, "No healthy replica serves 'mine'.")
 
 
 @pytest.mark.parametrize(

@@ -41,10 +41,18 @@ def admin_application(fleet: Fleet, metrics: GatewayMetrics) -> web.Application:
         return metrics_response(metrics.registry)
 
     async def drain(request: web.Request) -> web.Response:
-        replica = _find_replica(fleet, read_fields(await read_object(request), _Drain).replica)
-        replica.drain(request.path == "/drain")
-        state = {"replica": replica.name, "requests_in_flight": replica.requests_in_flight}
-        return json_response(state)
+        asked = await read_object(request) if request.method == "POST" else dict(request.query)
+        replica = _find_replica(fleet, read_fields(asked, _Drain).replica)
+        if request.method == "POST":
+            replica.drain(request.path == "/drain")
+        return json_response(
+            {
+                "replica": replica.name,
+                "drained": replica.health.is_drained,
+                "requests_in_flight": replica.requests_in_flight,
+                "others_in_service": not replica.is_needed(),
+            }
+        )
 
     async def load_adapter(request: web.Request) -> web.Response:
         asked = read_fields(await read_object(request), _Load)
@@ -65,14 +73,15 @@ def admin_application(fleet: Fleet, metrics: GatewayMetrics) -> web.Application:
 
     app = new_application()
     app.router.add_get("/metrics", metrics_page)
-    for path, handler in {
-        "/drain": drain,
-        "/undrain": drain,
-        "/v1/load_lora_adapter": load_adapter,
-        "/v1/unload_lora_adapter": unload_adapter,
-    }.items():
+    for method, path, handler in (
+        ("GET", "/drain", drain),
+        ("POST", "/drain", drain),
+        ("POST", "/undrain", drain),
+        ("POST", "/v1/load_lora_adapter", load_adapter),
+        ("POST", "/v1/unload_lora_adapter", unload_adapter),
+    ):
         token = fleet.config.admin_token
-        app.router.add_post(path, guarded(handler, token, "the gateway's --admin-token"))
+        app.router.add_route(method, path, guarded(handler, token, "the gateway's --admin-token"))
     return app
 
 

@@ -15,7 +15,7 @@ from warmroute_gateway.relay.downstream import Downstream
 from warmroute_gateway.relay.exchange import Outgoing, relay
 from warmroute_gateway.relay.headers import lines_to_replica
 from warmroute_gateway.relay.transcript import Transcript
-from warmroute_gateway.relay.upstream import UpstreamError
+from warmroute_gateway.relay.upstream import SilenceError, UpstreamError
 from warmroute_gateway.relay.watch import Watcher
 from warmroute_gateway.routing.target import Ability, Dispatch
 
@@ -27,15 +27,16 @@ class Attempt:
         """`run` must follow, with no wait in between: it is what releases the dispatch's load."""
         self.dispatch = dispatch
         self.replica: Replica | None = None
+        self.began_s = time.monotonic()
         self.first_token_s: float | None = None
         self.served = False
         """Whether the replica has computed the prompt."""
         self.has_failed = False
-        """Whether it ended with an error, and not by the client's leaving."""
+        """Whether it ended with an error, and not by a time limit or the client's leaving."""
         self._fleet = fleet
         self._call = call
         self._dialect = DIALECTS[dispatch.target.dialect]
-        self._adds_usage = call.lacks_usage and self._dialect.streams_usage
+        self._adds_usage = bool(call.options_with_usage) and self._dialect.streams_usage
         can_resume = call.may_resume and Ability.RESUME in dispatch.target.abilities
         self.watcher = Watcher(
             self._on_first_token,
@@ -62,8 +63,8 @@ class Attempt:
             if "cache_salt" in changes and isinstance(response, web.Response):
                 _hide(changes["cache_salt"], response)  # vLLM repeats a request that it refuses
             return response
-        except UpstreamError:
-            self.has_failed = True
+        except UpstreamError as error:
+            self.has_failed = not isinstance(error, SilenceError)
             raise
         finally:
             self._settle()
@@ -77,7 +78,7 @@ class Attempt:
         call, adapter = self._call, self.dispatch.prompt.scope.adapter
         changes = dict(call.changes)
         if self._adds_usage:
-            changes["stream_options"] = {"include_usage": True}
+            changes["stream_options"] = call.options_with_usage
         if adapter and self._dialect.qualifies_adapters:
             changes["model"] = f"{call.model.name}:{adapter}"
         # By the weights that this replica has now, which an update may not have reached.
@@ -109,7 +110,7 @@ class Attempt:
         target.end(dispatch, time.monotonic(), served=self.served, usage=usage)
         model.dispatcher.review()
         if usage and usage.prompt_tokens:
-            model.reader.check_count(dispatch.prompt, usage.prompt_tokens)
+            model.reader.check_count(dispatch.prompt, target.dialect, usage.prompt_tokens)
         if watcher.answer_id and call.endpoint is RESPONSES:
             model.remember_response(watcher.answer_id, target, call.salting.tenant)
 

@@ -10,7 +10,7 @@ from warmroute_core.bodies import parse_object, read_body
 from warmroute_core.errors import ApiError
 from warmroute_core.resume import RESUME_FIELD
 from warmroute_core.scope import Scope
-from warmroute_gateway.api.endpoints import CHAT, RESPONSES, Endpoint, count_in, prompts_in
+from warmroute_gateway.api.endpoints import CHAT, RESPONSES, Endpoint, batch_in, count_in
 from warmroute_gateway.api.salts import Salting
 from warmroute_gateway.api.tenants import Tenant
 from warmroute_gateway.fleet.fleet import Fleet
@@ -20,6 +20,7 @@ from warmroute_gateway.routing.target import Target
 from warmroute_gateway.routing.ticket import Ticket
 
 _MAX_SEQUENCES = 1024
+_TOKEN_TEXT_BYTES = 4
 _OVERHEAD_BYTES = 16 * 2**10
 """What holding a request takes beside its body."""
 _UNUSUAL = (
@@ -44,7 +45,10 @@ class Call:
     ticket: Ticket
     salting: Salting
     changes: dict[str, Any]
-    lacks_usage: bool
+    prompt_tokens: int
+    """Of all its prompts, as far as we can tell."""
+    options_with_usage: Json | None
+    """The `stream_options` that would add a usage event, if the client asked for none."""
     is_typical: bool
     """Whether its usage can be compared with what we counted and predicted."""
     may_resume: bool
@@ -58,6 +62,7 @@ async def read_call(
     body = parse_object(raw)
     if tenant:
         _check_rights(body, tenant, fleet)
+        tenant.spend(0, arrival_s)  # before any adapter gives up its slot for this
     model, adapter = await fleet.resolve(body.get("model"))
     given_salt = body.get("cache_salt")
     client_salt = given_salt if isinstance(given_salt, str) else None
@@ -67,7 +72,8 @@ async def read_call(
         raise ApiError("`cache_salt` must be a string.", "cache_salt")
 
     session = request.headers.get("x-session-id") or body.get("prompt_cache_key")
-    sequences = (count_in(body, "n") or 1) * prompts_in(body)
+    batch = batch_in(body)
+    sequences = (count_in(body, "n") or 1) * max(1, len(batch))
     ticket = Ticket(
         await endpoint.read(model.reader, body, scope),
         arrival_s,
@@ -92,7 +98,6 @@ async def read_call(
     if isinstance(extras, dict) and extras.pop("kv_cache_report_mode", None):
         changes["vllm_xargs"] = extras  # it would announce hits as stores, with no removals
     is_openai_stream = ticket.streamed and endpoint.has_choices
-    declines_usage = body.get("stream_options") in (None, {}, {"include_usage": False})
     return Call(
         raw,
         endpoint,
@@ -101,10 +106,27 @@ async def read_call(
         ticket,
         salting,
         changes,
-        lacks_usage=is_openai_stream and declines_usage,
+        prompt_tokens=ticket.prompt.length + sum(map(_rough_tokens, batch[1:])),
+        options_with_usage=_with_usage(body.get("stream_options")) if is_openai_stream else None,
         is_typical=sequences == 1 and all(body.get(name) is None for name in _UNUSUAL),
         may_resume=is_openai_stream and sequences == 1 and RESUME_FIELD not in body,
     )
+
+
+def _with_usage(options: object) -> Json | None:
+    if not isinstance(options, dict | None) or (options and options.get("include_usage")):
+        return None
+    # That one has no effect without `include_usage`, and must not gain one.
+    kept = {
+        name: each for name, each in (options or {}).items() if name != "continuous_usage_stats"
+    }
+    return kept | {"include_usage": True}
+
+
+def _rough_tokens(prompt: object) -> int:
+    if isinstance(prompt, str):
+        return len(prompt.encode()) // _TOKEN_TEXT_BYTES
+    return len(prompt) if isinstance(prompt, list) else 0
 
 
 def _check_rights(body: Json, tenant: Tenant, fleet: Fleet) -> None:

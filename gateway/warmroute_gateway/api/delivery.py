@@ -12,17 +12,19 @@ from warmroute_core.web import as_api_error
 from warmroute_gateway.api.attempt import Attempt
 from warmroute_gateway.api.budget import RetryBudget
 from warmroute_gateway.api.call import Call
+from warmroute_gateway.fleet.dialects import WARMROUTE
 from warmroute_gateway.fleet.fleet import Fleet
 from warmroute_gateway.insight.metrics import GatewayMetrics
 from warmroute_gateway.relay.downstream import Downstream
 from warmroute_gateway.relay.transcript import Transcript
-from warmroute_gateway.relay.upstream import UnreachableError, UpstreamError
+from warmroute_gateway.relay.upstream import SilenceError, UnreachableError, UpstreamError
 from warmroute_gateway.routing.target import Ability, Dispatch, Target
 
 log = logging.getLogger(__name__)
 
 MAX_STRIKES = 3
 """Errors and broken connections in a row. A request that crashes replicas must not meet all."""
+_NO_SUCH_ROUTE = (404, 405, 501)
 
 
 class Delivery:
@@ -90,12 +92,17 @@ class Delivery:
         return await model.dispatcher.dispatch(ticket, fleet.settings.limits)
 
     def _take_break(self, attempt: Attempt, error: UpstreamError, *, has_begun: bool) -> None:
-        """The replica gave no whole answer. Leaving it costs no budget, as it is likely dead."""
+        """The replica gave no whole answer. Leaving one that may be dead costs no budget."""
         target, replica = attempt.dispatch.target, attempt.replica
         if attempt.first_token_s is not None:
             self._strikes = self._tries = 0
         if replica and isinstance(error, UnreachableError):
             replica.eject(str(error))
+        elif replica and isinstance(error, SilenceError):
+            # It gets one more try at most, and is no fault of a replica that serves others.
+            self._strikes += 2 if self._budget.spend(time.monotonic()) else MAX_STRIKES
+            if replica.health.served_s < attempt.began_s:
+                replica.note_failure()
         elif replica:
             self._strikes += 1
             replica.note_failure()
@@ -105,7 +112,8 @@ class Delivery:
         if has_begun:
             self._last_failure = _broken_off(str(error))
         elif not isinstance(error, UnreachableError):
-            self._last_failure = ApiError(f"{target.name} did not answer: {error}.", status=502)
+            status = 504 if isinstance(error, SilenceError) else 502
+            self._last_failure = ApiError(f"{target.name} did not answer: {error}.", status=status)
         self._note_failure(target, "broken_stream" if has_begun else "no_answer", str(error))
 
     def _prepare_resume(self, client: Downstream, error: UpstreamError) -> bool:
@@ -120,24 +128,36 @@ class Delivery:
     def _is_worth_another_try(self, attempt: Attempt, response: web.StreamResponse) -> bool:
         status, replica = attempt.watcher.error_status or response.status, attempt.replica
         assert replica is not None
+        target, ticket = attempt.dispatch.target, self._call.ticket
         if status == 200:
-            replica.health.request_succeeded()
+            replica.health.request_succeeded(time.monotonic())
             return False
-        has_lost_adapter = status == 404 and attempt.dispatch.prompt.scope.adapter
-        is_fault = status >= 500 and status != 501  # 501 is a route that the engine lacks
-        if not (is_fault or has_lost_adapter or status == 429):
-            return False
-        if is_fault:
-            replica.note_failure()
-        elif has_lost_adapter:
+        if _has_lost(ticket.prompt.scope.adapter, response):
             replica.probe_soon()
-        self._note_failure(attempt.dispatch.target, "error", f"status {status}")
-        self._last_failure = response
+            self._broken.append(target)  # the gateway may load it there again
+            self._strike(target, status, None)  # its answer may name other tenants' adapters
+            return True
+        if status in _NO_SUCH_ROUTE or (status == 400 and target.dialect == WARMROUTE.name):
+            self._last_failure = response
+            return self._turn_to_another_engine(target)
+        if status < 500 and status != 429:
+            return False
+        if status >= 500:
+            replica.note_failure()
+        self._strike(target, status, response)
+        return not replica.healthy or self._budget.spend(time.monotonic())
+
+    def _turn_to_another_engine(self, refuser: Target) -> bool:
+        """In a mixed fleet, another may have the route or the feature that this one lacks."""
+        ticket, router = self._call.ticket, self._call.model.router
+        ticket.avoid += [each for each in router.targets if each.dialect == refuser.dialect]
+        return router.has_candidate(ticket)
+
+    def _strike(self, target: Target, status: int, answer: web.StreamResponse | None) -> None:
+        self._note_failure(target, "error", f"status {status}")
+        self._last_failure = answer
         self._strikes += 1
-        if has_lost_adapter:
-            self._broken.append(attempt.dispatch.target)  # the gateway may load it there again
-        self._call.ticket.avoid.append(attempt.dispatch.target)
-        return bool(has_lost_adapter) or not replica.healthy or self._budget.spend(time.monotonic())
+        self._call.ticket.avoid.append(target)
 
     def _note_failure(self, target: Target, kind: str, reason: str) -> None:
         self._metrics.count_failed_attempt(self._call.model.name, kind)
@@ -147,7 +167,9 @@ class Delivery:
         ticket, router = self._call.ticket, self._call.model.router
         name = quote(ticket.prompt.scope.adapter or ticket.prompt.scope.model)
         if ticket.only:
-            return unavailable(f"{ticket.only.name} has the previous response, and is down.")
+            return unavailable(
+                f"{ticket.only.name} has the previous response, and is out of service."
+            )
         healthy = [target for target in router.targets if target.healthy]
         if ticket.needs and healthy and not any(ticket.needs in t.abilities for t in healthy):
             return unavailable(
@@ -155,6 +177,11 @@ class Delivery:
                 "would share their cache. The operator can set `allow_unsalted_engines`."
             )
         return unavailable(f"No healthy replica serves {name}.")
+
+
+def _has_lost(adapter: str | None, response: web.StreamResponse) -> bool:
+    body = response.body if isinstance(response, web.Response) and response.status == 404 else None
+    return bool(adapter and isinstance(body, bytes) and b"model" in body.lower())
 
 
 def _broken_off(reason: str) -> ApiError:

@@ -63,10 +63,10 @@ def count_in(body: Json, *names: str) -> int | None:
     return next((value for value in values if isinstance(value, int) and value > 0), None)
 
 
-def prompts_in(body: Json) -> int:
+def batch_in(body: Json) -> list[Any]:
+    """Its prompts, if it has a list of them."""
     prompt = body.get("prompt")
-    is_batch = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
-    return len(body["prompt"]) if is_batch else 1
+    return prompt if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else []
 
 
 def with_fields(raw: bytes, changes: dict[str, Any]) -> bytes:

@@ -70,7 +70,7 @@ class Forwarder:
     ) -> web.StreamResponse:
         now_s, upstream_id = time.monotonic(), request_id.get()
         if call.tenant:
-            call.tenant.spend(call.ticket.prompt.length, now_s)
+            call.tenant.spend(call.prompt_tokens, now_s)
         self._budget.note_request(now_s)
         if upstream_id in self._ids_in_use:  # an engine may take two with one id for one request
             upstream_id = f"{upstream_id[:100]}-{os.urandom(8).hex()}"
@@ -94,12 +94,12 @@ class Forwarder:
             self._metrics.count_prompt(ticket.prompt.scope, call.salting.tenant or "", outcomes)
         if call.tenant:
             # With no usage, as when a client leaves early, each event counts as a token.
-            cost = ticket.prompt.length + sum(each.watcher.events for each in attempts)
+            cost = call.prompt_tokens + sum(each.watcher.events for each in attempts)
             if usage and usage.prompt_tokens:
                 cost = usage.prompt_tokens + usage.output_tokens
             elif not served and (not attempts or attempts[-1].has_failed):
                 cost = 0
-            call.tenant.adjust(cost - ticket.prompt.length, time.monotonic())
+            call.tenant.adjust(cost - call.prompt_tokens, time.monotonic())
 
 
 def _log_request(

@@ -42,6 +42,9 @@ class Adapters:
     def is_loaded(self, name: str) -> bool:
         return bool(self._holders(name))
 
+    def up_to_date(self, name: str, adapter: AdapterSettings) -> list[Replica]:
+        return [each for each in self._replicas if each.slots.holds(name, adapter)]
+
     async def tend(self, replica: Replica) -> None:
         """Bring one replica's adapters in line with what is declared."""
         slots = replica.slots
@@ -84,7 +87,7 @@ class Adapters:
             await self.bring_in(name)
         except ApiError:
             pass
-        if holders := [each.name for each in self._replicas if each.slots.holds(name, adapter)]:
+        if holders := [each.name for each in self.up_to_date(name, adapter)]:
             return holders
         refusals = filter(None, (each.slots.refusal(name, adapter) for each in self._replicas))
         reason = next(refusals, None) or self._why_not(name)
@@ -147,6 +150,10 @@ class Adapters:
             return f"no healthy replica of its model can load adapters.{hint}"
         if not self._able(name, adapter):
             return "the replicas refuse it. The gateway's log has the cause."
+        listed = {other for each in self._able(name, adapter) for other in each.slots.listed}
+        if others := sorted(listed - self.declared.keys()):
+            log.warning("Adapter slots are taken by %s, which nobody declared", quote(others, 500))
+            return "undeclared adapters take every slot. The gateway's log names those to unload."
         return "no replica has an adapter slot to spare, or none answers."
 
 

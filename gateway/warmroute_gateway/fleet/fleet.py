@@ -53,7 +53,7 @@ class Fleet:
         ]
         self._http = http
         self._tokenizer = tokenizer
-        self._tokenizer_searches: dict[str, asyncio.Task[None]] = {}
+        self._tokenizer_searches: dict[tuple[str, str | None], asyncio.Task[None]] = {}
         self._watchers: dict[Replica, asyncio.Task[None]] = {}
         self._leaving: set[Replica] = set()
         """No longer members, but still answering."""
@@ -79,9 +79,10 @@ class Fleet:
         """The base model and the adapter that a request's `model` stands for."""
         if name is not None and not isinstance(name, str):
             raise ApiError(f"`model` must be a string, not {type(name).__name__}.", "model")
-        if name in self.adapters.declared:
-            await self.adapters.bring_in(name)
         found = self._look_up(name)
+        if name in self.adapters.declared and not (found and found[1] is None):  # a base name wins
+            await self.adapters.bring_in(name)
+            found = self._look_up(name)
         if found is None:  # it may have been loaded a moment ago
             await self.look_again(lambda: self._look_up(name) is not None)
             found = self._look_up(name)
@@ -205,11 +206,12 @@ class Fleet:
             model = self.models[name] = ServedModel(name, block_size, self.config)
             if self._tokenizer:
                 model.use_tokenizer(self._tokenizer)
-            else:
-                self._tokenizer_searches[name] = self.spawn(model.find_tokenizer(listing.root))
-        model = self.models[name]
-        if not model.router.targets and name in self._tokenizer_searches:
-            await asyncio.wait([self._tokenizer_searches[name]], timeout=_TOKENIZER_WAIT_S)
+        model, searches, source = self.models[name], self._tokenizer_searches, (name, listing.root)
+        if not model.reader.has_tokenizer:  # in a mixed fleet, only some replicas may name one
+            if source not in searches:
+                searches[source] = self.spawn(model.find_tokenizer(listing.root))
+            if not model.router.targets:
+                await asyncio.wait([searches[source]], timeout=_TOKENIZER_WAIT_S)
         return model
 
 

@@ -11,6 +11,8 @@ class Health:
         self.is_hung = False
         """Its probes get no answer at all, so its silent requests will get none either."""
         self.is_drained = False
+        self.served_s = 0.0
+        """When it last finished an answer."""
         self._failed_probes = self._failed_requests = 0
         self._rest_s = FIRST_REST_S
         self._rests_until_s: float | None = None
@@ -33,8 +35,8 @@ class Health:
         if is_final or is_repeat:
             self.answers_probes = False
 
-    def request_succeeded(self) -> None:
-        self._failed_requests, self._rest_s = 0, FIRST_REST_S
+    def request_succeeded(self, now_s: float) -> None:
+        self._failed_requests, self._rest_s, self.served_s = 0, FIRST_REST_S, now_s
 
     def request_failed(self, now_s: float, *, is_needed: bool) -> None:
         """The last replica in service stays: its errors say more than ours would."""
@@ -45,5 +47,5 @@ class Health:
 
     def process_ended(self) -> None:
         """Whatever comes back at its address starts with a clean record."""
-        self.request_succeeded()
+        self._failed_requests, self._rest_s = 0, FIRST_REST_S
         self._rests_until_s, self.is_drained = None, False

@@ -63,7 +63,8 @@ class ServedModel:
             self.responses.popitem(last=False)
 
     def use_tokenizer(self, tokenizer: Tokenizer) -> None:
-        self.reader.chainer = TokenChainer(tokenizer, self.chain)
+        if not self.reader.has_tokenizer:
+            self.reader.chainer = TokenChainer(tokenizer, self.chain)
 
     async def find_tokenizer(self, root: str | None) -> None:
         """Try the names that its replica gives. Until one loads, prompts are routed by text."""
@@ -75,6 +76,8 @@ class ServedModel:
             else:
                 self.use_tokenizer(tokenizer)
                 return
+        if self.reader.has_tokenizer:
+            return
         log.warning(
             "No tokenizer was found for %s, so its prompts are routed by their text. That is less "
             "exact; --tokenizer names one.",

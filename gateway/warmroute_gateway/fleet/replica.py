@@ -109,14 +109,15 @@ class Replica:
 
     def note_failure(self) -> None:
         """A request got a 5xx from it, or no whole answer."""
-        self.health.request_failed(time.monotonic(), is_needed=self._is_needed())
+        self.health.request_failed(time.monotonic(), is_needed=self.is_needed())
         self._review("its requests keep failing")
 
     def drain(self, is_drained: bool) -> None:
         self.health.is_drained = is_drained
         self._review("it is being drained")
 
-    def _is_needed(self) -> bool:
+    def is_needed(self) -> bool:
+        """Whether no other replica of its model is in service."""
         own = [rank.target for rank in self.ranks.values()]
         targets = self.model.router.targets if self.model else []
         return not any(target.healthy and target not in own for target in targets)
@@ -155,7 +156,7 @@ class Replica:
         except ERRORS as error:
             self._take_failed_probe(error)
             return
-        self.health.probe_passed(time.monotonic(), is_needed=self._is_needed())
+        self.health.probe_passed(time.monotonic(), is_needed=self.is_needed())
         if self._events and self._events.done() and (crash := self._events.exception()):
             log.warning("Following the events of %s failed, and starts again: %r", self.name, crash)
             self._events = None

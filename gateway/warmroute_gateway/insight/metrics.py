@@ -71,6 +71,11 @@ class GatewayMetrics(Collector):
         for each in self._fleet.services:
             current.add_metric(["/".join(filter(None, each.service))], each.is_current)
         yield current
+        meaning = "Replicas in service that have a declared adapter's present path and revision."
+        copies = GaugeMetricFamily("warmroute_adapter_replicas", meaning, labels=["adapter"])
+        for name, adapter in (adapters := self._fleet.adapters).declared.items():
+            copies.add_metric([name], sum(r.healthy for r in adapters.up_to_date(name, adapter)))
+        yield copies
 
     def _by_replica(self) -> list[Metric]:
         labels = ["model", "replica"]

@@ -1,7 +1,8 @@
 """Reads a request's prompt as the replica will. It never fails a request: at worst, it guesses."""
 
+import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import msgspec
 
@@ -28,7 +29,8 @@ _INLINE_MESSAGES = 1000
 """More would hold up other requests for milliseconds, so they are rendered on a thread."""
 UNKNOWN_LIMIT_TOKENS = 2**20
 _DISAGREEMENTS_TO_GIVE_UP = 10
-_ANSWERS_BEFORE_RETRY = 1000
+_TRIAL_INTERVAL = 20
+"""A tokenizer that was set aside still counts one prompt in so many, and may earn its way back."""
 _PLAIN_STYLE = TemplateStyle("")
 _UNREADABLE = (msgspec.ValidationError, ApiError, TypeError, LookupError, AttributeError)
 
@@ -40,12 +42,18 @@ class PromptReader:
         """Without one, prompts are chained as text."""
         self.limit_tokens = UNKNOWN_LIMIT_TOKENS
         """The longest context in the fleet. Nothing past it is read."""
-        self._disagreements = self._answers_by_text = 0
+        self._disagreements: dict[str, int] = {}
+        """With each engine, less the agreements."""
+        self._prompts_by_text = 0
         self._set_aside: TokenChainer | None = None
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return bool(self.chainer or self._set_aside)
 
     async def read_chat(self, body: Json, scope: Scope, rules: Rules = VLLM_RULES) -> Prompt:
         try:
-            return await self._read_chat(body, scope, rules)
+            return await self._with_trial(lambda each: self._read_chat(each, body, scope, rules))
         except _UNREADABLE:
             return await self._approximate(body, scope, lambda chat: chat)
 
@@ -59,9 +67,11 @@ class PromptReader:
         prompt = body.get("prompt")
         if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
             prompt = prompt[0]  # a batch goes whole to where its first prompt is cached
-        if isinstance(prompt, str) and self.chainer:
+        if isinstance(prompt, str):
             special = body.get("add_special_tokens") is not False
-            return await self._from_text(self.chainer, scope, prompt, special)
+            return await self._with_trial(
+                lambda each: self._from_text(each, scope, prompt, special)
+            )
         if isinstance(prompt, list):
             try:
                 packed = pack(prompt[: self.limit_tokens])
@@ -76,20 +86,18 @@ class PromptReader:
         """For routes that use no KV cache."""
         return Prompt(scope, [], 0, exact=False)
 
-    def check_count(self, prompt: Prompt, reported_tokens: int) -> None:
-        """Set aside a tokenizer that keeps disagreeing with the engine's, and retry it later."""
-        if self._set_aside and not self.chainer:
-            self._answers_by_text += 1
-            if self._answers_by_text % _ANSWERS_BEFORE_RETRY == 0:
-                self.chainer, self._disagreements = self._set_aside, 0
-        if not (self.chainer and prompt.exact):
+    def check_count(self, prompt: Prompt, engine: str, reported_tokens: int) -> None:
+        """Set aside a tokenizer that keeps disagreeing with every engine, until one agrees."""
+        counted = prompt.trial_length or (prompt.length if self.chainer and prompt.exact else 0)
+        if not counted:
             return
-        change = -1 if prompt.length == reported_tokens else 1
-        self._disagreements = max(0, self._disagreements + change)
-        if self._disagreements < _DISAGREEMENTS_TO_GIVE_UP:
-            return
-        self._set_aside, self.chainer = self.chainer, None
-        if not self._answers_by_text:
+        scores, most = self._disagreements, _DISAGREEMENTS_TO_GIVE_UP
+        score = scores.get(engine, most if self._set_aside else 0)
+        scores[engine] = max(0, score - 1) if counted == reported_tokens else min(most, score + 1)
+        if self._set_aside and not scores[engine]:
+            self.chainer, self._set_aside = self._set_aside, None
+        elif self.chainer and min(scores.values()) == most:
+            self._set_aside, self.chainer = self.chainer, None
             log.warning(
                 "Our token counts for %s keep differing from the engine's (%d against %d), so its "
                 "prompts are now routed by their text. Check --tokenizer and --chat-template.",
@@ -98,8 +106,19 @@ class PromptReader:
                 reported_tokens,
             )
 
-    async def _read_chat(self, body: Json, scope: Scope, rules: Rules) -> Prompt:
-        chat, chainer = _parse_chat(body), self.chainer
+    async def _with_trial(self, read: Callable[[TokenChainer | None], Awaitable[Prompt]]) -> Prompt:
+        prompt = await read(self.chainer)
+        if self._set_aside:
+            self._prompts_by_text += 1
+            if self._prompts_by_text % _TRIAL_INTERVAL == 0:
+                with contextlib.suppress(ApiError):  # the template's own complaint
+                    return prompt._replace(trial_length=(await read(self._set_aside)).length)
+        return prompt
+
+    async def _read_chat(
+        self, chainer: TokenChainer | None, body: Json, scope: Scope, rules: Rules
+    ) -> Prompt:
+        chat = _parse_chat(body)
         if chainer is None:
             return self._from_json(scope, _outline(chat))
         if len(chat.messages) > _INLINE_MESSAGES:
@@ -115,15 +134,18 @@ class PromptReader:
         try:
             chat = shapes.without_media(to_chat(body))
             try:
-                return (await self._read_chat(chat, scope, VLLM_RULES))._replace(exact=False)
+                prompt = await self._read_chat(self.chainer, chat, scope, VLLM_RULES)
+                return prompt._replace(exact=False)
             except ApiError:  # the template's own complaint
                 return self._from_json(scope, _outline(_parse_chat(chat)))
         except _UNREADABLE:
             return self._from_json(scope, body.get("messages") or body.get("input"))
 
     async def _from_text(
-        self, chainer: TokenChainer, scope: Scope, text: str, special: bool
+        self, chainer: TokenChainer | None, scope: Scope, text: str, special: bool
     ) -> Prompt:
+        if chainer is None:
+            return self._from_json(scope, text)
         if len(text) <= self.limit_tokens * chainer.tokenizer.longest_token_chars:
             prompt = await chainer.chain(scope, text, add_special_tokens=special)
             if prompt.length <= self.limit_tokens:

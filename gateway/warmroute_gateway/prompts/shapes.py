@@ -4,6 +4,9 @@ These are for routing alone, and the request goes on as it came. What matters mo
 conversation's next request starts as its last one did.
 """
 
+import itertools
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -12,12 +15,17 @@ import xxhash
 Json = dict[str, Any]
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
+_MEDIA_TYPE = re.compile("image|audio|video|document|file")
+_MEDIA_FILLER = " the" * 256
+"""About what a small image takes. A bare digest may not fill a block, and so would have no key."""
+_MAX_FILLED_PARTS = 256
 
 
 def without_media(body: Json) -> Json:
     """Each image or other part that is not text becomes a digest of itself. Nothing is fetched."""
+    fillers = itertools.repeat(_MEDIA_FILLER, _MAX_FILLED_PARTS)
     messages = [
-        message | {"content": [_as_text(part) for part in content]}
+        message | {"content": [_as_text(part, fillers) for part in content]}
         if isinstance(content := message.get("content"), list)
         else message
         for message in body["messages"]
@@ -88,9 +96,10 @@ def _tool_result(identifier: str, content: object) -> Json:
     return {"role": "tool", "tool_call_id": identifier, "content": content}
 
 
-def _as_text(part: Any) -> Any:
+def _as_text(part: Any, fillers: Iterator[str]) -> Any:
     if not isinstance(part, dict) or part.get("type") in _TEXT_TYPES:
         return part
     # A cache breakpoint moves from turn to turn, and is no part of the content.
     content = {name: value for name, value in part.items() if name != "cache_control"}
-    return f"[{xxhash.xxh3_64_hexdigest(msgspec.json.encode(content, order='sorted'))}]"
+    filler = next(fillers, "") if _MEDIA_TYPE.search(str(part.get("type"))) else ""
+    return f"[{xxhash.xxh3_64_hexdigest(msgspec.json.encode(content, order='sorted'))}]{filler}"

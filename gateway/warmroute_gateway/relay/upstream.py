@@ -43,6 +43,10 @@ class UnreachableError(UpstreamError):
     """No connection could be made, or the replica has stopped answering its probes too."""
 
 
+class SilenceError(UpstreamError):
+    """A time limit has passed. The replica may be stuck, or the request may just be long."""
+
+
 class StaleConnectionError(UpstreamError):
     """A kept-alive connection closed before any byte of the answer. That is nobody's fault."""
 
@@ -92,7 +96,7 @@ class Connection(asyncio.Protocol):
             receiver.on_failure(UnreachableError("it has stopped answering"))
         elif silent_s > receiver.patience_s:
             self.abandon(receiver)
-            receiver.on_failure(UpstreamError(f"it sent nothing for {receiver.patience_s:g} s"))
+            receiver.on_failure(SilenceError(f"it sent nothing for {receiver.patience_s:g} s"))
 
     def abandon(self, receiver: Receiver | None) -> None:
         """Hang up, which makes the engine stop. Does nothing once the receiver's answer is over."""

@@ -18,6 +18,8 @@ class Prompt(NamedTuple):
     """Whether its "tokens" are chunks of text, so that even its length is a guess."""
     cuts: tuple[int, ...] = ()
     """The last few positions at which its text was cut. A chat's messages end at such places."""
+    trial_length: int | None = None
+    """As counted by a tokenizer that is not being relied on."""
 
 
 @dataclass(frozen=True, slots=True)

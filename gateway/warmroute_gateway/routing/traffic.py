@@ -1,4 +1,4 @@
-"""What this model's traffic is like. Every threshold in routing is stated in these units."""
+"""What this model's traffic is like. The cost and the hold state their thresholds in its units."""
 
 from warmroute_gateway.routing.prompt import Prompt, Usage
 

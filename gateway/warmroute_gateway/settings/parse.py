@@ -66,6 +66,7 @@ def _load(data: bytes) -> Any:
         return YAML(typ="safe", pure=True).load(data)
     except MarkedYAMLError as error:
         problem = str(error.problem).partition(" with value")[0]
+        problem = problem.replace("but found another document", "a second document begins")
         hint = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
         raise SettingsError(f"Line {error.problem_mark.line + 1}: {problem}.{hint}") from None
     except (YAMLError, ValueError, TypeError, RecursionError) as error:
@@ -81,7 +82,9 @@ def _section(kind: type[_S], given: Any, where: str, **readers: _Reader[Any]) ->
         if name not in known:
             similar = difflib.get_close_matches(name, known, n=1)
             hint = f"Did you mean `{similar[0]}`?" if similar else f"Use: {', '.join(known)}."
-            raise SettingsError(f"Unknown key {quote(prefix + written, 100)}. {hint}")
+            is_safe = similar or not where.startswith("tenants")  # it may be a misplaced API key
+            shown = quote(prefix + written, 100) if is_safe else f"in `{where}`"
+            raise SettingsError(f"Unknown key {shown}. {hint}")
         if name in fields:
             raise SettingsError(f"`{prefix}{name}` is given twice.")
         if name in readers:
@@ -94,6 +97,7 @@ def _section(kind: type[_S], given: Any, where: str, **readers: _Reader[Any]) ->
         problem, _, path = str(error).replace(" | null", "").partition(" - at ")
         name = path.strip("`$.")
         found = f" It is {quote(fields[name], 40)}." if name in fields else ""
+        found += " Write true or false." if "`bool`" in problem.partition(",")[0] else ""
         raise SettingsError(f"`{prefix + name if name else where}`: {problem}.{found}") from None
 
 
@@ -132,7 +136,13 @@ def _tenant(value: Any, where: str) -> TenantSettings:
 
 def _adapter(value: Any, where: str) -> AdapterSettings:
     value = {"path": value} if isinstance(value, str) else value
-    return _section(AdapterSettings, value, where, revision=lambda each, _: str(each or ""))
+    return _section(AdapterSettings, value, where, revision=_revision)
+
+
+def _revision(value: Any, where: str) -> str:
+    if isinstance(value, float):
+        raise SettingsError(f"`{where}` would be read as a number, like 1.1 for 1.10. Quote it.")
+    return "" if value is None else str(value)
 
 
 def _text(value: Any, where: str) -> str:
