@@ -51,4 +51,7 @@ class EventDecoder:
     def feed(self, data: bytes) -> list[KVEvent]:
         """The events that `data` completes. Raises `msgspec.DecodeError` on anything else."""
         lines, _, self._unfinished = (self._unfinished + data).rpartition(b"\n")
-        return _decoder.decode_lines(lines)
+        try:
+            return _decoder.decode_lines(lines)
+        except RecursionError:
+            raise msgspec.DecodeError("an event is nested too deeply") from None

@@ -181,6 +181,8 @@ class Connection(asyncio.Protocol):
         self._receiver.on_head(status, headers)
 
     def on_body(self, body: bytes) -> None:
+        if not self._in_body:
+            raise UpstreamError("a body with an interim status")
         self._pieces.append(body)
 
     def on_message_complete(self) -> None:
