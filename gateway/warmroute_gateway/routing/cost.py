@@ -12,24 +12,26 @@ from warmroute_gateway.routing.target import Target
 from warmroute_gateway.routing.ticket import Ticket
 from warmroute_gateway.routing.traffic import Traffic
 
-PREFILL_WEIGHT = 6.0
+PREFILL_WEIGHT = 4.0
 """Wasted prefill delays its own request, and also every request that comes behind it."""
-STALL_WEIGHT = 0.12
+STALL_WEIGHT = 0.08
 """Of its prefill, for each running request that it holds up, if this traffic reused everything."""
-DECODE_WEIGHT = 0.03
+DECODE_WEIGHT = 0.04
 """In tokens of prefill, for each token of context that batch-mates make each other wait for."""
-OVERFLOW_WEIGHT = 0.7
+OVERFLOW_WEIGHT = 0.6
 """In tokens of prefill, for each token of KV that would have to be freed first."""
-IMPATIENCE = 0.2
+IMPATIENCE = 0.5
 """Of the time that it has been held, for waiting on for room while a replica is idle."""
-EVICTION_WEIGHT = 12.0
+EVICTION_WEIGHT = 70.0
 """Of the prefill of freshly used blocks that it would evict, if this traffic reused everything."""
+CROWDING_WEIGHT = 12.0
+"""Of the prefill of any blocks that it would evict, if it has itself been crowded out."""
 FILL_WEIGHT = 0.3
 """Of a new token in the fullest cache. It sends new prompts to where there is room to grow."""
 HOT_SHARERS = 3
 """A prefix that so many requests in flight share is wanted everywhere, so copying it is free."""
-GAP_SHARE = 0.5
-"""An idle block has lost half its worth after this share of the typical gap between uses."""
+GAP_SHARE = 0.3
+"""An idle block keeps a quarter of its worth after this share of the typical gap between uses."""
 
 _MAX_RUNS_PRICED = 64
 _SPEED_NOISE = 1.25
@@ -103,7 +105,7 @@ class CostModel:
                 total_s += speed.token_s * (
                     FILL_WEIGHT * new_tokens * index.fill() / fullest
                     + self._worth_tokens(index, evicted, now_s)
-                    + (EVICTION_WEIGHT * evicted if is_crowded_out else 0)
+                    + (CROWDING_WEIGHT * evicted if is_crowded_out else 0)
                 )
             if not best or total_s < best.total_s:
                 best = Estimate(total_s, target, wait_s, prefill_s, overflow, new_tokens, max(hits))
@@ -120,16 +122,14 @@ class CostModel:
 
     def _worth_tokens(self, index: Index, evicted: int, now_s: float) -> float:
         """What the cache's oldest `evicted` tokens are worth, in tokens of prefill."""
-        worth, half_life_s = 0.0, GAP_SHARE * self._traffic.gap_s
+        worth, fade_s = 0.0, GAP_SHARE * self._traffic.gap_s
         for run in itertools.islice(index.history.oldest_first(), _MAX_RUNS_PRICED):
             if evicted <= 0:
                 break
             tokens = min(evicted, len(run.keys) * index.block_size)
             evicted -= tokens
             if not run.has_moved:
-                worth += (
-                    tokens / (1 + (now_s - run.used_s) / half_life_s) if half_life_s else tokens
-                )
+                worth += tokens / (1 + (now_s - run.used_s) / fade_s) ** 2 if fade_s else tokens
         return worth * max(FILL_WEIGHT, EVICTION_WEIGHT * self._traffic.reuse**2)
 
 

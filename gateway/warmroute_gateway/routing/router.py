@@ -20,14 +20,14 @@ from warmroute_gateway.routing.target import Target
 from warmroute_gateway.routing.ticket import Ticket
 from warmroute_gateway.routing.traffic import Traffic
 
-AGEING = 0.05
+AGEING = 0.03
 """Seconds of prefill that a held request is forgiven for each second that it has waited."""
-LEAD_FIXED, LEAD_TYPICAL = 1.5, 0.8
+LEAD_FIXED, LEAD_TYPICAL = 1.5, 0.25
 """A replica gets its next request when its queue is down to so many fixed times and typical
 prefills. The first keeps short prompts batched; the second hides the trip from here."""
 REVIEW_TYPICAL = 1.0
 """A held request's choice is made again after so many typical prefills, at the latest."""
-BACKFILL_TYPICAL = 80.0
+BACKFILL_TYPICAL = 20.0
 """After so many typical prefills, a request that waits for room has the room kept for it."""
 COURTESY_TYPICAL = 80.0
 """For so many typical prefills, a request waits for load that is not this gateway's."""
