@@ -21,6 +21,8 @@ from warmroute_core.errors import StartupError
 log = logging.getLogger(__name__)
 
 _OPEN_FILES = 65536
+_YOUNG_OBJECTS = 10_000
+"""At the default of 700, the objects of requests under way are walked again and again."""
 
 
 def set_up(name: str, log_format: str) -> None:
@@ -63,6 +65,7 @@ def run(main: Coroutine[Any, Any, None]) -> NoReturn:
 async def until_terminated(*, ignores_hangup: bool = False) -> None:
     """Wait for SIGTERM or SIGHUP, which no longer cancel the process. Ctrl-C still does."""
     gc.freeze()  # or each full collection would stall requests to walk all of transformers
+    gc.set_threshold(_YOUNG_OBJECTS)
     terminated, loop = asyncio.Event(), asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGTERM, terminated.set)
     if ignores_hangup:

@@ -110,12 +110,12 @@ def _template_message(message: Message, style: TemplateStyle, rules: Rules) -> d
     if message.role not in _ROLES:
         known = ", ".join(_ROLES)
         raise ApiError(f"Unknown role {quote(message.role)}. Use one of: {known}.", "messages")
-    texts = _texts(message)
-    result: dict[str, Any] = {"role": message.role}
+    content: object = message.content
     if style.wants_parts and message.role != "tool":
-        result["content"] = [{"type": "text", "text": text} for text in texts]
-    else:
-        result["content"] = rules.part_separator.join(texts)
+        content = [{"type": "text", "text": text} for text in _texts(message)]
+    elif not isinstance(content, str):
+        content = rules.part_separator.join(_texts(message))
+    result = {"role": message.role, "content": content}
     if message.role == "assistant":
         if message.tool_calls:
             result["tool_calls"] = [_with_parsed_arguments(call) for call in message.tool_calls]

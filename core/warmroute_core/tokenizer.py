@@ -7,12 +7,12 @@ from warmroute_core.chat import (
     VLLM_RULES,
     Chat,
     Rules,
-    TemplateStyle,
     template_messages,
     template_tools,
     template_variables,
 )
 from warmroute_core.errors import ApiError, StartupError, quote
+from warmroute_core.template import Template
 
 
 class Tokenizer:
@@ -28,7 +28,7 @@ class Tokenizer:
         self.backend.no_padding()
         self.eos_token_id: int | None = pretrained.eos_token_id
         self.longest_token_chars: int = max(map(len, self.backend.get_vocab()))
-        self._styles: dict[str, TemplateStyle] = {}
+        self._templates: dict[str, Template] = {}
         self._reserved_variables = {
             *inspect.signature(pretrained.apply_chat_template).parameters,
             "messages",
@@ -78,23 +78,33 @@ class Tokenizer:
         if reserved := sorted(variables.keys() & self._reserved_variables):
             message = f"`chat_template_kwargs` may not set {quote(reserved[0])}."
             raise ApiError(message, "chat_template_kwargs")
-        template = self._pretrained.get_chat_template(tools=tools)
-        if template not in self._styles:
-            self._styles[template] = TemplateStyle(template)
-        messages = template_messages(chat, self._styles[template], rules)
         try:
-            text: str = self._pretrained.apply_chat_template(
-                messages,
-                tools=tools,
-                documents=chat.documents,
-                add_generation_prompt=chat.add_generation_prompt,
-                continue_final_message=chat.continue_final_message,
-                tokenize=False,
-                **variables,
-            )
+            return self._apply_template(chat, rules, tools, variables)
+        except ApiError:
+            raise
         except Exception as error:  # a template is a program, and can fail in any way
             reason = str(error).partition("\n")[0]
             raise ApiError(f"The chat template failed: {reason}", "messages") from None
+
+    def _apply_template(
+        self, chat: Chat, rules: Rules, tools: object, variables: dict[str, Any]
+    ) -> str:
+        pretrained = self._pretrained
+        source = pretrained.get_chat_template(tools=tools)
+        if source not in self._templates:
+            self._templates[source] = Template(source, pretrained.special_tokens_map)
+        template = self._templates[source]
+        messages = template_messages(chat, template.style, rules)
+        variables |= {"tools": tools, "add_generation_prompt": chat.add_generation_prompt}
+        if template.can_render(chat):
+            return template.render(variables | {"messages": messages})
+        text: str = pretrained.apply_chat_template(
+            messages,
+            documents=chat.documents,
+            continue_final_message=chat.continue_final_message,
+            tokenize=False,
+            **variables,
+        )
         return text
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:

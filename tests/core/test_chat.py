@@ -78,3 +78,20 @@ def test_templates_own_complaint_is_passed_on():
 def test_model_without_a_template_names_the_remedy():
     with pytest.raises(ApiError, match="--chat-template"):
         render("", said("user", ""))
+
+
+def test_text_equals_transformers_own_with_tools_variables_and_reasoning():
+    source = (
+        "{{ bos_token }}{{ tools | tojson }}{{ documents }}{{ mood }}{{ add_generation_prompt }}"
+        "{% set n = namespace(v=0) %}{% for m in messages %}{% generation %}{{ m | tojson }}"
+        "{% endgeneration %}{{ loop.index }}{% endfor %}{{ n.v }}"
+    )
+    pretrained, function = tiny.byte_level_tokenizer(), {"name": "é", "description": None}
+    tokenizer = Tokenizer(pretrained, source)
+    tools = [{"type": "function", "function": function | {"parameters": {}}}]
+    for extra in ({}, {"reasoning": "hm", "reasoning_content": "hm"}):
+        messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"} | extra]
+        body = {"messages": messages, "tools": tools, "chat_template_kwargs": {"mood": 1}}
+        assert tokenizer.render(msgspec.convert(body, Chat)) == pretrained.apply_chat_template(
+            messages, tools=tools, mood=1, add_generation_prompt=True, tokenize=False
+        )

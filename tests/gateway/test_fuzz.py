@@ -3,10 +3,10 @@
 import contextlib
 import random
 import re
-from dataclasses import astuple
 from unittest import mock
 
 import pytest
+from msgspec.structs import astuple
 
 from tests.support.bench import Bench
 from tests.support.stand_ins import CHUNKED_HEAD, EVENTS, STREAM_HEAD, chunk

@@ -14,6 +14,7 @@ from warmroute_core.tokenizer import Tokenizer
 from warmroute_gateway.prompts.chainer import TokenChainer
 from warmroute_gateway.prompts.memory import ChainMemory
 from warmroute_gateway.prompts.reader import PromptReader
+from warmroute_gateway.prompts.words import Words
 
 SCOPE = Scope("m")
 FRAGMENTS = [
@@ -22,6 +23,7 @@ FRAGMENTS = [
     *("<|im_start|>", "<|im_end|>", "<|", "|>", "<", "x<|sta", "start|>", "<|end|>!"),
     *(" ", "  ", "\n", "\n\n", "\t", "日本語", "🙂", "é", "123", "'s", "▁"),
     *(" the river", " of", "s ", " e\u0301"),
+    *(". (a", "1 23", "a 's", " <|end|> x", "\x04", "x \n y", "? -"),
 ]
 
 
@@ -115,7 +117,7 @@ def test_memory_keeps_to_its_budget_and_stays_right_with_holes():
     for _ in range(500):
         texts = rng.choices(["abc", "defgh"], k=rng.randint(1, 8))
         recall = memory.recall(start, texts)
-        pieces = memory.complete(recall, [list(text.encode()) for text in recall.missing])
+        pieces = memory.complete(recall, [pack(list(text.encode())) for text in recall.missing])
         keys = [key for piece in pieces for key in piece.keys]
         assert keys == chain.extend(start, pack(list("".join(texts).encode())))[0]
         assert 0 < memory.size_bytes <= 5000
@@ -128,3 +130,16 @@ async def test_without_a_tokenizer_a_chat_still_extends_its_own_keys():
     second = await reader.read_chat({"messages": messages * 2}, SCOPE)
     assert not first.exact
     assert second.keys[: len(first.keys) - 1] == first.keys[:-1] != []
+
+
+def test_known_words_are_not_tokenised_again_and_few_are_kept(monkeypatch):
+    monkeypatch.setattr("warmroute_gateway.prompts.words._MAX_WORDS", 100)
+    tokenizer = Tokenizer(tiny.byte_level_tokenizer())
+    words = Words.if_exact(tokenizer)
+    words.encode("the river, the stone")
+    with mock.patch.object(tokenizer, "encode", wraps=tokenizer.encode) as encode:
+        words.encode("the stone light river, cold")
+    assert encode.call_args.args == (" light cold",)
+    words.encode(" ".join(map(str, range(1000))))
+    assert len(words._known) <= 100
+    assert Words.if_exact(Tokenizer(tiny.sentencepiece_tokenizer())) is None

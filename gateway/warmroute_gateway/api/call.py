@@ -1,9 +1,9 @@
 """Reads a client's request into what routing and the relay need of it."""
 
 import time
-from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 from aiohttp import web
 
 from warmroute_core.bodies import parse_object, read_body
@@ -34,8 +34,7 @@ _NOT_FOR_TENANTS = ("kv_transfer_params", "lora", "lora_path", "session_params")
 """With these, an engine would use an adapter or a cache that `model` and the salt do not name."""
 
 
-@dataclass(frozen=True, slots=True)
-class Call:
+class Call(msgspec.Struct, frozen=True):
     """What is kept of a request. Its parsed body is several times larger, and is let go."""
 
     raw: bytes

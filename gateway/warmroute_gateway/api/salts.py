@@ -2,13 +2,11 @@
 
 import base64
 import hmac
-from dataclasses import dataclass
 
 import msgspec
 
 
-@dataclass(frozen=True, slots=True)
-class Salting:
+class Salting(msgspec.Struct, frozen=True):
     secret: str | None
     tenant: str | None
     client_salt: str | None

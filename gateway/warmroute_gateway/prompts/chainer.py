@@ -11,6 +11,7 @@ from warmroute_core.scope import Scope
 from warmroute_core.tokenizer import Tokenizer
 from warmroute_gateway.prompts.cuts import Cutter
 from warmroute_gateway.prompts.memory import ChainMemory
+from warmroute_gateway.prompts.words import Words
 from warmroute_gateway.routing.prompt import Prompt
 
 _CUTS_KEPT = 16
@@ -32,6 +33,7 @@ class TokenChainer:
         self.tokenizer = tokenizer
         self._chain = chain
         self._cutter = Cutter(tokenizer)
+        self._words = Words.if_exact(tokenizer)
         self.memory = ChainMemory(chain)
         [sample] = tokenizer.backend.encode_batch(["a"], add_special_tokens=True)
         own = [index for index, added in enumerate(sample.special_tokens_mask) if not added]
@@ -41,11 +43,13 @@ class TokenChainer:
         opening, closing = (self._opening, self._closing) if add_special_tokens else ([], [])
         keys, start = self._chain.extend(self._chain.start(scope), pack(opening))
         recall = self.memory.recall(start, self._cutter.split(text))
-        encode, missing = self.tokenizer.encode_each, recall.missing
+        missing = recall.missing
         if sum(map(len, missing)) > _INLINE_TOKENISE_CHARS:
-            tokens = await off_loop(lambda: encode(missing, add_special_tokens=False))
+            tokens = await off_loop(lambda: self._encode(missing))
         else:
-            tokens = encode(missing, add_special_tokens=False) if missing else []
+            tokens = (
+                list(map(self._words.encode, missing)) if self._words else self._encode(missing)
+            )
         length, ends = len(opening), []
         pieces = self.memory.complete(recall, tokens)
         for piece in pieces:
@@ -53,3 +57,6 @@ class TokenChainer:
             ends.append(length := length + piece.length)
         keys += self._chain.extend(pieces[-1].end, pack(closing))[0]
         return Prompt(scope, keys, length + len(closing), cuts=tuple(ends[-_CUTS_KEPT:-1]))
+
+    def _encode(self, texts: list[str]) -> list[bytes]:
+        return list(map(pack, self.tokenizer.encode_each(texts, add_special_tokens=False)))

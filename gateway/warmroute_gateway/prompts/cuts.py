@@ -30,7 +30,7 @@ class Cutter:
             if token.content in written and _is_always_found(token, added)
         ]
         self._pattern = re.compile("|".join(map(re.escape, markers[:_MAX_MARKERS])) or "(?!)")
-        self._cuts_words = _splits_into_words(tokenizer.backend) and not any(
+        self._cuts_words = splits_into_words(tokenizer.backend) and not any(
             _TOUCHES_WORD_GAP.search(token.content) for token in added
         )
 
@@ -47,7 +47,7 @@ class Cutter:
         return pieces
 
 
-def _splits_into_words(backend: Any) -> bool:
+def splits_into_words(backend: Any) -> bool:
     normalizer, splitter = backend.normalizer, backend.pre_tokenizer
     if splitter is None or (normalizer is not None and not isinstance(normalizer, NFC)):
         return False

@@ -2,12 +2,12 @@
 
 import sys
 from collections import OrderedDict
-from dataclasses import dataclass
 from typing import NamedTuple
 
+import msgspec
 import xxhash
 
-from warmroute_core.chain import HashChain, Link, pack
+from warmroute_core.chain import TOKEN_BYTES, HashChain, Link
 
 MIN_BUDGET_BYTES, MAX_BUDGET_BYTES = 4 * 2**20, 128 * 2**20
 _FLEETS_KEPT = 3
@@ -27,8 +27,7 @@ class Piece(NamedTuple):
         return _PIECE_BYTES + _KEY_BYTES * len(self.keys) + len(self.end.tail)
 
 
-@dataclass(frozen=True, slots=True)
-class Recall:
+class Recall(msgspec.Struct, frozen=True):
     start: Link
     pieces: list[tuple[int, Piece | None]]
     """Each piece's digest, and the piece if it is remembered."""
@@ -63,15 +62,15 @@ class ChainMemory:
                 self._pieces.move_to_end(digest)
         return recall
 
-    def complete(self, recall: Recall, tokens: list[list[int]]) -> list[Piece]:
-        """All the pieces, given the tokens of each missing one."""
+    def complete(self, recall: Recall, tokens: list[bytes]) -> list[Piece]:
+        """All the pieces, given the packed tokens of each missing one."""
         supplied = iter(tokens)
         pieces, link = [], recall.start
         for digest, piece in recall.pieces:
             if piece is None:
                 new = next(supplied)
-                new_keys, end = self._chain.extend(link, pack(new))
-                piece = Piece(new_keys, len(new), end)
+                new_keys, end = self._chain.extend(link, new)
+                piece = Piece(new_keys, len(new) // TOKEN_BYTES, end)
                 self._remember(digest, piece)
             pieces.append(piece)
             link = piece.end

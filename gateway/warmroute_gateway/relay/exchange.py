@@ -5,8 +5,8 @@ woken in between. Any other answer is collected and sent whole.
 """
 
 import asyncio
-from dataclasses import dataclass
 
+import msgspec
 from aiohttp import web
 from multidict import CIMultiDict
 
@@ -25,8 +25,7 @@ from warmroute_gateway.relay.watch import Watcher
 MAX_ANSWER_BYTES = 512 * 2**20
 
 
-@dataclass(frozen=True, slots=True)
-class Outgoing:
+class Outgoing(msgspec.Struct, frozen=True):
     head: bytes
     body: bytes
     answer_headers: dict[str, str]

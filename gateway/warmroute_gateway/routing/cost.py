@@ -104,7 +104,7 @@ class CostModel:
                 evicted = max(0, new_tokens - index.spare_tokens())
                 total_s += speed.token_s * (
                     FILL_WEIGHT * new_tokens * index.fill() / fullest
-                    + self._worth_tokens(index, evicted, now_s)
+                    + (self._worth_tokens(index, evicted, now_s) if evicted else 0)
                     + (CROWDING_WEIGHT * evicted if is_crowded_out else 0)
                 )
             if not best or total_s < best.total_s:

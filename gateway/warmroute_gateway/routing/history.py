@@ -4,7 +4,6 @@ It is a radix tree over keys, so a request costs time for its new blocks and its
 not for its whole length.
 """
 
-from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -14,7 +13,14 @@ def prefix_length(keys: list[int], is_held: Callable[[int], bool], known: int = 
     """How many leading keys are held, given that a held key's ancestors are too."""
     if known >= len(keys) or not is_held(keys[known]):
         return known
-    return bisect_left(keys, True, known + 1, key=lambda key: not is_held(key))
+    low, high = known + 1, len(keys)
+    while low < high:  # `bisect` would need a Python function to negate `is_held`
+        middle = (low + high) >> 1
+        if is_held(keys[middle]):
+            low = middle + 1
+        else:
+            high = middle
+    return low
 
 
 @dataclass(eq=False, slots=True)

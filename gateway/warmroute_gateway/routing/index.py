@@ -46,7 +46,8 @@ class Index:
         if not self.caches_prefixes:
             return 0
         keys, runs = prompt.keys, self.history.runs
-        blocks = prefix_length(keys, self.mirror.copies.__contains__)
+        announced = self.mirror.copies
+        blocks = prefix_length(keys, announced.__contains__) if announced else 0
         if blocks < len(keys) and keys[blocks] in runs:
             if self.relies_on_events and self._is_announced(prompt):
                 blocks = prefix_length(keys, lambda key: self._is_coming(key, now_s), blocks)
@@ -76,12 +77,13 @@ class Index:
 
     def spare_tokens(self) -> int:
         """Room in the cache that holds nothing."""
-        held = max(len(self.history), len(self.mirror.copies)) * self.block_size
-        return max(0, self.usable_tokens() - held)
+        spare = self.usable_tokens() - self._held_tokens()
+        return spare if spare > 0 else 0
 
     def fill(self) -> float:
         """The share of the cache that holds something."""
-        return 1 - self.spare_tokens() / (self.usable_tokens() or 1)
+        held, usable = self._held_tokens(), self.capacity_tokens * self.usable_share
+        return held / usable if held < usable else 1.0
 
     def acquire(self, prompt: Prompt, reserved_tokens: int) -> Run | None:
         """A request is on its way. `reserved_tokens` of the pool hold no prompt of ours."""
@@ -148,6 +150,10 @@ class Index:
             # A miss on blocks that were only just used has another cause than the cache's size.
             if newer_share > _MIN_SHARE:
                 self.usable_share = min(1.0, _SHRINK * max(newer_share, self.usable_share))
+
+    def _held_tokens(self) -> int:
+        sent, announced = len(self.history.runs), len(self.mirror.copies)
+        return self.block_size * (sent if sent > announced else announced)
 
     def _add_to_history(self, stored: Stored, now_s: float) -> tuple[int, int] | None:
         runs = self.history.runs

@@ -1,7 +1,8 @@
 """A request, as routing sees it."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
+
+import msgspec
 
 from warmroute_core.scope import Scope
 
@@ -22,8 +23,7 @@ class Prompt(NamedTuple):
     """As counted by a tokenizer that is not being relied on."""
 
 
-@dataclass(frozen=True, slots=True)
-class Usage:
+class Usage(msgspec.Struct, frozen=True):
     """What an answer says of itself."""
 
     prompt_tokens: int

@@ -253,7 +253,10 @@ class Router:
         ]
         # A prompt that fits nowhere goes to the roomiest, which says so in its own words.
         limits = [target.max_model_len or math.inf for target in able]
-        needed = min(ticket.prompt.length + (ticket.max_tokens or 1), max(limits, default=0))
+        needed: float = ticket.prompt.length + (ticket.max_tokens or 1)
+        if not limits or needed <= min(limits):
+            return able
+        needed = min(needed, max(limits))
         return [target for target, limit in zip(able, limits, strict=True) if limit >= needed]
 
 

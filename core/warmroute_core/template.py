@@ -1,0 +1,34 @@
+"""Runs a chat template as transformers compiled it, in its sandbox, and nothing else.
+
+`apply_chat_template` first copies every message twice, which takes longer than the template.
+"""
+
+from typing import Any
+
+from warmroute_core.chat import Chat, TemplateStyle
+
+
+class Template:
+    def __init__(self, source: str, special_tokens: dict[str, Any]) -> None:
+        from transformers.utils import chat_template_utils
+
+        self.style = TemplateStyle(source)
+        self._compiled = self._variables = None
+        # A release without this private function is served by `apply_chat_template` alone.
+        if compile := getattr(chat_template_utils, "_compile_jinja_template", None):
+            self._compiled = compile(source)
+            self._variables = {**self._compiled.globals, **special_tokens, "documents": None}
+
+    def can_render(self, chat: Chat) -> bool:
+        """False where transformers does more than copy."""
+        return (
+            self._compiled is not None
+            and not chat.continue_final_message
+            and chat.documents is None
+            and not any(each.reasoning or each.reasoning_content for each in chat.messages)
+        )
+
+    def render(self, variables: dict[str, Any]) -> str:
+        assert self._compiled and self._variables
+        context = self._compiled.new_context(self._variables | variables, shared=True)
+        return "".join(self._compiled.root_render_func(context))
