@@ -1,18 +1,21 @@
 """The commands."""
 
-import asyncio
+import sys
 from pathlib import Path
 from typing import Any
 
 import click
 
-from warmroute_cli import options, process
+from warmroute_cli import options, process, reports
+from warmroute_cli.admin import AdminPort
 from warmroute_cli.drain import run_drain
 from warmroute_cli.listener import local_url
 from warmroute_cli.servers import ServerConfig, run_gateway, run_replica
 from warmroute_cli.up import DEMO_MODEL, run_up
 from warmroute_gateway.config import GatewayConfig, replica_name
 from warmroute_replica.config import ReplicaConfig
+
+_DOCTOR_WAIT_S = 900.0
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -88,10 +91,40 @@ def replica(**values: Any) -> None:
     process.run(run_replica(config, options.make_config(ServerConfig, values)))
 
 
-@main.command(params=[click.Argument(["replica"]), options.UNDO, options.HOST, *options.ADMIN])
-def drain(replica: str, undo: bool, host: str, admin_port: int, admin_token: str | None) -> None:
+@main.command(params=options.OPERATOR)
+def status(**values: Any) -> None:
+    """Show a gateway's hit rates and replicas. Fails if no replica is serving."""
+    stats = _admin(values).ask("GET", "/stats")
+    reports.show_status(stats)
+    if not any(each["state"] == "serving" for each in stats["replicas"]):
+        sys.exit(1)
+
+
+@main.command(params=options.OPERATOR)
+def why(**values: Any) -> None:
+    """Show why prompt tokens have lately missed the cache, and what to do about it."""
+    reports.show_why(_admin(values).ask("GET", "/stats"))
+
+
+@main.command(params=options.OPERATOR)
+def doctor(**values: Any) -> None:
+    """Have a gateway test each replica for what routing relies on."""
+    click.echo("Sending each replica a few short requests.", err=True)
+    answer = _admin(values).ask("POST", "/doctor", timeout_s=_DOCTOR_WAIT_S)
+    if not answer["replicas"]:
+        raise click.ClickException("The gateway has no replicas.")
+    if failures := reports.show_doctor(answer):
+        raise click.ClickException(f"{failures} check(s) failed.")
+
+
+@main.command(params=[click.Argument(["replica"]), options.UNDO, *options.OPERATOR])
+def drain(replica: str, undo: bool, **values: Any) -> None:
     """Have a gateway stop sending to REPLICA, a name or a URL, and wait until it is empty."""
-    asyncio.run(run_drain(local_url(host, admin_port), admin_token, replica, undo=undo))
+    run_drain(_admin(values), replica, undo=undo)
+
+
+def _admin(values: dict[str, Any]) -> AdminPort:
+    return AdminPort(local_url(values["host"], values["admin_port"]), values["admin_token"])
 
 
 def _replica_config(values: dict[str, Any]) -> ReplicaConfig:

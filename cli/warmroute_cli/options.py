@@ -105,6 +105,7 @@ ADMIN = [
     option("--admin-port", "The port for /metrics and operators.", type=_PORT, default=8001),
     option("--admin-token", "Needed on that port from other machines.", type=_Token()),
 ]
+OPERATOR: list[click.Parameter] = [HOST, *ADMIN]
 UNDO = click.Option(["--undo"], is_flag=True, help="Send it requests again.")
 
 GATEWAY = [

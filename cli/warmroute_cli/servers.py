@@ -56,7 +56,7 @@ async def run_gateway(config: GatewayConfig, server: ServerConfig, admin_port: i
     ports = GatewayPorts.claim(server.host, server.port, admin_port)
     async with serving_gateway(config, ports) as (_, listener):
         client, admin = url_of(ports.client), url_of(ports.admin)
-        log.info("Serving at %s/v1, with metrics at %s/metrics", client, admin)
+        log.info("Serving at %s/v1, with the live page at %s/", client, admin)
         await until_terminated(ignores_hangup=True)
         await listener.wind_down(server.shutdown_delay, server.shutdown_timeout)
 

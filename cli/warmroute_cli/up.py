@@ -94,14 +94,14 @@ async def _wait_until_ready(children: list[Child]) -> None:
 def _welcome(
     ports: GatewayPorts, urls: dict[str, str], model: str, *, can_chat: bool, needs_key: bool
 ) -> str:
-    base = url_of(ports.client)
+    base, admin = url_of(ports.client), url_of(ports.admin)
     body: dict[str, Any] = {"model": model, "max_tokens": 40}
     if can_chat:
         path, body["messages"] = "chat/completions", [{"role": "user", "content": "Hello!"}]
     else:
         path, body["prompt"] = "completions", "Once upon a time"
-    places = {"OpenAI API": f"{base}/v1", "Metrics": f"{url_of(ports.admin)}/metrics"} | urls
-    table = "".join(f"  {name:<12}{url}\n" for name, url in places.items())
+    places = {"OpenAI API": f"{base}/v1", "Live page": f"{admin}/", "Metrics": f"{admin}/metrics"}
+    table = "".join(f"  {name:<12}{url}\n" for name, url in (places | urls).items())
     key = ' -H "Authorization: Bearer $KEY"' if needs_key else ""
     return (
         f"\nwarmroute is ready. Ctrl-C stops it.\n\n{table}\n"

@@ -1,6 +1,7 @@
 """The HTTP conventions that every warmroute server keeps: errors, request ids and trust."""
 
 import asyncio
+import base64
 import contextvars
 import hmac
 import ipaddress
@@ -24,6 +25,7 @@ SECRET_HEADER = "x-warmroute-secret"
 request_id = contextvars.ContextVar("request_id", default="")
 """The client's `x-request-id` when it is safe to repeat in a header or a log, or a new one."""
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
+_CHALLENGE = {"WWW-Authenticate": 'Basic realm="warmroute"'}
 
 
 class Shutdown:
@@ -106,12 +108,23 @@ def bearer_token(request: web.BaseRequest) -> str:
     return token.strip() if scheme.lower() == "bearer" else ""
 
 
+def _password(request: web.BaseRequest) -> str:
+    """What a browser asks its user for. It then sends that unasked, so it can only read."""
+    scheme, _, encoded = request.headers.get("Authorization", "").partition(" ")
+    if request.method != "GET" or scheme.lower() != "basic":
+        return ""
+    try:
+        return base64.b64decode(encoded).decode().partition(":")[2]
+    except ValueError:
+        return ""
+
+
 def is_trusted(request: web.BaseRequest, token: str | None) -> bool:
     """Whether it has the token, or comes from this machine and not from a web page open there."""
     is_local = request.remote and ipaddress.ip_address(request.remote).is_loopback
     if is_local and "Origin" not in request.headers:
         return True
-    given = request.headers.get(SECRET_HEADER) or bearer_token(request)
+    given = request.headers.get(SECRET_HEADER) or bearer_token(request) or _password(request)
     return bool(token and hmac.compare_digest(given.encode(errors="replace"), token.encode()))
 
 
@@ -121,7 +134,7 @@ def guarded(handler: Handler, token: str | None, flag: str) -> Handler:
     async def check_first(request: web.Request) -> web.StreamResponse:
         if not is_trusted(request, token):
             message = f"From another machine, {request.path} needs {flag} as a bearer token."
-            raise ApiError(message, status=401)
+            raise ApiError(message, status=401, headers=_CHALLENGE if token else None)
         return await handler(request)
 
     return check_first

@@ -97,7 +97,7 @@ class Chaos:
 
     async def until_whole(self):
         await has_metric(self.gateway, "replica_healthy", len(self.replicas))
-        await has_metric(self.gateway, "replica_events_connected", len(self.replicas))
+        await has_metric(self.gateway, "replica_index_source", len(self.replicas), source="events")
 
     async def _until_out(self, replica):
         await has_metric(self.gateway, "replica_healthy", 0, replica=replica_name(replica.url))

@@ -138,7 +138,7 @@ async def test_counters_equal_what_clients_were_told_through_a_reset_and_a_resta
     await replica.stop()
     await has_metric(gateway, "replica_healthy", 0)
     await servers.replica(llama, port=replica.port)
-    await has_metric(gateway, "replica_events_connected", 1)
+    await has_metric(gateway, "replica_index_source", 1, source="events")
     await ask()
     assert (
         list(map(cached, told)) == [answer["predicted"] for answer in told] == [0, 96, 96, 96, 0, 0]

@@ -87,7 +87,7 @@ async def test_gap_that_cannot_be_filled_falls_back_on_our_own_requests(servers,
     await publisher.store(1, lost=True)
     await publisher.store(2)
     await eventually(lambda: "incomplete" in caplog.text)
-    assert await gateway.admin.metric("warmroute_replica_events_connected") == [0]
+    assert await gateway.admin.metric("warmroute_replica_index_source", source="events") == [0]
     answers = [await gateway.complete(tiny.tokens(40, seed=9)) for _ in range(2)]
     assert [answer["predicted"] for answer in answers] == [0, 32]
 

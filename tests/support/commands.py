@@ -1,5 +1,6 @@
 """The `warmroute` command as a real process."""
 
+import asyncio
 import contextlib
 import os
 import re
@@ -10,10 +11,18 @@ import time
 import urllib.request
 
 import psutil
+from click.testing import CliRunner
 
+from warmroute_cli.main import main
 from warmroute_loadtest.processes import free_ports
 
 WARMROUTE = [sys.executable, "-m", "warmroute_cli"]
+
+
+async def operate(gateway, command):
+    """Run an operator's command against a gateway that is in this process."""
+    arguments = [command, f"--admin-port={gateway.admin_port}"]
+    return await asyncio.to_thread(CliRunner().invoke, main, arguments, catch_exceptions=False)
 
 
 def wait_until(check, timeout_s=240):

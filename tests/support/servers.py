@@ -157,6 +157,7 @@ class Servers(contextlib.AsyncExitStack):
             serving_gateway(GatewayConfig(urls, **settings), ports)
         )
         client = Client(self.http, url_of(ports.client))
+        client.admin_port = ports.admin.getsockname()[1]
         client.stop, client.listener, client.fleet = stack.aclose, listener, gateway.fleet
         client.model = next(iter(gateway.fleet.models), client.model)
         client.admin = Client(self.http, url_of(ports.admin))

@@ -1,4 +1,4 @@
-"""The admin port: metrics, draining, and the fleet's adapters."""
+"""The admin port: what the gateway reports, and what an operator can have it do."""
 
 import asyncio
 import contextlib
@@ -12,10 +12,17 @@ from msgspec import Meta
 from warmroute_core.bodies import read_fields, read_object
 from warmroute_core.errors import ApiError, quote
 from warmroute_core.web import guarded, json_response, metrics_response, new_application
+from warmroute_gateway.api.explain import explain_body, explain_request
 from warmroute_gateway.config import replica_url
 from warmroute_gateway.fleet.fleet import Fleet
 from warmroute_gateway.fleet.replica import Replica
-from warmroute_gateway.insight.metrics import GatewayMetrics
+from warmroute_gateway.fleet.reset import reset_cache
+from warmroute_gateway.insight.doctor import examine_fleet
+from warmroute_gateway.insight.metrics import new_registry
+from warmroute_gateway.insight.page import page_response
+from warmroute_gateway.insight.recorder import Recorder
+from warmroute_gateway.insight.stats import gather_stats
+from warmroute_gateway.settings.file import SettingsFile
 from warmroute_gateway.settings.schema import AdapterSettings
 
 
@@ -36,9 +43,33 @@ class _Load(_Unload, forbid_unknown_fields=True):
     """Unless we are told otherwise, each load may bring new weights."""
 
 
-def admin_application(fleet: Fleet, metrics: GatewayMetrics) -> web.Application:
+def admin_application(fleet: Fleet, file: SettingsFile, recorder: Recorder) -> web.Application:
+    registry = new_registry(fleet, file, recorder)
+
     async def metrics_page(_: web.Request) -> web.Response:
-        return metrics_response(metrics.registry)
+        return metrics_response(registry)
+
+    async def live_page(_: web.Request) -> web.Response:
+        return page_response()
+
+    async def stats(_: web.Request) -> web.Response:
+        return json_response(gather_stats(fleet, file, recorder))
+
+    async def explain(request: web.Request) -> web.Response:
+        if request.method == "POST":
+            return json_response(await explain_body(request, fleet))
+        return json_response(explain_request(request.match_info["id"], recorder))
+
+    async def doctor(_: web.Request) -> web.Response:
+        return json_response({"replicas": await examine_fleet(fleet)})
+
+    async def reset(_: web.Request) -> web.Response:
+        names = list(fleet.replicas)
+        reasons = await asyncio.shield(asyncio.gather(*map(reset_cache, fleet.replicas.values())))
+        if failures := [f"{name}: {why}" for name, why in zip(names, reasons, strict=True) if why]:
+            count = f"{len(failures)} of {len(names)} replicas were not reset"
+            raise ApiError(f"{count}. {'; '.join(failures)}.", status=502)
+        return json_response({"replicas": names})
 
     async def drain(request: web.Request) -> web.Response:
         asked = await read_object(request) if request.method == "POST" else dict(request.query)
@@ -74,6 +105,12 @@ def admin_application(fleet: Fleet, metrics: GatewayMetrics) -> web.Application:
     app = new_application()
     app.router.add_get("/metrics", metrics_page)
     for method, path, handler in (
+        ("GET", "/", live_page),
+        ("GET", "/stats", stats),
+        ("POST", "/explain", explain),
+        ("GET", "/explain/{id:.+}", explain),
+        ("POST", "/doctor", doctor),
+        ("POST", "/reset_prefix_cache", reset),
         ("GET", "/drain", drain),
         ("POST", "/drain", drain),
         ("POST", "/undrain", drain),

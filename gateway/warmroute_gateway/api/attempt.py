@@ -57,7 +57,7 @@ class Attempt:
             if response.status == 200 and watcher.error_status is None:
                 self.served = True
                 if dispatch.prompt.length:
-                    place.rank.note_answer(watcher.usage)
+                    place.rank.note_answer(watcher.usage, dispatch.cached_tokens)
                 return response
             self.has_failed = True
             if "cache_salt" in changes and isinstance(response, web.Response):

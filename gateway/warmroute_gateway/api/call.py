@@ -1,12 +1,11 @@
 """Reads a client's request into what routing and the relay need of it."""
 
-import time
 from typing import Any
 
 import msgspec
 from aiohttp import web
 
-from warmroute_core.bodies import parse_object, read_body
+from warmroute_core.bodies import parse_object
 from warmroute_core.errors import ApiError
 from warmroute_core.resume import RESUME_FIELD
 from warmroute_core.scope import Scope
@@ -54,10 +53,13 @@ class Call(msgspec.Struct, frozen=True):
 
 
 async def read_call(
-    request: web.Request, endpoint: Endpoint, fleet: Fleet, tenant: Tenant | None
+    request: web.Request,
+    raw: bytes,
+    arrival_s: float,
+    endpoint: Endpoint,
+    fleet: Fleet,
+    tenant: Tenant | None,
 ) -> Call:
-    arrival_s = time.monotonic()
-    raw = await read_body(request)
     body = parse_object(raw)
     if tenant:
         _check_rights(body, tenant, fleet)
@@ -73,13 +75,14 @@ async def read_call(
     session = request.headers.get("x-session-id") or body.get("prompt_cache_key")
     batch = batch_in(body)
     sequences = (count_in(body, "n") or 1) * max(1, len(batch))
+    prompt = await endpoint.read(model.reader, body, scope)
     ticket = Ticket(
-        await endpoint.read(model.reader, body, scope),
+        prompt,
         arrival_s,
         streamed=body.get("stream") is True,
         sequences=min(sequences, _MAX_SEQUENCES),
         max_tokens=count_in(body, "max_completion_tokens", "max_tokens", "max_output_tokens"),
-        size_bytes=len(raw) + _OVERHEAD_BYTES,
+        size_bytes=len(raw) + len(prompt.text) + _OVERHEAD_BYTES,
         session=session if isinstance(session, str) else None,
     )
     if tenant:

@@ -1,44 +1,47 @@
 """A request's way through the gateway: admit it, read it, deliver its answer, account for it."""
 
+import asyncio
 import logging
 import os
 import time
 
 from aiohttp import web
 
+from warmroute_core.bodies import read_body
 from warmroute_core.errors import ApiError
 from warmroute_core.web import request_id
+from warmroute_gateway.api.attempt import Attempt
 from warmroute_gateway.api.budget import RetryBudget
 from warmroute_gateway.api.call import Call, read_call
 from warmroute_gateway.api.delivery import Delivery
 from warmroute_gateway.api.endpoints import BY_LOAD, ENDPOINTS, Endpoint
 from warmroute_gateway.api.tenants import Tenant, Tenants
 from warmroute_gateway.fleet.fleet import Fleet
-from warmroute_gateway.insight.metrics import GatewayMetrics
-from warmroute_gateway.insight.outcomes import divide_prompt
+from warmroute_gateway.insight.recorder import Recorder, Served
 from warmroute_gateway.relay.downstream import Downstream, SlowReaderError
 
 log = logging.getLogger(__name__)
 
 
 class Forwarder:
-    def __init__(self, fleet: Fleet, tenants: Tenants, metrics: GatewayMetrics) -> None:
+    def __init__(self, fleet: Fleet, tenants: Tenants, recorder: Recorder) -> None:
         self._fleet = fleet
         self._tenants = tenants
-        self._metrics = metrics
+        self._recorder = recorder
         self._budget = RetryBudget()
         self._ids_in_use: set[str] = set()
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         endpoint, began_s = self._endpoint_of(request), time.monotonic()
-        tenant = delivery = None
+        tenant = call = delivery = None
         status = 499  # unless we learn otherwise, the client has left
         try:
             if tenant := self._tenants.authenticate(request):
                 tenant.enter()
             try:
-                call = await read_call(request, endpoint, self._fleet, tenant)
-                delivery = Delivery(call, self._fleet, self._budget, self._metrics)
+                raw = await read_body(request)
+                call = await read_call(request, raw, began_s, endpoint, self._fleet, tenant)
+                delivery = Delivery(call, self._fleet, self._budget, self._recorder)
                 response = await self._deliver(request, call, delivery)
             finally:
                 if tenant:
@@ -53,7 +56,8 @@ class Forwarder:
                 status = error.status if isinstance(error, ApiError) else 500
             raise
         finally:
-            self._metrics.count_request(tenant.name if tenant else "", status)
+            model = call.model.name if call else ""
+            self._recorder.requests[model, tenant.name if tenant else "", str(status)] += 1
             if status >= 500 or self._fleet.config.enable_log_requests:
                 _log_request(request, tenant, delivery, status, time.monotonic() - began_s)
 
@@ -80,26 +84,47 @@ class Forwarder:
             return await delivery.run(client, upstream_id)
         finally:
             self._ids_in_use.remove(upstream_id)
-            self._account(call, delivery)
+            self._record(call, delivery.attempts, now_s)
+            if call.tenant:
+                _charge(call.tenant, call, delivery.attempts)
 
-    def _account(self, call: Call, delivery: Delivery) -> None:
-        ticket, attempts = call.ticket, delivery.attempts
-        served = [each for each in attempts if each.served]
-        usage = served[-1].watcher.usage if served else None
-        if served and served[0].first_token_s is not None:
-            seconds = served[0].first_token_s - ticket.arrival_s
-            self._metrics.observe_first_token(call.model.name, seconds)
-        if served and ticket.prompt.length:
-            outcomes = divide_prompt(ticket, served[-1].dispatch, usage)
-            self._metrics.count_prompt(ticket.prompt.scope, call.salting.tenant or "", outcomes)
-        if call.tenant:
-            # With no usage, as when a client leaves early, each event counts as a token.
-            cost = call.prompt_tokens + sum(each.watcher.events for each in attempts)
-            if usage and usage.prompt_tokens:
-                cost = usage.prompt_tokens + usage.output_tokens
-            elif not served and (not attempts or attempts[-1].has_failed):
-                cost = 0
-            call.tenant.adjust(cost - call.prompt_tokens, time.monotonic())
+    def _record(self, call: Call, attempts: list[Attempt], submitted_s: float) -> None:
+        now_s, served = time.monotonic(), [each for each in attempts if each.served]
+        held_s = (attempts[0].began_s if attempts else now_s) - submitted_s
+        self._recorder.ledgers[call.model.name].hold.observe(held_s)
+        if not served:
+            return
+        first_s, usage = served[0].first_token_s, served[-1].watcher.usage
+        later_tokens = usage.output_tokens // call.ticket.sequences - 1 if usage else 0
+        summary = Served(
+            request_id.get(),
+            call.raw,
+            call.model,
+            call.salting.tenant,
+            call.ticket,
+            served[-1].dispatch,
+            usage,
+            len(attempts),
+            held_s,
+            first_token_s=first_s and first_s - call.ticket.arrival_s,
+            output_token_s=(now_s - first_s) / later_tokens
+            if first_s and later_tokens > 0
+            else None,
+        )
+        asyncio.get_running_loop().call_soon(self._recorder.take, summary)  # the answer goes first
+
+
+def _charge(tenant: Tenant, call: Call, attempts: list[Attempt]) -> None:
+    """Correct what it was charged on arrival."""
+    served = [each for each in attempts if each.served]
+    usage = served[-1].watcher.usage if served else None
+    # With no usage, as when a client leaves early, each event counts as a token.
+    cost = call.prompt_tokens + sum(each.watcher.events for each in attempts)
+    if usage and usage.prompt_tokens:
+        cost = usage.prompt_tokens + usage.output_tokens
+    elif not served and (not attempts or attempts[-1].has_failed):
+        cost = 0
+    tenant.adjust(cost - call.prompt_tokens, time.monotonic())
 
 
 def _log_request(

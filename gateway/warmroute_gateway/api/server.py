@@ -15,7 +15,7 @@ from warmroute_gateway.api.forward import Forwarder
 from warmroute_gateway.api.tenants import Tenants
 from warmroute_gateway.config import GatewayConfig
 from warmroute_gateway.fleet.fleet import Fleet, open_fleet
-from warmroute_gateway.insight.metrics import GatewayMetrics
+from warmroute_gateway.insight.recorder import Recorder
 from warmroute_gateway.settings.file import SettingsFile
 from warmroute_gateway.settings.schema import Settings
 
@@ -39,12 +39,13 @@ async def open_gateway(config: GatewayConfig) -> AsyncIterator[Gateway]:
             fleet.apply(settings)
 
         fleet.spawn(file.follow(apply))
-        metrics = GatewayMetrics(fleet, file)
-        client_app = _client_application(fleet, tenants, metrics)
-        yield Gateway(client_app, admin_application(fleet, metrics), fleet)
+        recorder = Recorder()
+        fleet.spawn(recorder.keep_time(fleet))
+        client_app = _client_application(fleet, tenants, recorder)
+        yield Gateway(client_app, admin_application(fleet, file, recorder), fleet)
 
 
-def _client_application(fleet: Fleet, tenants: Tenants, metrics: GatewayMetrics) -> web.Application:
+def _client_application(fleet: Fleet, tenants: Tenants, recorder: Recorder) -> web.Application:
     def entries_for(request: web.Request) -> dict[str, dict[str, Any]]:
         tenant, entries = tenants.authenticate(request), fleet.entries()
         return {name: each for name, each in entries.items() if not tenant or tenant.may_use(name)}
@@ -72,7 +73,7 @@ def _client_application(fleet: Fleet, tenants: Tenants, metrics: GatewayMetrics)
             served.router.holds = False
             served.dispatcher.review()
 
-    app, forwarder = new_application(), Forwarder(fleet, tenants, metrics)
+    app, forwarder = new_application(), Forwarder(fleet, tenants, recorder)
     app[SHUTDOWN].on_begin.append(stop_holding)
     for path in ENDPOINTS:
         app.router.add_post(path, forwarder.handle)

@@ -33,14 +33,36 @@ class Dialect:
         (Ability.MESSAGE_SALTS, ()),
     )
     """Each with the first release that is sure to have it."""
+    reset_route: str | None = None
+    events_flag: str | None = None
+    hits_flag: str | None = None
+    metrics_flag: str | None = None
+    adapters_flag: str | None = None
+    """What to start it with for KV events, `cached_tokens`, its load, and loading adapters."""
+    cache_remedy: str = "Turn on its prefix cache."
 
 
-WARMROUTE = Dialect("warmroute", adapter_routes="/v1", abilities=tuple((a, ()) for a in Ability))
+_PUBLISHER = '"publisher": "zmq", "endpoint": "tcp://*:5557", "replay_endpoint": "tcp://*:5558"'
+_CACHE_REMEDY = "Start it without --no-enable-prefix-caching."
+
+WARMROUTE = Dialect(
+    "warmroute",
+    adapter_routes="/v1",
+    abilities=tuple((each, ()) for each in Ability),
+    reset_route="/reset_prefix_cache",
+    cache_remedy=_CACHE_REMEDY,
+)
 VLLM = Dialect(
     "vllm",
     adapter_routes="/v1",
     version_route="/version",
     abilities=((Ability.SALTS, (0, 10, 2)), (Ability.MESSAGE_SALTS, (0, 27))),
+    reset_route="/reset_prefix_cache",
+    events_flag=f"""--kv-events-config '{{"enable_kv_cache_events": true, {_PUBLISHER}}}'""",
+    hits_flag="--enable-prompt-tokens-details",
+    metrics_flag="no --disable-log-stats",
+    adapters_flag="--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1",
+    cache_remedy=_CACHE_REMEDY,
 )
 SGLANG = Dialect(
     "sglang",
@@ -50,8 +72,14 @@ SGLANG = Dialect(
     adapter_routes="",
     version_route="/server_info",
     abilities=((Ability.SALTS, (0, 5, 12)),),
+    reset_route="/flush_cache",
+    events_flag=f"--kv-events-config '{{{_PUBLISHER}}}'",
+    hits_flag="--enable-cache-report",
+    metrics_flag="--enable-metrics",
+    adapters_flag="--enable-lora",
+    cache_remedy="Start it without --disable-radix-cache.",
 )
-LLAMA_CPP = Dialect("llamacpp", block_size=1, abilities=())
+LLAMA_CPP = Dialect("llamacpp", block_size=1, abilities=(), metrics_flag="--metrics")
 UNKNOWN = Dialect("unknown", streams_usage=False)
 
 DIALECTS = {each.name: each for each in (WARMROUTE, VLLM, SGLANG, LLAMA_CPP, UNKNOWN)}

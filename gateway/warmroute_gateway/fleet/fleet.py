@@ -160,6 +160,8 @@ class Fleet:
             log.info("%s (%s) has been removed", replica.name, replica.url)
             del self.replicas[replica.name]
             self._watchers.pop(replica).cancel()
+            for rank in replica.ranks.values():
+                rank.model.losses["departure"] += 1
             replica.leave()
             self._leaving.add(replica)
             self.spawn(self._see_out(replica))
@@ -207,7 +209,7 @@ class Fleet:
             if self._tokenizer:
                 model.use_tokenizer(self._tokenizer)
         model, searches, source = self.models[name], self._tokenizer_searches, (name, listing.root)
-        if not model.reader.has_tokenizer:  # in a mixed fleet, only some replicas may name one
+        if not model.reader.any_chainer:  # in a mixed fleet, only some replicas may name one
             if source not in searches:
                 searches[source] = self.spawn(model.find_tokenizer(listing.root))
             if not model.router.targets:

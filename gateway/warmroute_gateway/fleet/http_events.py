@@ -19,6 +19,7 @@ _TIMEOUT = aiohttp.ClientTimeout(sock_connect=5, sock_read=15 * HEARTBEAT_S)
 async def follow(control: Control, rank: Rank) -> None:
     """Keep the rank's mirror equal to the replica's cache, until cancelled."""
     index, warned = rank.target.index, False
+    rank.has_events = True
     while True:
         try:
             async with control.open(EVENTS_PATH, _TIMEOUT, with_secret=True) as response:
@@ -34,6 +35,7 @@ async def follow(control: Control, rank: Rank) -> None:
                         rank.caught_up.set()
                     await asyncio.sleep(0)  # a large snapshot must not hold up requests
         except ERRORS as error:
+            rank.has_event_error = True
             # A stream that was working and broke is tried again before anything is said.
             if not (warned or index.follows_events):
                 warned = True

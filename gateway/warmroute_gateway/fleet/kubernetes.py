@@ -94,6 +94,9 @@ class ServiceWatch:
                     version, retry_s = await self._watch(version), FIRST_RETRY_S
                     await asyncio.sleep(FIRST_RETRY_S)
             except _ExpiredError:
+                log.info(
+                    "The watch of %s has expired, so its pods are listed again", self.service.name
+                )
                 retry_s = FIRST_RETRY_S
             except Exception as error:
                 self.is_current = False

@@ -14,6 +14,7 @@ from warmroute_core.window import RollingWindow
 from warmroute_gateway.config import GatewayConfig
 from warmroute_gateway.fleet.dialects import DIALECTS, UNKNOWN
 from warmroute_gateway.fleet.dispatcher import Dispatcher
+from warmroute_gateway.fleet.scrape import Counts
 from warmroute_gateway.prompts.chainer import TokenChainer
 from warmroute_gateway.prompts.reader import UNKNOWN_LIMIT_TOKENS, PromptReader
 from warmroute_gateway.routing.router import Router
@@ -43,6 +44,10 @@ class ServedModel:
         """Who made each recent `/v1/responses` answer, and so keeps its state, and for whom."""
         self.reader = PromptReader(self.chain)
         self.window = RollingWindow(config.rolling_window)
+        self.totals = Counts(None)
+        """Of all the replicas that it has had."""
+        self.losses = dict.fromkeys(("restart", "reset", "departure"), 0)
+        """How often a replica's whole cache has gone, in each way."""
         self._chat_template = config.chat_template
 
     def review_targets(self) -> None:
@@ -54,8 +59,8 @@ class ServedModel:
 
     def fit_memory(self) -> None:
         """Call now and then, since the fleet's capacity changes."""
-        if self.reader.chainer and (targets := self.router.targets):
-            self.reader.chainer.memory.fit(sum(each.index.capacity_tokens for each in targets))
+        if self.reader.chainer and self.router.targets:
+            self.reader.chainer.memory.fit(self.router.capacity_tokens())
 
     def remember_response(self, response_id: str, target: Target, tenant: str | None) -> None:
         self.responses[response_id] = target, tenant
@@ -63,7 +68,7 @@ class ServedModel:
             self.responses.popitem(last=False)
 
     def use_tokenizer(self, tokenizer: Tokenizer) -> None:
-        if not self.reader.has_tokenizer:
+        if not self.reader.any_chainer:
             self.reader.chainer = TokenChainer(tokenizer, self.chain)
 
     async def find_tokenizer(self, root: str | None) -> None:
@@ -76,7 +81,7 @@ class ServedModel:
             else:
                 self.use_tokenizer(tokenizer)
                 return
-        if self.reader.has_tokenizer:
+        if self.reader.any_chainer:
             return
         log.warning(
             "No tokenizer was found for %s, so its prompts are routed by their text. That is less "

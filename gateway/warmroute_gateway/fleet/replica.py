@@ -42,7 +42,7 @@ class Replica:
         """These three are empty until the replica has first answered."""
         self.healthy = False
         """Whether it is being sent requests."""
-        self._control = control
+        self.control = control
         self._config = config
         self._find_model = find_model
         self._has_complained = self._is_probe_wanted = False
@@ -79,7 +79,7 @@ class Replica:
         while self.requests_in_flight:
             is_silent = False
             try:
-                await self._control.ask("/health")
+                await self.control.ask("/health")
             except ERRORS as error:
                 is_silent = is_silence(error)
             self.health.probe_failed(is_final=True, is_silent=is_silent)
@@ -140,8 +140,8 @@ class Replica:
 
     async def _probe(self) -> None:
         try:
-            await self._control.ask("/health")
-            listing = parse_listing(await self._control.ask("/v1/models"))
+            await self.control.ask("/health")
+            listing = parse_listing(await self.control.ask("/v1/models"))
             scrapes = await self._fetch_scrapes()
             block_size = next((each.block_size for each in scrapes.values()), None)
             model = await self._find_model(listing, block_size or listing.dialect.block_size)
@@ -150,7 +150,7 @@ class Replica:
             self._take_listing(listing)
             self._take_scrapes(scrapes)
             if not self.health.answers_probes:  # it may have come back as another release
-                abilities = await dialects.find_abilities(listing.dialect, self._control)
+                abilities = await dialects.find_abilities(listing.dialect, self.control)
                 for rank in self.ranks.values():
                     rank.target.abilities = abilities
         except ERRORS as error:
@@ -231,7 +231,7 @@ class Replica:
         for rank in self.ranks.values():
             rank.start_scrape()
         try:
-            return parse_scrape((await self._control.ask("/metrics")).decode())
+            return parse_scrape((await self.control.ask("/metrics")).decode())
         except ERRORS:
             return {}
 
@@ -250,9 +250,9 @@ class Replica:
     async def _follow_events(self, dialect: dialects.Dialect) -> None:
         if dialect is dialects.WARMROUTE:
             [rank] = self.ranks.values()
-            await http_events.follow(self._control, rank)
+            await http_events.follow(self.control, rank)
         else:
-            await zmq_events.follow(self._control, dialect, self.ranks)
+            await zmq_events.follow(self.control, dialect, self.ranks)
             log.info("%s publishes no KV events. Its cache is inferred from requests.", self.name)
 
     def _stop_events(self) -> None:

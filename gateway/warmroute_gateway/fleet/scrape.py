@@ -52,6 +52,9 @@ class Counts:
     queries: int = 0
     hits: int = 0
 
+    def plus_tokens(self, more: "Counts") -> "Counts":
+        return Counts(None, self.queries + more.queries, self.hits + more.hits)
+
 
 @dataclass(frozen=True, slots=True)
 class Scrape:

@@ -1,16 +1,19 @@
 """The adapters on one replica: which the gateway put there, and loading and unloading them."""
 
 import asyncio
-import contextlib
 import logging
 import secrets
 import time
 from collections.abc import Callable
 
-import msgspec
-
 from warmroute_core.errors import quote
-from warmroute_gateway.fleet.control import ERRORS, PROBE_TIMEOUT_S, Control, StatusError
+from warmroute_gateway.fleet.control import (
+    ERRORS,
+    PROBE_TIMEOUT_S,
+    Control,
+    StatusError,
+    reason_for,
+)
 from warmroute_gateway.fleet.dialects import UNKNOWN, WARMROUTE
 from warmroute_gateway.fleet.listing import Listing
 from warmroute_gateway.settings.schema import AdapterSettings
@@ -52,10 +55,12 @@ class AdapterSlots:
     def holds(self, name: str, adapter: AdapterSettings) -> bool:
         return name in self.listed and self.versions.get(name) == adapter.version
 
-    def refusal(self, name: str, adapter: AdapterSettings) -> str | None:
+    def refusal(
+        self, name: str, adapter: AdapterSettings, *, at_any_time: bool = False
+    ) -> str | None:
         """Why it lately refused these weights, if it did."""
         version, refused_s, reason = self._refusals.get(name, ("", 0.0, ""))
-        is_fresh = time.monotonic() - refused_s < RETRY_REFUSED_S
+        is_fresh = at_any_time or time.monotonic() - refused_s < RETRY_REFUSED_S
         return f"{self._replica}: {reason}" if version == adapter.version and is_fresh else None
 
     def take_listing(self, listing: Listing) -> bool:
@@ -86,13 +91,14 @@ class AdapterSlots:
                 await self._post("unload_lora_adapter", {"lora_name": name})  # it cannot replace
                 await self._post("load_lora_adapter", body)
         except ERRORS as error:
-            reason = _reason(error)
+            reason = reason_for(error)
             if isinstance(error, StatusError):
                 self.versions[name] = before
                 self._refusals[name] = adapter.version, time.monotonic(), reason
             log.warning("Cannot load adapter %s on %s: %s", quote(name), self._replica, reason)
         else:
             self.versions[name] = adapter.version
+            self._refusals.pop(name, None)
             log.info("Loaded adapter %s on %s", quote(name), self._replica)
         await self._look_again(name)
 
@@ -100,7 +106,9 @@ class AdapterSlots:
         try:
             await self._post("unload_lora_adapter", {"lora_name": name})
         except ERRORS as error:
-            log.warning("Cannot unload %s from %s: %s", quote(name), self._replica, _reason(error))
+            log.warning(
+                "Cannot unload %s from %s: %s", quote(name), self._replica, reason_for(error)
+            )
         await self._look_again(name)
 
     async def _post(self, route: str, body: object) -> None:
@@ -111,12 +119,3 @@ class AdapterSlots:
         await asyncio.wait([self._probe_soon()], timeout=4 * PROBE_TIMEOUT_S)
         if name not in self.listed:
             self.versions.pop(name, None)
-
-
-def _reason(error: Exception) -> str:
-    if not isinstance(error, StatusError):
-        return str(error) or "it does not answer"
-    detail = error.body.decode(errors="replace")
-    with contextlib.suppress(ValueError, LookupError, TypeError):
-        detail = msgspec.json.decode(error.body)["error"]["message"]
-    return f"{error}: {quote(detail, 400)}"

@@ -60,7 +60,8 @@ async def follow(control: Control, dialect: Dialect, ranks: dict[int, Rank]) -> 
         sources = dict(zip(ranks, sources.values(), strict=True))
     async with asyncio.TaskGroup() as group:
         for number, rank in ranks.items():
-            if number in sources:
+            rank.has_events = number in sources
+            if rank.has_events:
                 group.create_task(Follower(sources[number], rank).follow())
             else:
                 rank.caught_up.set()

@@ -1,141 +1,225 @@
 """The gateway's metrics. Label values come from the fleet and the settings, never from clients."""
 
+import itertools
 import time
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
-from prometheus_client import CollectorRegistry, Histogram, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import Collector
 
-from warmroute_core.scope import Scope
 from warmroute_gateway.fleet.fleet import Fleet
+from warmroute_gateway.insight.ledger import Histogram
+from warmroute_gateway.insight.recorder import Recorder
+from warmroute_gateway.insight.replicas import DEGRADED_MODES, INDEX_SOURCES, STATES, view_replicas
 from warmroute_gateway.settings.file import SettingsFile
 
+_Samples = Iterable[tuple[Sequence[str], float | None]]
 
-class GatewayMetrics(Collector):
-    def __init__(self, fleet: Fleet, file: SettingsFile) -> None:
+_BY_REPLICA = {
+    "prefix_cache_queries_total": ("queries", "Prompt tokens that the replica looked up."),
+    "prefix_cache_hits_total": ("hits", "Prompt tokens that the replica found in its cache."),
+    "replica_evicted_tokens_total": ("evicted_tokens", "Tokens that its KV events have removed."),
+    "replica_prefix_cache_rolling_hit_rate": ("rolling_hit_rate", "For its latest requests."),
+    "replica_requests_in_flight": ("requests_in_flight", "This gateway's unfinished requests."),
+    "replica_running_requests": ("running_requests", "In its batch, from any sender."),
+    "replica_waiting_requests": ("waiting_requests", "In its own queue, from any sender."),
+    "replica_kv_usage_ratio": ("kv_usage", "The share of its KV pool that requests hold."),
+    "replica_prefill_tokens_per_second": (
+        "prefill_tokens_per_second",
+        "Its learned speed on a cold prompt of typical length.",
+    ),
+    "replica_metrics_age_seconds": ("metrics_age_s", "Since its own metrics were last read."),
+}
+"""Each with its field of `ReplicaView`, and its meaning."""
+_HISTOGRAMS = {
+    "time_to_first_token": ("first_token", "From a stream's arrival, hold included."),
+    "time_per_output_token": ("output_token", "Each stream's mean, after its first token."),
+    "hold": ("hold", "How long each request waited at the gateway for a replica."),
+}
+
+
+def new_registry(fleet: Fleet, file: SettingsFile, recorder: Recorder) -> CollectorRegistry:
+    registry = CollectorRegistry()
+    registry.register(_GatewayCollector(fleet, file, recorder))
+    ProcessCollector(registry=registry)
+    return registry
+
+
+class _GatewayCollector(Collector):
+    def __init__(self, fleet: Fleet, file: SettingsFile, recorder: Recorder) -> None:
         self._fleet = fleet
         self._file = file
-        # Plain counters, by their labels: these are touched for every request.
-        self._requests: Counter[tuple[str, ...]] = Counter()
-        self._failed_attempts: Counter[tuple[str, ...]] = Counter()
-        self._prompt_tokens: Counter[tuple[str, ...]] = Counter()
-        self.registry = CollectorRegistry()
-        self.registry.register(self)
-        ProcessCollector(registry=self.registry)
-        self._time_to_first_token = Histogram(
-            "warmroute_time_to_first_token_seconds",
-            "From a streamed request's arrival to its first token, hold included.",
-            ["model"],
-            registry=self.registry,
-            buckets=[0.005 * 2**power for power in range(16)],
-        )
-
-    def observe_first_token(self, model: str, seconds: float) -> None:
-        self._time_to_first_token.labels(model).observe(seconds)
-
-    def count_request(self, tenant: str, status: int) -> None:
-        self._requests[tenant, str(status)] += 1
-
-    def count_failed_attempt(self, model: str, kind: str) -> None:
-        self._failed_attempts[model, kind] += 1
-
-    def count_prompt(self, scope: Scope, tenant: str, outcomes: dict[str, int]) -> None:
-        for outcome, tokens in outcomes.items():
-            self._prompt_tokens[scope.model, scope.adapter or "", tenant, outcome] += tokens
+        self._recorder = recorder
 
     def collect(self) -> Iterator[Metric]:
-        """What is unknown has no sample: it is never shown as zero."""
         yield from self._by_replica()
         yield from self._by_model()
-        yield _counter(
-            "requests", "Requests that have ended.", ["tenant", "status"], self._requests
+        yield from self._of_requests()
+        yield from self._of_gateway()
+
+    def _by_replica(self) -> Iterator[Metric]:
+        views = {(each.model or "", each.name): each for each in view_replicas(self._fleet)}
+        for name, (field, meaning) in _BY_REPLICA.items():
+            samples = ((labels, getattr(view, field)) for labels, view in views.items())
+            yield _family(name, meaning, "model replica", samples)
+        healthy = ((labels, view.state == "serving") for labels, view in views.items())
+        yield _family(
+            "replica_healthy", "1 if it is being sent requests.", "model replica", healthy
         )
-        yield _counter(
-            "failed_attempts",
+        states = (((*k, each), v.state == each) for k, v in views.items() for each in STATES)
+        yield _family("replica_state", "1 for the state it is in.", "model replica state", states)
+
+        views = {labels: view for labels, view in views.items() if view.index_source}
+        yield _family(
+            "replica_index_source",
+            "1 for what tells the gateway of its cache.",
+            "model replica source",
+            (((*k, s), v.index_source == s) for k, v in views.items() for s in INDEX_SOURCES),
+        )
+        yield _family(
+            "replica_degraded",
+            "1 for each thing that the gateway has to do without.",
+            "model replica mode",
+            (((*k, m), m in v.degraded) for k, v in views.items() for m in DEGRADED_MODES),
+        )
+
+    def _by_model(self) -> Iterator[Metric]:
+        now_s, models = time.monotonic(), self._fleet.models.values()
+
+        def gauge(name: str, meaning: str, values: Iterable[float | None]) -> Metric:
+            labels = ([model.name] for model in models)
+            return _family(name, meaning, "model", zip(labels, values, strict=True))
+
+        yield gauge(
+            "prefix_cache_rolling_hit_rate",
+            "Hits over queries for the latest requests.",
+            (each.window.hit_rate for each in models),
+        )
+        yield gauge(
+            "prefix_cache_rolling_span_seconds",
+            "How far back those requests reach.",
+            (each.window.span_s(now_s) for each in models),
+        )
+        yield gauge(
+            "held_requests",
+            "Requests waiting at the gateway for a replica.",
+            (len(each.router.held) for each in models),
+        )
+        yield gauge(
+            "longest_hold_seconds",
+            "How long the oldest of those has waited.",
+            (each.router.longest_hold_s(now_s) for each in models),
+        )
+        yield gauge(
+            "healthy_replicas",
+            "Replicas that are being sent requests.",
+            (sum(target.healthy for target in each.router.targets) for each in models),
+        )
+        yield gauge(
+            "routing_by_text",
+            "1 if prompts are routed by text, for want of a tokenizer.",
+            (each.reader.chainer is None for each in models),
+        )
+        yield gauge(
+            "speeds_known",
+            "0 until streams have shown how long a prefill takes.",
+            (each.router.speed.is_known for each in models),
+        )
+        yield _family(
+            "cache_losses_total",
+            "Times that a replica's whole cache has gone.",
+            "model kind",
+            (([each.name, kind], count) for each in models for kind, count in each.losses.items()),
+        )
+
+    def _of_requests(self) -> Iterator[Metric]:
+        recorder, ledgers = self._recorder, self._recorder.ledgers.items()
+        yield _family(
+            "requests_total",
+            "Requests that have ended.",
+            "model tenant status",
+            recorder.requests.items(),
+        )
+        yield _family(
+            "failed_attempts_total",
             "Times that a replica failed a request, whether or not another then served it.",
-            ["model", "kind"],
-            self._failed_attempts,
+            "model kind",
+            recorder.failed_attempts.items(),
         )
-        yield _counter(
-            "prompt_tokens",
+        yield _family(
+            "prompt_tokens_total",
             "Each prompt token through this gateway, once.",
-            ["model", "adapter", "tenant", "outcome"],
-            self._prompt_tokens,
+            "model adapter tenant outcome",
+            (
+                ([model, *scope, outcome], tokens)
+                for model, ledger in ledgers
+                for scope, outcomes in ledger.prompt_tokens.items()
+                for outcome, tokens in outcomes.items()
+            ),
         )
-        meaning = "0 if the config file is bad, and an earlier one is in force."
-        yield GaugeMetricFamily("warmroute_config_valid", meaning, self._file.is_valid)
-        meaning = "0 if the Service's pods cannot be read, and the last known ones are used."
-        current = GaugeMetricFamily("warmroute_discovery_current", meaning, labels=["service"])
-        for each in self._fleet.services:
-            current.add_metric(["/".join(filter(None, each.service))], each.is_current)
-        yield current
-        meaning = "Replicas in service that have a declared adapter's present path and revision."
-        copies = GaugeMetricFamily("warmroute_adapter_replicas", meaning, labels=["adapter"])
-        for name, adapter in (adapters := self._fleet.adapters).declared.items():
-            copies.add_metric([name], sum(r.healthy for r in adapters.up_to_date(name, adapter)))
-        yield copies
+        yield _family(
+            "prediction_error_tokens_total",
+            "By how much predicted hits were over or under the reported ones.",
+            "model direction",
+            (
+                ([model, direction], tokens)
+                for model, each in ledgers
+                if each.over_tokens is not None
+                for direction, tokens in (("over", each.over_tokens), ("under", each.under_tokens))
+            ),
+        )
+        yield _family(
+            "prefill_saved_seconds_total",
+            "The learned prefill time of the tokens that were cached.",
+            "model",
+            (([model], ledger.saved_s) for model, ledger in ledgers),
+        )
+        for name, (field, meaning) in _HISTOGRAMS.items():
+            family = HistogramMetricFamily(f"warmroute_{name}_seconds", meaning, labels=["model"])
+            for model, ledger in ledgers:
+                histogram: Histogram = getattr(ledger, field)
+                bounds = [*map(str, histogram.bounds), "+Inf"]
+                buckets = zip(bounds, itertools.accumulate(histogram.counts), strict=True)
+                family.add_metric([model], list(buckets), histogram.sum_s)
+            yield family
 
-    def _by_replica(self) -> list[Metric]:
-        labels = ["model", "replica"]
-        queries, hits = (
-            CounterMetricFamily(f"warmroute_prefix_cache_{name}", meaning, labels=labels)
-            for name, meaning in (
-                ("queries", "Prompt tokens that the replica looked up."),
-                ("hits", "Prompt tokens that the replica found in its cache."),
-            )
+    def _of_gateway(self) -> Iterator[Metric]:
+        fleet, adapters = self._fleet, self._fleet.adapters
+        yield _family("ready", "1 if any replica is being sent requests.", "", [((), fleet.ready)])
+        yield _family(
+            "config_valid",
+            "0 if the config file is bad, and an earlier one is in force.",
+            "",
+            [((), self._file.is_valid)],
         )
-        rate, healthy, events, in_flight, age = (
-            GaugeMetricFamily(f"warmroute_replica_{name}", meaning, labels=labels)
-            for name, meaning in (
-                ("prefix_cache_rolling_hit_rate", "Hits over queries for its latest requests."),
-                ("healthy", "1 if it is being sent requests."),
-                ("events_connected", "1 if its KV events tell what it has cached."),
-                ("requests_in_flight", "Requests from this gateway that it has not finished."),
-                ("metrics_age_seconds", "Since its own metrics were last read."),
-            )
+        yield _family(
+            "discovery_current",
+            "0 if the Service's pods cannot be read, and the last known ones are used.",
+            "service",
+            ((["/".join(filter(None, each.service))], each.is_current) for each in fleet.services),
         )
-        for replica in self._fleet.replicas.values():
-            for rank in replica.ranks.values():
-                target, values = rank.target, [rank.model.name, rank.target.name]
-                healthy.add_metric(values, target.healthy)
-                events.add_metric(values, target.index.relies_on_events)
-                in_flight.add_metric(values, len(target.in_flight))
-                age.add_metric(values, time.monotonic() - rank.scraped_s)
-                if rank.totals:
-                    queries.add_metric(values, rank.totals.queries)
-                    hits.add_metric(values, rank.totals.hits)
-                    _add_if_known(rate, values, rank.window.hit_rate)
-        return [queries, hits, rate, healthy, events, in_flight, age]
-
-    def _by_model(self) -> list[Metric]:
-        rate, span, held, by_text = (
-            GaugeMetricFamily(f"warmroute_{name}", meaning, labels=["model"])
-            for name, meaning in (
-                ("prefix_cache_rolling_hit_rate", "Hits over queries for the latest requests."),
-                ("prefix_cache_rolling_span_seconds", "How far back those requests reach."),
-                ("held_requests", "Requests waiting at the gateway for a replica."),
-                ("routing_by_text", "1 if prompts are routed by text, for want of a tokenizer."),
-            )
+        yield _family(
+            "adapter_replicas",
+            "Replicas in service that have a declared adapter's present path and revision.",
+            "adapter",
+            (
+                ([name], sum(each.healthy for each in adapters.up_to_date(name, adapter)))
+                for name, adapter in adapters.declared.items()
+            ),
         )
-        for name, model in self._fleet.models.items():
-            _add_if_known(rate, [name], model.window.hit_rate)
-            _add_if_known(span, [name], model.window.span_s(time.monotonic()))
-            held.add_metric([name], len(model.router.held))
-            by_text.add_metric([name], model.reader.chainer is None)
-        return [rate, span, held, by_text]
 
 
-def _counter(
-    name: str, meaning: str, labels: list[str], counts: Counter[tuple[str, ...]]
-) -> Metric:
-    family = CounterMetricFamily(f"warmroute_{name}", meaning, labels=labels)
-    for values, count in counts.items():
-        family.add_metric(values, count)
+def _family(name: str, meaning: str, labels: str, samples: _Samples) -> Metric:
+    """What is unknown has no sample: it is never shown as zero."""
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"warmroute_{name}", meaning, labels=labels.split())
+    for values, value in samples:
+        if value is not None:
+            family.add_metric(values, value)
     return family
-
-
-def _add_if_known(family: GaugeMetricFamily, labels: list[str], value: float | None) -> None:
-    if value is not None:
-        family.add_metric(labels, value)

@@ -4,23 +4,52 @@ from warmroute_gateway.routing.prompt import Usage
 from warmroute_gateway.routing.target import Dispatch
 from warmroute_gateway.routing.ticket import Ticket
 
+HITS = ("cached", "assumed_cached")
+MISSES = {
+    "mispredicted": (
+        "The gateway expected them to be cached on their replica, and they were not.",
+        "Run `warmroute doctor`.",
+    ),
+    "routed_away": (
+        "They were cached on a replica that was too busy.",
+        "Add replicas, or use `--policy auto` if you do not.",
+    ),
+    "evicted": (
+        "They were seen lately, and had been evicted since.",
+        "Give the replicas a larger KV pool, or add replicas.",
+    ),
+    "replica_lost": (
+        "Their replica had restarted, been reset or left service.",
+        "It passes as the caches refill. If it goes on, find out why replicas restart.",
+    ),
+    "prompt_changed": (
+        "Their text was seen lately, but behind a prefix that differs.",
+        "Move the part that changes to the end, and keep tools and documents in one order.",
+    ),
+    "new": ("Their text had not been seen lately.", "None: no cache could have served them."),
+}
+"""Each cause's meaning and remedy."""
+OUTCOMES = (*HITS, *MISSES)
+
 
 def divide_prompt(ticket: Ticket, dispatch: Dispatch, usage: Usage | None) -> dict[str, int]:
-    """In the engine's tokens. The parts add up to the prompt."""
+    """In the engine's tokens. The parts add up to the prompt, and `new` has what has changed."""
     length = dispatch.prompt.length
     total = usage.prompt_tokens if usage and usage.prompt_tokens else length
     scale = total / length if dispatch.prompt.by_text else 1
     predicted = int(dispatch.cached_tokens * scale)
     reported = usage.cached_tokens if usage else None
+    is_lost = ticket.earlier_visit is not None and ticket.earlier_visit.is_lost
     reaches = (
         ("assumed_cached", predicted) if reported is None else ("cached", reported),
         ("mispredicted", predicted),
         ("routed_away", int(ticket.best_cached_tokens * scale)),
-        ("evicted", int(ticket.seen_tokens * scale)),
+        ("replica_lost" if is_lost else "evicted", int(ticket.seen_tokens * scale)),
         ("new", total),
     )
     outcomes, covered = {}, 0
     for outcome, reach in reaches:
-        outcomes[outcome] = max(0, min(reach, total) - covered)
-        covered += outcomes[outcome]
+        if reach > covered and covered < total:
+            outcomes[outcome] = min(reach, total) - covered
+            covered += outcomes[outcome]
     return outcomes

@@ -12,7 +12,7 @@ from warmroute_core.tokenizer import Tokenizer
 from warmroute_gateway.prompts.cuts import Cutter
 from warmroute_gateway.prompts.memory import ChainMemory
 from warmroute_gateway.prompts.words import Words
-from warmroute_gateway.routing.prompt import Prompt
+from warmroute_gateway.routing.prompt import MAX_TEXT_BYTES, Prompt
 
 _CUTS_KEPT = 16
 _INLINE_TOKENISE_CHARS = 8192
@@ -56,7 +56,16 @@ class TokenChainer:
             keys += piece.keys
             ends.append(length := length + piece.length)
         keys += self._chain.extend(pieces[-1].end, pack(closing))[0]
-        return Prompt(scope, keys, length + len(closing), cuts=tuple(ends[-_CUTS_KEPT:-1]))
+        data = text.encode()
+        return Prompt(
+            scope,
+            keys,
+            length + len(closing),
+            cuts=tuple(ends[-_CUTS_KEPT:-1]),
+            text=data[:MAX_TEXT_BYTES],
+            text_bytes=len(data),
+            recalled_bytes=len(data) - len("".join(missing).encode()),
+        )
 
     def _encode(self, texts: list[str]) -> list[bytes]:
         return list(map(pack, self.tokenizer.encode_each(texts, add_special_tokens=False)))

@@ -21,7 +21,7 @@ from warmroute_core.scope import Scope
 from warmroute_gateway.prompts import shapes
 from warmroute_gateway.prompts.chainer import TokenChainer, off_loop
 from warmroute_gateway.prompts.shapes import Json
-from warmroute_gateway.routing.prompt import Prompt
+from warmroute_gateway.routing.prompt import MAX_TEXT_BYTES, Prompt
 
 log = logging.getLogger(__name__)
 
@@ -48,12 +48,15 @@ class PromptReader:
         self._set_aside: TokenChainer | None = None
 
     @property
-    def has_tokenizer(self) -> bool:
-        return bool(self.chainer or self._set_aside)
+    def any_chainer(self) -> TokenChainer | None:
+        """Its tokenizer's, whether or not that is being relied on."""
+        return self.chainer or self._set_aside
 
     async def read_chat(self, body: Json, scope: Scope, rules: Rules = VLLM_RULES) -> Prompt:
         try:
-            return await self._with_trial(lambda each: self._read_chat(each, body, scope, rules))
+            return await self._with_trial(
+                lambda each: self.read_chat_with(each, body, scope, rules)
+            )
         except _UNREADABLE:
             return await self._approximate(body, scope, lambda chat: chat)
 
@@ -115,7 +118,7 @@ class PromptReader:
                     return prompt._replace(trial_length=(await read(self._set_aside)).length)
         return prompt
 
-    async def _read_chat(
+    async def read_chat_with(
         self, chainer: TokenChainer | None, body: Json, scope: Scope, rules: Rules
     ) -> Prompt:
         chat = _parse_chat(body)
@@ -134,7 +137,7 @@ class PromptReader:
         try:
             chat = shapes.without_media(to_chat(body))
             try:
-                prompt = await self._read_chat(self.chainer, chat, scope, VLLM_RULES)
+                prompt = await self.read_chat_with(self.chainer, chat, scope, VLLM_RULES)
                 return prompt._replace(exact=False)
             except ApiError:  # the template's own complaint
                 return self._from_json(scope, _outline(_parse_chat(chat)))
@@ -156,7 +159,8 @@ class PromptReader:
         """Chain the content's JSON. A token is about as many bytes of text as a packed one."""
         data = msgspec.json.encode(content)[: 2 * self.limit_tokens * TOKEN_BYTES]
         keys, _ = self._chain.extend(self._chain.start(scope), data)
-        return Prompt(scope, keys, len(data) // TOKEN_BYTES, exact=False, by_text=True)
+        length, text = len(data) // TOKEN_BYTES, data[:MAX_TEXT_BYTES]
+        return Prompt(scope, keys, length, False, by_text=True, text=text, text_bytes=len(data))
 
 
 def _parse_chat(body: Json) -> Chat:

@@ -19,7 +19,7 @@ _HOP_BY_HOP = frozenset(
         "x-request-id",  # set anew in each direction
     }
 )
-_RANK = "x-data-parallel-rank"
+RANK_HEADER = "x-data-parallel-rank"
 # The body has been read and decompressed by the time it goes on.
 _ABOUT_THE_BODY = {"accept-encoding", "content-encoding", "expect", "host"}
 _CREDENTIALS = {"api-key", "authorization", "cookie", "x-api-key", SECRET_HEADER}
@@ -30,7 +30,7 @@ def lines_to_replica(headers: Iterable[tuple[str, str]], request_id: str, rank: 
     kept = _without(_NOT_TO_REPLICA, [(name.lower(), value) for name, value in headers])
     kept += [("accept-encoding", "identity"), ("x-request-id", request_id)]
     if rank is not None:
-        kept = [*(each for each in kept if each[0] != _RANK), (_RANK, str(rank))]
+        kept = [*(each for each in kept if each[0] != RANK_HEADER), (RANK_HEADER, str(rank))]
     return "".join([f"{name}: {value}\r\n" for name, value in kept])
 
 

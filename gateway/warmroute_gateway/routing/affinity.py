@@ -19,6 +19,13 @@ class Homes:
         self._homeless: dict[Scope, set[float]] = {}
         """Scopes that their home could not hold, with the arrivals that have come since."""
 
+    def only(self, scope: Scope) -> "Homes":
+        """A copy that knows of one scope."""
+        homes = Homes()
+        if scope in self._homeless:
+            homes._homeless[scope] = set(self._homeless[scope])
+        return homes
+
     def home_of(
         self, ticket: Ticket, targets: Sequence[Target], cached_tokens: int
     ) -> Target | None:

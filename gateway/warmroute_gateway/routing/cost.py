@@ -1,6 +1,7 @@
 """What a request would cost on each replica, in seconds."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -47,8 +48,7 @@ class Estimate(NamedTuple):
     prefill_s: float
     overflow_tokens: int
     new_tokens: int
-    best_cached_tokens: int
-    """On any replica."""
+    cached_tokens: int
 
 
 class CostModel:
@@ -59,10 +59,20 @@ class CostModel:
 
     def cheapest(self, ticket: Ticket, targets: Sequence[Target], now_s: float) -> Estimate:
         """A tie goes to the earliest of `targets`."""
-        speed = self._speed
-        hits = [each.index.cached_tokens(ticket.prompt_for(each), now_s) for each in targets]
+        return self._price(ticket, targets, now_s, is_real=True)[-1]
+
+    def compare(self, ticket: Ticket, targets: Sequence[Target], now_s: float) -> list[Estimate]:
+        """For every one of `targets`, cheapest first. Nothing is changed."""
+        return sorted(self._price(ticket, targets, now_s, is_real=False), key=lambda e: e.total_s)
+
+    def _price(
+        self, ticket: Ticket, targets: Sequence[Target], now_s: float, *, is_real: bool
+    ) -> list[Estimate]:
+        """For a real request, each is cheaper than the last, and the others are left out."""
+        speed, hits = self._speed, ticket.match(targets, now_s)
         hot_tokens = _hot_tokens(ticket, targets, hits)
-        home = self._homes.home_of(ticket, targets, max(hits))
+        homes = self._homes if is_real else self._homes.only(ticket.prompt.scope)
+        home = homes.home_of(ticket, targets, max(hits))
         preferred = home or meeting_place(ticket, targets, max(hits))
         options = []
         for place, (target, cached) in enumerate(zip(targets, hits, strict=True)):
@@ -79,9 +89,9 @@ class CostModel:
         )
         fullest = max(target.index.fill() for target in targets) or 1.0
 
-        best: Estimate | None = None
+        estimates, bound_s = [], math.inf
         for prefill_s, place, start in sorted(options):
-            if best and PREFILL_WEIGHT * prefill_s >= best.total_s:
+            if PREFILL_WEIGHT * prefill_s >= bound_s:
                 break  # the other terms can only add to that
             target = targets[place]
             prompt, index = ticket.prompt_for(target), target.index
@@ -98,7 +108,7 @@ class CostModel:
                 total_s += IMPATIENCE * (now_s - ticket.arrival_s)
             if preferred not in (None, target):
                 total_s += prefill_s + speed.token_s * index.block_size
-            if best and total_s >= best.total_s:
+            if total_s >= bound_s:
                 continue
             if not home:
                 evicted = max(0, new_tokens - index.spare_tokens())
@@ -107,10 +117,11 @@ class CostModel:
                     + (self._worth_tokens(index, evicted, now_s) if evicted else 0)
                     + (CROWDING_WEIGHT * evicted if is_crowded_out else 0)
                 )
-            if not best or total_s < best.total_s:
-                best = Estimate(total_s, target, wait_s, prefill_s, overflow, new_tokens, max(hits))
-        assert best is not None
-        return best
+            if total_s < bound_s:
+                parts = wait_s, prefill_s, overflow, new_tokens, hits[place]
+                estimates.append(Estimate(total_s, target, *parts))
+                bound_s = total_s if is_real else math.inf
+        return estimates
 
     def _decode_s(self, target: Target, prompt: Prompt, prefill_s: float) -> float:
         mates = target.sequences + target.foreign_sequences

@@ -1,21 +1,69 @@
 """The prefixes that have been asked for lately, whether or not any replica still holds them."""
 
+import weakref
+from collections.abc import Iterable
+from typing import Generic, TypeVar
+
 from warmroute_gateway.routing.history import prefix_length
+from warmroute_gateway.routing.target import Target
 
 _STRIDE = 8
 """Only every so many keys are kept."""
 
+_V = TypeVar("_V")
+
+
+class Lately(Generic[_V]):
+    """A map in two generations, so that forgetting costs nothing for each entry."""
+
+    def __init__(self) -> None:
+        self._recent: dict[int, _V] = {}
+        self._older: dict[int, _V] = {}
+
+    def has(self, key: int) -> bool:
+        return key in self._recent or key in self._older
+
+    def get(self, key: int) -> _V | None:
+        return self._recent.get(key) or self._older.get(key)
+
+    def put(self, keys: Iterable[int], value: _V, max_entries: int) -> None:
+        self._recent.update(dict.fromkeys(keys, value))
+        if 2 * len(self._recent) > max_entries:
+            self._older, self._recent = self._recent, {}
+
+
+class Visit:
+    """Where one prompt went."""
+
+    __slots__ = ("_losses", "_target")
+
+    def __init__(self) -> None:
+        self._target: weakref.ref[Target] | None = None
+        self._losses = 0
+
+    def went_to(self, target: Target) -> None:
+        self._target, self._losses = weakref.ref(target), target.index.losses
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether that replica has since gone, left service, restarted or been reset."""
+        if self._target is None:
+            return False
+        target = self._target()
+        return not (target and target.healthy and target.index.losses == self._losses)
+
 
 class Ghost:
     def __init__(self) -> None:
-        self._recent: set[int] = set()
-        self._older: set[int] = set()
+        self._visits: Lately[Visit] = Lately()
 
-    def visit(self, keys: list[int], max_blocks: int) -> int:
-        """Remember a prompt, and give how many of its leading blocks had been seen before."""
-        sample, recent, older = keys[_STRIDE - 1 :: _STRIDE], self._recent, self._older
-        seen = prefix_length(sample, lambda key: key in recent or key in older)
-        recent.update(sample)
-        if len(recent) * _STRIDE * 2 > max_blocks:
-            self._older, self._recent = recent, set()
-        return seen * _STRIDE
+    def match(self, keys: list[int]) -> tuple[int, Visit | None]:
+        """How many of a prompt's leading blocks have been seen, and their latest visit."""
+        sample = keys[_STRIDE - 1 :: _STRIDE]
+        seen = prefix_length(sample, self._visits.has)
+        return seen * _STRIDE, self._visits.get(sample[seen - 1]) if seen else None
+
+    def remember(self, keys: list[int], max_blocks: int) -> Visit:
+        visit = Visit()
+        self._visits.put(keys[_STRIDE - 1 :: _STRIDE], visit, max_blocks // _STRIDE)
+        return visit

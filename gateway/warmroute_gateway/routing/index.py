@@ -28,6 +28,8 @@ class Index:
         self.history = History()
         self.usable_share = 1.0
         """Of its capacity, going by the hits that it reports."""
+        self.losses = 0
+        """How often its whole cache has gone."""
         self._caches_answers = False
         """Whether it has reported hits that reach past the prompts that we sent it."""
         self._unconfirmed: dict[Run, float] = {}
@@ -63,7 +65,7 @@ class Index:
 
     def last_new_key(self, prompt: Prompt) -> int | None:
         """The last of its keys that an event will announce, unless one already has."""
-        key = self._last_whole_key(prompt) if self._is_announced(prompt) else None
+        key = self.last_whole_key(prompt) if self._is_announced(prompt) else None
         return None if key in self.mirror.copies else key
 
     def tokens_in_use(self, prompt: Prompt, by_at_least: int = 1) -> int:
@@ -99,7 +101,7 @@ class Index:
         if self._unconfirmed:
             self._unconfirmed = {run: due for run, due in self._unconfirmed.items() if due > now_s}
         copies = self.mirror.copies
-        if (due_key := self._last_whole_key(prompt)) is not None:
+        if (due_key := self.last_whole_key(prompt)) is not None:
             self._silent_requests = 0 if due_key in copies else self._silent_requests + 1
         while tip and tip.keys[-1] not in copies:
             self._unconfirmed[tip] = now_s + _EVENT_LAG_S
@@ -127,6 +129,7 @@ class Index:
 
     def clear(self) -> None:
         """The replica's cache is known to be empty."""
+        self.losses += 1
         self.mirror.clear()
         self.history.trim(0)
         self._unconfirmed.clear()
@@ -179,7 +182,7 @@ class Index:
         repeats = run.answer_end in prompt.cuts or run.answer_end - 1 in prompt.cuts
         return run.answer_end - 1 if repeats else 0  # its last token is never computed
 
-    def _last_whole_key(self, prompt: Prompt) -> int | None:
+    def last_whole_key(self, prompt: Prompt) -> int | None:
         """The last that lies within the engine's own full blocks."""
         tokens = prompt.length - prompt.length % self.engine_block_size
         blocks = min(len(prompt.keys), tokens // self.block_size)

@@ -6,6 +6,8 @@ import msgspec
 
 from warmroute_core.scope import Scope
 
+MAX_TEXT_BYTES = 2**20
+
 
 class Prompt(NamedTuple):
     scope: Scope
@@ -21,6 +23,12 @@ class Prompt(NamedTuple):
     """The last few positions at which its text was cut. A chat's messages end at such places."""
     trial_length: int | None = None
     """As counted by a tokenizer that is not being relied on."""
+    text: bytes = b""
+    """As rendered, up to `MAX_TEXT_BYTES`. It is kept to find where prompts part."""
+    text_bytes: int = 0
+    """Of the whole text."""
+    recalled_bytes: int = 0
+    """How much of it had been tokenised before, behind the same prefix."""
 
 
 class Usage(msgspec.Struct, frozen=True):

@@ -8,6 +8,7 @@ change and the cheapest can go first.
 import bisect
 import math
 from operator import attrgetter
+from typing import NamedTuple
 
 from warmroute_core.chain import HashChain
 from warmroute_gateway.routing.cost import CostModel, Estimate
@@ -40,6 +41,12 @@ _MAX_ESTIMATES = 512
 """For one pass over the held requests, so that a long queue never stalls the event loop."""
 
 _by_rank, _by_arrival = attrgetter("rank"), attrgetter("arrival_s")
+
+
+class Preview(NamedTuple):
+    target: Target | None
+    is_held: bool
+    estimates: list[Estimate]
 
 
 class Router:
@@ -77,6 +84,9 @@ class Router:
         share = self._fairness.greediest()
         return max((each for each in self.held if each.share is share), key=_by_arrival)
 
+    def capacity_tokens(self) -> int:
+        return sum([target.index.capacity_tokens for target in self.targets])
+
     def typical_prefill_s(self) -> float:
         traffic = self.traffic
         return self.speed.prefill_s(
@@ -101,18 +111,14 @@ class Router:
         candidates = self._candidates(ticket, now_s)
         if not candidates:
             return True
-        if ticket.prompt.length and not ticket.is_noted:
+        if ticket.prompt.length and not ticket.visit:
             self._note_arrival(ticket)
-        if score := self._score or (None if ticket.prompt.length else least_loaded):
-            target = min(candidates, key=lambda each: score(ticket.prompt_for(each), each, now_s))
-            hits = (each.index.cached_tokens(ticket.prompt_for(each), now_s) for each in candidates)
-            ticket.best_cached_tokens = max(hits)
+        if target := self._plain_choice(ticket, candidates, now_s):
+            ticket.match(candidates, now_s)
             self._send(ticket, target, now_s)
             return True
         best = self._estimate(ticket, candidates, now_s)
-        is_contested = any(each.awaited is best.target for each in self.held)
-        can_start = not is_contested and self._can_start(ticket, best, now_s)
-        if can_start or _is_too_long(ticket, best.target):
+        if self._goes_at_once(ticket, best, now_s):
             self._send(ticket, best.target, now_s)
             return True
         self._await(ticket, best, now_s)
@@ -120,6 +126,20 @@ class Router:
         self.held_bytes += ticket.size_bytes
         self._fairness.enter(ticket)
         return False
+
+    def preview(self, ticket: Ticket, now_s: float) -> Preview:
+        """What `submit` would do. Only the ticket is changed."""
+        self._size_up(ticket)
+        if not (candidates := self._candidates(ticket, now_s)):
+            return Preview(None, False, [])
+        estimates = self._costs.compare(ticket, candidates, now_s)
+        if target := self._plain_choice(ticket, candidates, now_s):
+            return Preview(target, False, estimates)
+        best = self._costs.compare(ticket, self._narrow(ticket, candidates), now_s)[0]
+        return Preview(best.target, not self._goes_at_once(ticket, best, now_s), estimates)
+
+    def longest_hold_s(self, now_s: float) -> float:
+        return now_s - min(map(_by_arrival, self.held)) if self.held else 0.0
 
     def withdraw(self, ticket: Ticket) -> None:
         """Take a request out of the queue, if it is there."""
@@ -170,12 +190,29 @@ class Router:
             self.held = sorted((each for each in self.held if each.awaited), key=_by_rank)
         return decided
 
+    def _plain_choice(self, ticket: Ticket, targets: list[Target], now_s: float) -> Target | None:
+        """None if the choice goes by cost."""
+        if score := self._score or (None if ticket.prompt.length else least_loaded):
+            return min(targets, key=lambda each: score(ticket.prompt_for(each), each, now_s))
+        return None
+
     def _estimate(self, ticket: Ticket, candidates: list[Target], now_s: float) -> Estimate:
-        if self._is_careful(ticket):
-            candidates = [each for each in candidates if not _shows_prefill(each)] or candidates
-        best = self._costs.cheapest(ticket, candidates, now_s)
-        ticket.new_tokens, ticket.best_cached_tokens = best.new_tokens, best.best_cached_tokens
+        narrowed = self._narrow(ticket, candidates)
+        best = self._costs.cheapest(ticket, narrowed, now_s)
+        ticket.new_tokens = best.new_tokens
+        if narrowed is not candidates:
+            ticket.match(candidates, now_s)
         return best
+
+    def _narrow(self, ticket: Ticket, candidates: list[Target]) -> list[Target]:
+        if not self._is_careful(ticket):
+            return candidates
+        return [each for each in candidates if not _shows_prefill(each)] or candidates
+
+    def _goes_at_once(self, ticket: Ticket, best: Estimate, now_s: float) -> bool:
+        is_contested = any(each.awaited is best.target for each in self.held)
+        can_start = not is_contested and self._can_start(ticket, best, now_s)
+        return can_start or _is_too_long(ticket, best.target)
 
     def _is_careful(self, ticket: Ticket) -> bool:
         """Until speeds are known, tenants send one prefill at a time.
@@ -204,13 +241,16 @@ class Router:
         )
 
     def _note_arrival(self, ticket: Ticket) -> None:
-        ticket.is_noted = True
+        self._size_up(ticket)
+        capacity = self.capacity_tokens() // self._chain.block_size
+        ticket.visit = self._ghost.remember(ticket.prompt.keys, _GHOST_FLEETS * capacity)
+        self.traffic.seen_tokens.add(ticket.seen_tokens)
+
+    def _size_up(self, ticket: Ticket) -> None:
         answer_tokens = int(OUTPUT_RESERVE * self.traffic.output_tokens.value)
         ticket.reserve_tokens = ticket.sequences * min(answer_tokens, ticket.max_tokens or 2**31)
-        size = self._chain.block_size
-        capacity = sum(target.index.capacity_tokens for target in self.targets) // size
-        ticket.seen_tokens = size * self._ghost.visit(ticket.prompt.keys, _GHOST_FLEETS * capacity)
-        self.traffic.seen_tokens.add(ticket.seen_tokens)
+        seen_blocks, ticket.earlier_visit = self._ghost.match(ticket.prompt.keys)
+        ticket.seen_tokens = seen_blocks * self._chain.block_size
 
     def _await(self, ticket: Ticket, best: Estimate, now_s: float) -> None:
         ticket.awaited = best.target
@@ -228,6 +268,8 @@ class Router:
         for other in self.targets:
             other.index.history.note_move(prompt.keys)
         self.targets.append(target)
+        if ticket.visit:
+            ticket.visit.went_to(target)
         self._fairness.charge(ticket)
         self._ramp.note_dispatch(target, self.targets)
         ticket.dispatch = target.begin(

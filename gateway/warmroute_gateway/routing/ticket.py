@@ -1,7 +1,9 @@
 """One request's standing with the router, from its arrival until it is sent."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from warmroute_gateway.routing.ghost import Visit
 from warmroute_gateway.routing.prompt import Prompt
 from warmroute_gateway.routing.target import Ability, Dispatch, Target
 
@@ -30,12 +32,14 @@ class Ticket:
     only: Target | None = None
     avoid: list[Target] = field(default_factory=list)
 
-    is_noted: bool = False
-    """Whether its arrival has been counted. A retry is submitted again."""
+    visit: Visit | None = None
+    """Once its arrival has been counted. A retry is submitted again."""
     seen_tokens: int = 0
     """The length of its longest prefix that has been asked for lately."""
-    best_cached_tokens: int = 0
-    """The most that any replica had of it when it was sent."""
+    earlier_visit: Visit | None = None
+    """The latest request that had that prefix."""
+    matches: tuple[Sequence[Target], list[int]] = ((), [])
+    """The replicas that it was last weighed for, and the tokens that each had cached."""
     new_tokens: int = 0
     """What its best replica would have to compute."""
     reserve_tokens: int = 0
@@ -48,9 +52,19 @@ class Ticket:
     review_s: float = 0.0
     """When its choice is next due to be made again."""
 
+    @property
+    def best_cached_tokens(self) -> int:
+        return max(self.matches[1], default=0)
+
     def was_evicted(self, cached_tokens: int) -> bool:
         """Whether much of it was asked for lately, beyond the most that any replica has."""
         return self.seen_tokens - cached_tokens > self.prompt.length / 4
+
+    def match(self, targets: Sequence[Target], now_s: float) -> list[int]:
+        """The tokens that each has cached."""
+        hits = [each.index.cached_tokens(self.prompt_for(each), now_s) for each in targets]
+        self.matches = targets, hits
+        return hits
 
     def prompt_for(self, target: Target) -> Prompt:
         return self.variants.get(target.dialect, self.prompt) if self.variants else self.prompt

@@ -1,0 +1,96 @@
+"""`/explain`: where a request would go and at what cost, or what became of a recent one."""
+
+import time
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from warmroute_core.bodies import parse_object, read_body
+from warmroute_core.errors import ApiError, quote
+from warmroute_gateway.api.call import read_call
+from warmroute_gateway.api.endpoints import ENDPOINTS, Endpoint
+from warmroute_gateway.api.tenants import Tenant
+from warmroute_gateway.fleet.fleet import Fleet
+from warmroute_gateway.insight.recorder import REQUESTS_KEPT, Recorder
+
+_PATHS = {
+    "messages": "/v1/chat/completions",
+    "prompt": "/v1/completions",
+    "input": "/v1/responses",
+}
+
+
+async def explain_body(request: web.Request, fleet: Fleet) -> dict[str, Any]:
+    """Nothing is sent, loaded or counted."""
+    raw = await read_body(request)
+    body, tenant = parse_object(raw), _tenant(request.query.get("tenant"), fleet)
+    name = body.get("model")
+    adapters = fleet.adapters
+    if isinstance(name, str) and name in adapters.declared and not adapters.is_loaded(name):
+        raise ApiError(f"{quote(name)} is not loaded. A request would load it.", status=409)
+    endpoint = _endpoint(request.query.get("path"), body)
+    call = await read_call(request, raw, time.monotonic(), endpoint, fleet, tenant)
+    router, ticket = call.model.router, call.ticket
+    preview = router.preview(ticket, time.monotonic())
+    is_known = router.speed.is_known  # until then, the costs are not seconds
+    return {
+        "model": call.model.name,
+        "adapter": ticket.prompt.scope.adapter,
+        "tenant": tenant.name if tenant else None,
+        "prompt_tokens": ticket.prompt.length,
+        "by_text": ticket.prompt.by_text,
+        "seen_tokens": ticket.seen_tokens,
+        "replica": preview.target.name if preview.target else None,
+        "would_be_held": preview.is_held,
+        "replicas": [
+            {
+                "replica": each.target.name,
+                "cached_tokens": each.cached_tokens,
+                "requests_in_flight": len(each.target.in_flight),
+                "overflow_tokens": each.overflow_tokens,
+                "wait_s": each.wait_s if is_known else None,
+                "prefill_s": each.prefill_s if is_known else None,
+                "cost_s": each.total_s if is_known else None,
+            }
+            for each in preview.estimates
+        ],
+    }
+
+
+def explain_request(request_id: str, recorder: Recorder) -> dict[str, Any]:
+    if not (record := recorder.records.get(request_id)):
+        raise ApiError(
+            f"{quote(request_id)} is not among the last {REQUESTS_KEPT:,} prompts that this "
+            "gateway has had answered. With several gateways, ask each.",
+            status=404,
+        )
+    fields = msgspec.structs.asdict(record)
+    matches = zip(fields.pop("candidates"), fields.pop("cached_tokens"), strict=True)
+    return fields | {
+        "prompt_tokens": sum(record.outcomes.values()),
+        "parting": record.parting._asdict() if record.parting else None,
+        "replicas": [{"replica": name, "cached_tokens": n} for name, n in sorted(matches)],
+    }
+
+
+def _endpoint(path: str | None, body: dict[str, Any]) -> Endpoint:
+    path = path or next((path for field, path in _PATHS.items() if field in body), None)
+    if path is None:
+        raise ApiError("Send a request's body, with its `messages`, `prompt` or `input`.")
+    if path not in ENDPOINTS:
+        raise ApiError(f"`path` is {quote(path)}. Choose one of: {', '.join(ENDPOINTS)}.", "path")
+    return ENDPOINTS[path]
+
+
+def _tenant(name: str | None, fleet: Fleet) -> Tenant | None:
+    """A new one, so that the real one's limits are not touched."""
+    tenants = fleet.settings.tenants
+    if name is None and tenants is None:
+        return None
+    if not (name and tenants and name in tenants):
+        known = ", ".join(tenants or ()) or "none"
+        raise ApiError(
+            f"Name one of the tenants, as in ?tenant=NAME. There are: {known}.", "tenant"
+        )
+    return Tenant(name, tenants[name])

@@ -1,0 +1,85 @@
+"""Finds text that has been seen lately behind another prefix, and where the two prompts part.
+
+One changed character shifts every later block, so blocks cannot show this. The text is cut at
+places that depend on the last few bytes alone, and the pieces are remembered by their digests.
+"""
+
+import itertools
+import operator
+import re
+from typing import NamedTuple
+
+import xxhash
+
+from warmroute_gateway.routing.ghost import Lately
+from warmroute_gateway.routing.prompt import Prompt
+
+_MIXER, _MIXER_BYTES = 0x9E3779B97F4A7C15F39CC0605CEDC835, 16
+"""Each byte of a text times this depends on the 16 bytes up to it: a rolling hash at C speed."""
+_MIN_PIECE_BYTES = 64
+_PIECE = re.compile(rb".{%d}[^\x2a\xd5]*+." % _MIN_PIECE_BYTES, re.DOTALL)
+"""Of the mixed bytes. One in 128 ends a piece, so pieces average about 200."""
+_RUN_UP_BYTES = 512
+"""Read before the new text, so that its cuts fall into step with those of the whole text."""
+_SAMPLE_BYTES, _MAX_SAMPLES = 1024, 256
+_TOKENS_PER_DIGEST = 10
+_DIGEST_LIMITS = (100_000, 1_000_000)
+
+
+class Change(NamedTuple):
+    moved_bytes: int
+    """Of text that has been seen, but not behind this prefix."""
+    parts_at: int
+    """Where the text leaves every earlier one. It can be a piece early, the first time."""
+
+
+class Changes:
+    def __init__(self) -> None:
+        self._digests: Lately[bool] = Lately()
+        """Two for each piece: of its own bytes, and of all the text up to its end."""
+        self._samples: dict[int, bytes] = {}
+        """The text that followed each recent parting, by the digest of what came before."""
+
+    def examine(self, prompt: Prompt, seen_bytes: int, capacity_tokens: int) -> Change | None:
+        """Remember a prompt's text from about `seen_bytes` on, and say if any of it has moved."""
+        text, seed, has = prompt.text, hash(prompt.scope) % 2**64, self._digests.has
+        start = max(0, seen_bytes - _RUN_UP_BYTES)
+        so_far = xxhash.xxh3_64(memoryview(text)[:start], seed)
+        digests: list[int] = []
+        moved_bytes, same_bytes = 0, seen_bytes
+        for begin, end in itertools.pairwise(_cuts(text, start)):
+            so_far.update(piece := text[begin:end])
+            alone, in_place = xxhash.xxh3_64_intdigest(piece, seed), so_far.intdigest()
+            digests += (alone, in_place)
+            if end <= seen_bytes:
+                continue
+            if has(in_place):
+                moved_bytes, same_bytes = 0, end
+            elif has(alone):
+                moved_bytes += end - begin
+        least, most = _DIGEST_LIMITS
+        self._digests.put(
+            digests, True, min(most, max(least, capacity_tokens // _TOKENS_PER_DIGEST))
+        )
+        if not moved_bytes:
+            return None
+        return Change(moved_bytes, self._exact_parting(text, same_bytes, seed))
+
+    def _exact_parting(self, text: bytes, same_bytes: int, seed: int) -> int:
+        """Compare with the last prompt that parted within the same piece."""
+        place = xxhash.xxh3_64_intdigest(memoryview(text)[:same_bytes], seed)
+        earlier = self._samples.pop(place, b"")
+        sample = self._samples[place] = text[same_bytes : same_bytes + _SAMPLE_BYTES]
+        if len(self._samples) > _MAX_SAMPLES:
+            del self._samples[next(iter(self._samples))]
+        if earlier == sample:
+            return same_bytes
+        return same_bytes + sum(itertools.takewhile(bool, map(operator.eq, earlier, sample)))
+
+
+def _cuts(text: bytes, start: int) -> list[int]:
+    """The ends of the whole pieces from `start` on, after `start` itself."""
+    size = len(text) - start
+    product = int.from_bytes(memoryview(text)[start:], "little") * _MIXER
+    pieces = _PIECE.findall(product.to_bytes(size + _MIXER_BYTES, "little"), 0, size)
+    return list(itertools.accumulate(map(len, pieces), initial=start))

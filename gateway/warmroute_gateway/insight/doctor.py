@@ -1,0 +1,200 @@
+"""Sends each replica a few small requests, to see whether it does what routing relies on."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from warmroute_core.errors import quote
+from warmroute_core.scope import Scope
+from warmroute_gateway.fleet.control import ERRORS, reason_for
+from warmroute_gateway.fleet.dialects import DIALECTS, WARMROUTE
+from warmroute_gateway.fleet.fleet import Fleet, Place
+from warmroute_gateway.fleet.replica import Replica
+from warmroute_gateway.relay.watch import Marks, Watcher
+from warmroute_gateway.routing.prompt import Prompt, Usage
+
+_ANSWER_WAIT_S = 60.0
+EVENT_WAIT_S = 3.0
+_MAX_ADAPTERS = 8
+
+Status = Literal["ok", "failed", "skipped"]
+
+
+class Finding(msgspec.Struct, frozen=True):
+    check: str
+    status: Status
+    detail: str
+    remedy: str | None = None
+
+
+class Report(msgspec.Struct, frozen=True):
+    replica: str
+    engine: str | None
+    findings: list[Finding]
+
+
+class _Verdict(NamedTuple):
+    status: Status
+    detail: str
+    remedy: str | None = None
+
+
+async def examine_fleet(fleet: Fleet) -> list[Report]:
+    replicas = [replica for _, replica in sorted(fleet.replicas.items())]
+    reports = await asyncio.gather(*(_examine(fleet, replica) for replica in replicas))
+    return [report for each in reports for report in each]
+
+
+async def _examine(fleet: Fleet, replica: Replica) -> list[Report]:
+    if not (replica.listing and replica.health.answers_probes):
+        detail = f"{replica.url} fails its probes."
+        finding = Finding("answers", "failed", detail, "See the gateway's log and the replica's.")
+        return [Report(replica.name, None, [finding])]
+    reports = []
+    for place in [fleet.place_of(rank.target) for rank in replica.ranks.values()]:
+        report = Report(place.rank.target.name, place.rank.target.dialect, [])
+        try:
+            async for check, verdict in _Examination(fleet, place).run():
+                report.findings.append(Finding(check, *verdict))
+        except ERRORS as error:
+            detail = f"A test request failed: {reason_for(error)}."
+            report.findings.append(Finding("answers", "failed", detail, "See the replica's log."))
+        reports.append(report)
+    return reports
+
+
+class _Examination:
+    def __init__(self, fleet: Fleet, place: Place) -> None:
+        self._fleet = fleet
+        self._place = place
+        self._target, self._model = place.rank.target, place.rank.model
+        self._dialect = DIALECTS[self._target.dialect]
+        self._salt = secrets.token_hex()
+        index, chainer = self._target.index, self._model.reader.any_chainer
+        words = 3 * max(index.block_size, index.engine_block_size) + 32
+        words = min(words, (self._target.max_model_len or 2**31) // 3)
+        text = secrets.token_hex(4) + " the" * words
+        self._is_chat = chainer is not None and chainer.tokenizer.has_chat_template
+        chat = {"messages": [{"role": "user", "content": text}]}
+        self._body: dict[str, Any] = chat if self._is_chat else {"prompt": text}
+
+    async def run(self) -> AsyncIterator[tuple[str, _Verdict]]:
+        ours = await self._read()
+        first = await self._ask(self._model.name, self._salt)
+        yield "tokens", self._check_tokens(ours, first)
+        yield "metrics", self._check_metrics()
+        yield "events", await self._check_events(ours)
+        again = await self._ask(self._model.name, self._salt)
+        yield "cached_tokens", self._check_hits(again)
+        yield "salts", await self._check_salts(again.cached_tokens)
+        yield "adapters", await self._check_adapters(again.cached_tokens)
+
+    def _check_tokens(self, ours: Prompt | None, usage: Usage) -> _Verdict:
+        if ours is None:
+            remedy = "Start the gateway with --tokenizer NAME."
+            return _Verdict("failed", "The gateway has no tokenizer, and routes by text.", remedy)
+        if ours.length == usage.prompt_tokens:
+            return _Verdict("ok", f"Both count {ours.length} tokens.")
+        detail = f"The gateway counts {ours.length} tokens, and the replica {usage.prompt_tokens}."
+        return _Verdict("failed", detail, "Give the gateway its --tokenizer and --chat-template.")
+
+    def _check_metrics(self) -> _Verdict:
+        if self._place.rank.has_metrics:
+            return _Verdict("ok", "It reports its load.")
+        return self._lacks("Its /metrics does not show its load.", self._dialect.metrics_flag)
+
+    async def _check_events(self, ours: Prompt | None) -> _Verdict:
+        index, is_ours = self._target.index, self._dialect is WARMROUTE
+        if not self._place.rank.has_events:
+            return self._lacks("It publishes no KV events.", self._dialect.events_flag)
+        if not index.caches_prefixes:
+            return _Verdict("skipped", "Its prefix cache is off.")
+        if ours and not index.events_name_scopes:
+            ours = await self._read(is_salted=False)
+            await self._ask(self._model.name, None)
+        key, deadline_s = ours and index.last_whole_key(ours), time.monotonic() + EVENT_WAIT_S
+        while not (key in index.mirror.copies if key else index.follows_events):
+            if time.monotonic() < deadline_s:
+                await asyncio.sleep(0.02)
+            elif index.follows_events:
+                detail = "Its events do not show the tokens that the gateway expects."
+                return _Verdict("failed", detail, "Check --tokenizer and --chat-template.")
+            else:
+                secret = "Give the gateway and the replica the same --secret."
+                remedy = secret if is_ours else "Let the gateway reach its event ports."
+                return _Verdict("failed", "Its events do not reach the gateway.", remedy)
+        if not index.saw_every_event:
+            remedy = "Give --kv-events-config a replay_endpoint, and restart the replica."
+            return _Verdict("failed", "Some of its earlier events were missed.", remedy)
+        return _Verdict("ok", "They show the test prompt." if key else "They arrive.")
+
+    def _check_hits(self, again: Usage) -> _Verdict:
+        if again.cached_tokens:
+            return _Verdict("ok", f"A repeat had {again.cached_tokens} of {again.prompt_tokens}.")
+        if again.cached_tokens is None and self._target.index.caches_prefixes:
+            return self._lacks("Its answers have no `cached_tokens`.", self._dialect.hits_flag)
+        remedy = self._dialect.cache_remedy
+        return _Verdict("failed", "A repeated prompt was not cached.", remedy)
+
+    async def _check_salts(self, repeat_hit: int | None) -> _Verdict:
+        if not repeat_hit:
+            return _Verdict("skipped", "This needs `cached_tokens`.")
+        hit = (await self._ask(self._model.name, secrets.token_hex())).cached_tokens
+        if not hit:
+            return _Verdict("ok", "Another salt shared nothing.")
+        detail = f"It ignores `cache_salt`: another salt had {hit} tokens cached."
+        if self._dialect.abilities or self._fleet.settings.tenants:
+            return _Verdict("failed", detail, "Upgrade the engine, or keep tenants off it.")
+        return _Verdict("skipped", f"{detail} No flag changes that, and there are no tenants.")
+
+    async def _check_adapters(self, repeat_hit: int | None) -> _Verdict:
+        slots, adapters = self._place.replica.slots, self._fleet.adapters
+        flag = self._dialect.adapters_flag
+        remedy = "Check its path" + (f", and start the replica with {flag}." if flag else ".")
+        for name, adapter in adapters.declared.items():
+            if refusal := slots.refusal(name, adapter, at_any_time=True):
+                return _Verdict("failed", f"{quote(name)} was refused by {refusal}", remedy)
+        names = self._target.adapters[:_MAX_ADAPTERS]
+        for name in names:
+            asked = f"{self._model.name}:{name}" if self._dialect.qualifies_adapters else name
+            try:
+                hit = (await self._ask(asked, self._salt)).cached_tokens
+            except ERRORS as error:
+                return _Verdict("failed", f"{quote(name)} fails: {reason_for(error)}.", remedy)
+            if hit:
+                detail = f"{quote(name)} shares cached tokens with another model."
+                return _Verdict("failed", detail, "Upgrade the engine.")
+        if not names:
+            return _Verdict("skipped", "It has none.")
+        apart = ", each with a cache of its own" if repeat_hit else ""
+        return _Verdict("ok", f"{len(names)} answered{apart}.")
+
+    def _lacks(self, detail: str, flag: str | None) -> _Verdict:
+        if flag:
+            return _Verdict("failed", detail, f"Start it with {flag}")
+        return _Verdict("skipped", f"{detail} No flag is known for that.")
+
+    async def _read(self, *, is_salted: bool = True) -> Prompt | None:
+        """By the tokenizer, even if that has been set aside."""
+        if not (chainer := self._model.reader.any_chainer):
+            return None
+        scope = Scope(self._model.name, salt=self._salt if is_salted else None)
+        reader, rules = self._model.reader, self._dialect.rules
+        if self._is_chat:
+            return await reader.read_chat_with(chainer, self._body, scope, rules)
+        return await chainer.chain(scope, self._body["prompt"], add_special_tokens=True)
+
+    async def _ask(self, model: str, salt: str | None) -> Usage:
+        path = "/v1/chat/completions" if self._is_chat else "/v1/completions"
+        body = self._body | {"model": model, "max_tokens": 1, "cache_salt": salt}
+        replica, _, rank_number = self._place
+        answer = await replica.control.ask(path, body, timeout_s=_ANSWER_WAIT_S, rank=rank_number)
+        watcher = Watcher(lambda: None, Marks())
+        watcher.see_body(answer)
+        if watcher.usage is None:
+            raise ValueError("its answer has no `usage`")
+        return watcher.usage

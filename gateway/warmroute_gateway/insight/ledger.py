@@ -1,0 +1,105 @@
+"""What has become of one model's requests: totals for Prometheus, and the last few minutes."""
+
+import bisect
+import time
+from collections import Counter, deque
+from dataclasses import dataclass, field
+
+from warmroute_gateway.fleet.model import ServedModel
+from warmroute_gateway.fleet.scrape import Counts
+from warmroute_gateway.insight.changes import Changes
+from warmroute_gateway.insight.outcomes import OUTCOMES
+from warmroute_gateway.insight.places import Place
+
+PERIOD_S = 2.0
+PERIODS_KEPT = 300
+_MAX_PARTINGS = 32
+"""In one period."""
+
+
+class Histogram:
+    """Of seconds. prometheus-client's own takes a lock, and costs ten times as much a request."""
+
+    def __init__(self, least_s: float, doublings: int) -> None:
+        self.bounds = [least_s * 2**power for power in range(doublings + 1)]
+        self.counts = [0] * (len(self.bounds) + 1)
+        self.sum_s = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect.bisect_left(self.bounds, seconds)] += 1
+        self.sum_s += seconds
+
+
+@dataclass(slots=True)
+class Parting:
+    """The prompts that have changed within one field."""
+
+    offset: int | None
+    """The latest."""
+    prompts: int = 0
+    tokens: int = 0
+
+
+@dataclass(slots=True)
+class Period:
+    outcomes: Counter[str] = field(default_factory=Counter)
+    partings: dict[tuple[str, str], Parting] = field(default_factory=dict)
+    """By tenant and field."""
+    requests: int = 0
+    first_tokens: int = 0
+    first_token_s: float = 0.0
+    ended_at: float = 0.0
+    """In Unix time. This and the rest are set when it ends."""
+    totals: Counts = field(default_factory=Counts)
+    rolling_hit_rate: float | None = None
+    losses: int = 0
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.changes = Changes()
+        self.prompt_tokens: dict[tuple[str, str], dict[str, int]] = {}
+        """By adapter and tenant, and then by outcome."""
+        self.first_token = Histogram(0.005, 15)
+        self.hold = Histogram(0.005, 17)
+        self.output_token = Histogram(0.001, 11)
+        self.over_tokens: int | None = None
+        self.under_tokens = 0
+        """Predicted and not cached, and the reverse. Unknown until an engine reports its hits."""
+        self.saved_s: float | None = None
+        self.periods = deque([Period()], PERIODS_KEPT + 1)
+        """The last is still open."""
+
+    def count_prompt(self, adapter: str, tenant: str, outcomes: dict[str, int]) -> None:
+        if (totals := self.prompt_tokens.get((adapter, tenant))) is None:
+            # All at once, since rate() misses the first value of a series.
+            totals = self.prompt_tokens[adapter, tenant] = dict.fromkeys(OUTCOMES, 0)
+        period = self.periods[-1]
+        period.requests += 1
+        for outcome, tokens in outcomes.items():
+            totals[outcome] += tokens
+            period.outcomes[outcome] += tokens
+
+    def count_first_token(self, seconds: float) -> None:
+        self.first_token.observe(seconds)
+        period = self.periods[-1]
+        period.first_tokens += 1
+        period.first_token_s += seconds
+
+    def count_prediction(self, predicted: int, reported: int) -> None:
+        self.over_tokens = (self.over_tokens or 0) + max(0, predicted - reported)
+        self.under_tokens += max(0, reported - predicted)
+
+    def count_parting(self, tenant: str, place: Place, tokens: int) -> None:
+        partings, key = self.periods[-1].partings, (tenant, place.field)
+        if key in partings or len(partings) < _MAX_PARTINGS:
+            parting = partings.setdefault(key, Parting(None))
+            parting.offset = place.offset
+            parting.prompts += 1
+            parting.tokens += tokens
+
+    def end_period(self, model: ServedModel) -> None:
+        period = self.periods[-1]
+        period.ended_at, period.totals = time.time(), model.totals
+        period.rolling_hit_rate, period.losses = model.window.hit_rate, sum(model.losses.values())
+        self.periods.append(Period())

@@ -1,0 +1,140 @@
+"""Takes in each request that has ended, and works out why its tokens hit or missed."""
+
+import asyncio
+import time
+from collections import Counter, OrderedDict, defaultdict
+
+import msgspec
+
+from warmroute_gateway.fleet.fleet import Fleet
+from warmroute_gateway.fleet.model import ServedModel
+from warmroute_gateway.insight import ledger as ledgers
+from warmroute_gateway.insight.ledger import Ledger
+from warmroute_gateway.insight.outcomes import divide_prompt
+from warmroute_gateway.insight.places import Place, locate
+from warmroute_gateway.routing.prompt import Prompt, Usage
+from warmroute_gateway.routing.target import Dispatch
+from warmroute_gateway.routing.ticket import Ticket
+
+REQUESTS_KEPT = 2000
+_MAX_LOCATED_BODY_BYTES = 4 * 2**20
+"""A larger one would hold up other requests while it is parsed again."""
+
+
+class Served(msgspec.Struct, frozen=True):
+    """A request whose prompt a replica has computed."""
+
+    request_id: str
+    raw: bytes
+    model: ServedModel
+    tenant: str | None
+    ticket: Ticket
+    dispatch: Dispatch
+    usage: Usage | None
+    attempts: int
+    held_s: float
+    first_token_s: float | None
+    """From its arrival. This and the next are known for streams alone."""
+    output_token_s: float | None
+
+
+class Record(msgspec.Struct, gc=False):
+    """What `/explain` keeps of a request."""
+
+    model: str
+    adapter: str | None
+    tenant: str | None
+    replica: str
+    attempts: int
+    held_s: float
+    time_to_first_token_s: float | None
+    predicted_cached_tokens: int
+    reported_cached_tokens: int | None
+    outcomes: dict[str, int]
+    parting: Place | None
+    candidates: tuple[str, ...]
+    cached_tokens: list[int]
+    """On each of `candidates`, when it was sent."""
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.ledgers: defaultdict[str, Ledger] = defaultdict(Ledger)
+        self.requests: Counter[tuple[str, str, str]] = Counter()
+        """By model, tenant and status."""
+        self.failed_attempts: Counter[tuple[str, str]] = Counter()
+        """By model and kind."""
+        self.records: OrderedDict[str, Record] = OrderedDict()
+
+    async def keep_time(self, fleet: Fleet) -> None:
+        """Until cancelled."""
+        while True:
+            began_s = time.monotonic()
+            for name, model in fleet.models.items():
+                self.ledgers[name].end_period(model)
+            await asyncio.sleep(began_s + ledgers.PERIOD_S - time.monotonic())
+
+    def take(self, served: Served) -> None:
+        ledger, ticket, dispatch = self.ledgers[served.model.name], served.ticket, served.dispatch
+        if served.first_token_s is not None:
+            ledger.count_first_token(served.first_token_s)
+        if served.output_token_s is not None:
+            ledger.output_token.observe(served.output_token_s)
+        if not ticket.prompt.length:
+            return
+        scope, outcomes = ticket.prompt.scope, divide_prompt(ticket, dispatch, served.usage)
+        parting = self._find_change(served, ledger, outcomes) if "new" in outcomes else None
+        ledger.count_prompt(scope.adapter or "", served.tenant or "", outcomes)
+
+        predicted = dispatch.target.in_engine_tokens(dispatch)
+        reported = served.usage.cached_tokens if served.usage else None
+        if reported is not None:
+            ledger.count_prediction(predicted, reported)
+        if (speed := served.model.router.speed).is_known:
+            hit_share = outcomes.get("cached", 0) + outcomes.get("assumed_cached", 0)
+            hit_tokens = dispatch.prompt.length * hit_share // sum(outcomes.values())
+            ledger.saved_s = (ledger.saved_s or 0) + speed.prefill_s(0, hit_tokens)
+
+        candidates, cached_tokens = ticket.matches
+        self.records[served.request_id] = Record(
+            scope.model,
+            scope.adapter,
+            served.tenant,
+            dispatch.target.name,
+            served.attempts,
+            served.held_s,
+            served.first_token_s,
+            predicted,
+            reported,
+            outcomes,
+            parting,
+            tuple([each.name for each in candidates]),
+            cached_tokens,
+        )
+        self.records.move_to_end(served.request_id)
+        if len(self.records) > REQUESTS_KEPT:
+            self.records.popitem(last=False)
+
+    def _find_change(
+        self, served: Served, ledger: Ledger, outcomes: dict[str, int]
+    ) -> Place | None:
+        """Move to `prompt_changed` whatever of `new` has been seen behind another prefix."""
+        prompt, total = served.dispatch.prompt, sum(outcomes.values())
+        seen_bytes = _seen_bytes(prompt, 1 - outcomes["new"] / total)
+        if seen_bytes >= len(prompt.text):
+            return None
+        change = ledger.changes.examine(prompt, seen_bytes, served.model.router.capacity_tokens())
+        if not change:
+            return None
+        tokens = min(outcomes["new"], total * change.moved_bytes // prompt.text_bytes)
+        outcomes["prompt_changed"], outcomes["new"] = tokens, outcomes["new"] - tokens
+        place = Place("body")
+        if len(served.raw) <= _MAX_LOCATED_BODY_BYTES:
+            place = locate(msgspec.json.decode(served.raw), prompt.text, change.parts_at)
+        ledger.count_parting(served.tenant or "", place, tokens)
+        return place
+
+
+def _seen_bytes(prompt: Prompt, seen_share: float) -> int:
+    """How much of its text is known to have come before, behind the same prefix."""
+    return int(prompt.text_bytes * seen_share) if prompt.by_text else prompt.recalled_bytes

@@ -1,0 +1,118 @@
+"""How each replica stands, for the metrics, the live page and `status` alike."""
+
+import time
+from collections.abc import Iterator
+
+import msgspec
+
+from warmroute_gateway.fleet.fleet import Fleet
+from warmroute_gateway.fleet.rank import Rank
+from warmroute_gateway.fleet.replica import Replica
+from warmroute_gateway.routing.target import Ability
+
+STATES = ("serving", "starting", "unreachable", "resting", "drained")
+INDEX_SOURCES = ("events", "answers", "requests")
+DEGRADED_MODES = (
+    "no_events",
+    "events_lost",
+    "no_metrics",
+    "no_cached_tokens",
+    "no_pool_size",
+    "no_prefix_cache",
+    "smaller_cache",
+    "ignores_salts",
+)
+_STALE_S = 10.0
+_SMALLER_SHARE = 0.9
+
+
+class ReplicaView(msgspec.Struct):
+    """None is what is not known."""
+
+    name: str
+    url: str
+    state: str
+    model: str | None = None
+    engine: str | None = None
+    adapters: tuple[str, ...] = ()
+    index_source: str | None = None
+    degraded: list[str] = []
+    requests_in_flight: int = 0
+    running_requests: int | None = None
+    waiting_requests: int | None = None
+    kv_usage: float | None = None
+    pool_tokens: int | None = None
+    queries: int | None = None
+    hits: int | None = None
+    evicted_tokens: int | None = None
+    rolling_hit_rate: float | None = None
+    prefill_tokens_per_second: float | None = None
+    metrics_age_s: float | None = None
+
+
+def view_replicas(fleet: Fleet) -> Iterator[ReplicaView]:
+    for name, replica in sorted(fleet.replicas.items()):
+        if not replica.ranks:
+            yield ReplicaView(name, replica.url, _state(replica))
+        for rank in replica.ranks.values():
+            yield _view(replica, rank, time.monotonic())
+
+
+def _view(replica: Replica, rank: Rank, now_s: float) -> ReplicaView:
+    target, gauges, router = rank.target, rank.gauges, rank.model.router
+    view = ReplicaView(
+        target.name,
+        replica.url,
+        _state(replica),
+        model=rank.model.name,
+        engine=target.dialect,
+        adapters=target.adapters,
+        requests_in_flight=len(target.in_flight),
+        pool_tokens=target.pool_tokens,
+        rolling_hit_rate=rank.window.hit_rate,
+        metrics_age_s=now_s - rank.scraped_s,
+    )
+    if rank.totals:
+        view.queries, view.hits = rank.totals.queries, rank.totals.hits
+    if rank.has_events:
+        view.evicted_tokens = rank.evicted_tokens
+    if not replica.health.answers_probes:
+        return view
+    if gauges:
+        view.running_requests, view.waiting_requests = gauges.running, gauges.waiting
+        view.kv_usage = gauges.kv_share
+    if router.speed.is_known:
+        length = max(1, int(router.traffic.prompt_tokens.value))
+        seconds = router.speed.prefill_s(0, length) * target.backlog.slowness(now_s)
+        view.prefill_tokens_per_second = length / seconds
+    inferred = "answers" if rank.reports_hits else "requests"
+    view.index_source = "events" if target.index.relies_on_events else inferred
+    view.degraded = _degraded(rank, now_s)
+    return view
+
+
+def _state(replica: Replica) -> str:
+    if replica.healthy:
+        return "serving"
+    if replica.health.is_drained:
+        return "drained"
+    if replica.health.answers_probes:
+        return "resting"
+    return "unreachable" if replica.listing else "starting"
+
+
+def _degraded(rank: Rank, now_s: float) -> list[str]:
+    target, index = rank.target, rank.target.index
+    # An engine with no replay says nothing until its first request.
+    is_due = index.follows_events or rank.has_answered or rank.has_event_error
+    holds = (
+        not rank.has_events,
+        rank.has_events and is_due and not index.relies_on_events,
+        now_s - rank.scraped_s > _STALE_S or not rank.has_metrics,
+        rank.reports_hits is False,
+        target.pool_tokens is None,
+        not index.caches_prefixes,
+        index.usable_share < _SMALLER_SHARE,
+        Ability.SALTS not in target.abilities,
+    )
+    return [mode for mode, is_on in zip(DEGRADED_MODES, holds, strict=True) if is_on]

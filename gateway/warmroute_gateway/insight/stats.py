@@ -1,0 +1,103 @@
+"""`GET /stats`: the fleet now, and its last few minutes. The live page and the commands show it."""
+
+import itertools
+import time
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from warmroute_gateway.fleet.fleet import Fleet
+from warmroute_gateway.fleet.model import ServedModel
+from warmroute_gateway.insight import ledger as ledgers
+from warmroute_gateway.insight.ledger import Ledger, Period
+from warmroute_gateway.insight.outcomes import HITS, MISSES, OUTCOMES
+from warmroute_gateway.insight.recorder import Recorder
+from warmroute_gateway.insight.replicas import view_replicas
+from warmroute_gateway.settings.file import SettingsFile
+
+_PARTINGS_SHOWN = 5
+
+
+def gather_stats(fleet: Fleet, file: SettingsFile, recorder: Recorder) -> dict[str, Any]:
+    return {
+        "policy": fleet.config.policy,
+        "window_s": ledgers.PERIOD_S * ledgers.PERIODS_KEPT,
+        "warnings": _warnings(fleet, file),
+        "models": [_of_model(each, recorder.ledgers[name]) for name, each in fleet.models.items()],
+        "replicas": list(view_replicas(fleet)),
+    }
+
+
+def _of_model(model: ServedModel, ledger: Ledger) -> dict[str, Any]:
+    periods, speed, totals = ledger.periods, model.router.speed, model.totals
+    outcomes: Counter[str] = Counter(dict.fromkeys(OUTCOMES, 0))
+    for period in periods:
+        outcomes.update(period.outcomes)
+    tokens, hits = outcomes.total(), sum(outcomes[each] for each in HITS)
+    streams = sum(each.first_tokens for each in periods)
+    return {
+        "model": model.name,
+        "rolling_hit_rate": model.window.hit_rate,
+        "rolling_span_s": model.window.span_s(time.monotonic()),
+        "cumulative_hit_rate": _share(totals.hits, totals.queries),
+        "held_requests": len(model.router.held),
+        "prefill_saved_s": ledger.saved_s,
+        "speed": {"fixed_s": speed.fixed_s, "token_s": speed.token_s, "depth_s": speed.depth_s}
+        if speed.is_known
+        else None,
+        "recent": {
+            "requests": sum(each.requests for each in periods),
+            "prompt_tokens": tokens,
+            "hit_rate": _share(hits, tokens),
+            "achievable_hit_rate": _share(tokens - outcomes["new"], tokens),
+            "mean_time_to_first_token_s": _share(sum(p.first_token_s for p in periods), streams),
+            "outcomes": outcomes,
+            "causes": [
+                {"outcome": name, "tokens": outcomes[name], "meaning": meaning, "remedy": remedy}
+                for name, (meaning, remedy) in sorted(MISSES.items(), key=lambda e: -outcomes[e[0]])
+                if outcomes[name]
+            ],
+            "partings": _partings(periods),
+        },
+        "history": [
+            {
+                "time": period.ended_at,
+                "queries": period.totals.queries,
+                "hits": period.totals.hits,
+                "rolling_hit_rate": period.rolling_hit_rate,
+                "cache_losses": period.losses,
+                "outcomes": period.outcomes,
+            }
+            for period in itertools.islice(periods, len(periods) - 1)
+        ],
+    }
+
+
+def _partings(periods: Iterable[Period]) -> list[dict[str, Any]]:
+    """The costliest first."""
+    places: dict[tuple[str, str], dict[str, Any]] = {}
+    for period in periods:
+        for (tenant, field), parting in period.partings.items():
+            blank = {"tenant": tenant or None, "field": field, "prompts": 0, "tokens": 0}
+            place = places.setdefault((tenant, field), blank)
+            place["offset"] = parting.offset
+            place["prompts"] += parting.prompts
+            place["tokens"] += parting.tokens
+    return sorted(places.values(), key=lambda place: -place["tokens"])[:_PARTINGS_SHOWN]
+
+
+def _warnings(fleet: Fleet, file: SettingsFile) -> list[str]:
+    warnings = [] if fleet.ready else ["No replica is healthy."]
+    if not file.is_valid:
+        warnings.append("The config file is bad, and an earlier one is in force. See the log.")
+    for watch in fleet.services:
+        if not watch.is_current:
+            warnings.append(f"The pods of {watch.service.name} cannot be read. See the log.")
+    for name, model in fleet.models.items():
+        if model.reader.chainer is None:
+            warnings.append(f"{name} is routed by text. Check --tokenizer and --chat-template.")
+    return warnings
+
+
+def _share(part: float, whole: float) -> float | None:
+    return part / whole if whole else None
