@@ -1,5 +1,8 @@
 import asyncio
 import functools
+import os
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,12 +18,21 @@ torch.set_num_threads(1)
 def pytest_addoption(parser):
     parser.addoption("--mt-bench", help="MT-Bench's question.jsonl, for the two-turn test")
     parser.addoption("--fuzz", type=int, default=1, help="multiplies the rounds of fuzzing")
+    parser.addoption("--require-tools", action="store_true", help="a missing program fails a test")
     for engine in ("vllm", "llama-cpp"):
         parser.addoption(f"--{engine}", help=f"a command that serves {engine} on {{port}}")
 
 
 def pytest_asyncio_loop_factories(config, item):
     return {"uvloop": uvloop.new_event_loop}
+
+
+@pytest.fixture(scope="session")
+def tool(request):
+    """Gives the path of a program, from `scripts/install-tools` or on the PATH."""
+    folders = os.pathsep.join([str(Path(__file__).parents[1] / ".tools/bin"), *os.get_exec_path()])
+    give_up = pytest.fail if request.config.getoption("--require-tools") else pytest.skip
+    return lambda name: shutil.which(name, path=folders) or give_up(f"needs {name}")
 
 
 @pytest.fixture(scope="session")

@@ -166,3 +166,10 @@ def test_position_is_named_by_its_message_and_counted_in_characters():
     assert locate(body, text, text.index(b"3")) == Place("template")
     assert locate(body, text, text.index(b"me")) == Place("messages[0]", 2)
     assert locate(body, text, text.index(b"12")) == Place("messages[2] part 1", 6)
+
+
+@pytest.mark.timeout(60)
+def test_text_with_nowhere_to_cut_does_not_hang():
+    text = b"a" * 2**22
+    prompt = Prompt(Scope("m"), [], 1, text=text, text_bytes=len(text))
+    assert Changes().examine(prompt, 0, 0) is None

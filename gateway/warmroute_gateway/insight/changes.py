@@ -17,8 +17,9 @@ from warmroute_gateway.routing.prompt import Prompt
 _MIXER, _MIXER_BYTES = 0x9E3779B97F4A7C15F39CC0605CEDC835, 16
 """Each byte of a text times this depends on the 16 bytes up to it: a rolling hash at C speed."""
 _MIN_PIECE_BYTES = 64
-_PIECE = re.compile(rb".{%d}[^\x2a\xd5]*+." % _MIN_PIECE_BYTES, re.DOTALL)
-"""Of the mixed bytes. One in 128 ends a piece, so pieces average about 200."""
+_PIECE = re.compile(rb".{%d}[^\x2a\xd5]*+.|.*" % _MIN_PIECE_BYTES, re.DOTALL)
+"""Of the mixed bytes. One in 128 ends a piece, so pieces average about 200. The unfinished rest
+must match too, or it would be searched again from each of its bytes."""
 _RUN_UP_BYTES = 512
 """Read before the new text, so that its cuts fall into step with those of the whole text."""
 _SAMPLE_BYTES, _MAX_SAMPLES = 1024, 256
@@ -81,5 +82,6 @@ def _cuts(text: bytes, start: int) -> list[int]:
     """The ends of the whole pieces from `start` on, after `start` itself."""
     size = len(text) - start
     product = int.from_bytes(memoryview(text)[start:], "little") * _MIXER
-    pieces = _PIECE.findall(product.to_bytes(size + _MIXER_BYTES, "little"), 0, size)
-    return list(itertools.accumulate(map(len, pieces), initial=start))
+    mixed = product.to_bytes(size + _MIXER_BYTES, "little")
+    cuts = itertools.accumulate(map(len, _PIECE.findall(mixed, 0, size)), initial=start)
+    return [cut for cut in cuts if cut < len(text)]

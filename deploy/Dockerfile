@@ -1,0 +1,28 @@
+# From the repository's root: docker build -f deploy/Dockerfile --target gateway -t warmroute-gateway .
+ARG BASE=python:3.12-slim
+
+FROM ${BASE} AS gateway-build
+COPY . /source
+RUN python3 -m venv /opt/warmroute && /opt/warmroute/bin/pip install --no-cache-dir /source
+
+FROM gateway-build AS replica-build
+# The default has CUDA. For a much smaller image, give the index of PyTorch's CPU builds.
+ARG PIP_EXTRA_INDEX_URL
+RUN /opt/warmroute/bin/pip install --no-cache-dir '/source[replica]'
+
+FROM ${BASE} AS runtime
+RUN useradd --uid 10001 --user-group --create-home --home-dir /cache warmroute
+USER 10001:10001
+ENV PATH=/opt/warmroute/bin:$PATH HF_HOME=/cache/huggingface WARMROUTE_HOST=0.0.0.0
+ENTRYPOINT ["warmroute"]
+
+FROM runtime AS replica
+COPY --from=replica-build /opt/warmroute /opt/warmroute
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+EXPOSE 8000
+CMD ["replica"]
+
+FROM runtime AS gateway
+COPY --from=gateway-build /opt/warmroute /opt/warmroute
+EXPOSE 8000 8001
+CMD ["gateway"]

@@ -1,0 +1,4 @@
+from deploy.generate import generated_files
+
+for path, content in generated_files().items():
+    path.write_text(content, encoding="utf-8")

@@ -1,0 +1,31 @@
+# Replicas ask for no key, and their events hold every prompt, so only gateways may reach them.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: warmroute-replica
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/name: warmroute-replica}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {app.kubernetes.io/name: warmroute-gateway}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: warmroute-gateway
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/name: warmroute-gateway}
+  policyTypes: [Ingress]
+  ingress:
+    - ports:
+        - port: http
+    - ports:
+        - port: admin
+      from:
+        - podSelector: {}
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: monitoring}

@@ -1,0 +1,7 @@
+# Needs the Prometheus Operator.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+resources:
+  - pod-monitor.yaml
+  - rules.yaml
+  - ../../../deploy/grafana

@@ -1,0 +1,9 @@
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: warmroute
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: warmroute-gateway}
+  podMetricsEndpoints:
+    - {port: admin, interval: 15s}

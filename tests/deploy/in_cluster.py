@@ -1,0 +1,170 @@
+"""The manifests on a real control plane. `test_manifests.py` starts this."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import urllib.request
+
+import openai
+import pytest
+from ruamel.yaml import YAML
+
+from deploy.generate import ROOT
+from tests.support import tiny
+from tests.support.cluster import ControlPlane, Pod
+from tests.support.commands import WARMROUTE, wait_until
+
+ADMIN_TOKEN = "the-admin-token"
+NEEDS_A_CRD = {
+    "base": set(),
+    "overlays/cpu": set(),
+    "overlays/vllm": set(),
+    "overlays/ingress": set(),
+    "overlays/monitoring": {"PodMonitor", "PrometheusRule"},
+    "overlays/autoscaling": {"PodMonitor", "PrometheusRule", "ScaledObject"},
+}
+DRY_RUN = ("apply", "--dry-run=server", "--warnings-as-errors", "-f-")
+
+
+@pytest.fixture(scope="module")
+def plane(tmp_path_factory):
+    assert os.getpid() == 1, "this changes the network and /run, so it needs its own namespaces"
+    with ControlPlane(tmp_path_factory.mktemp("cluster")) as plane:
+        plane.start()
+        plane.kubectl("apply", "-f", ROOT / "k8s/base/namespace.yaml")
+        yield plane
+
+
+def objects_of(plane, variant):
+    return list(YAML(typ="safe").load_all(plane.kubectl("kustomize", ROOT / "k8s" / variant)))
+
+
+def as_list(objects):
+    return json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
+
+
+@pytest.mark.parametrize("variant", NEEDS_A_CRD)
+def test_server_accepts_all_that_needs_no_crd_at_the_restricted_level(plane, variant):
+    objects = objects_of(plane, variant)
+    assert {each["metadata"].get("namespace", "warmroute") for each in objects} == {"warmroute"}
+    plain = [each for each in objects if each["kind"] not in NEEDS_A_CRD[variant]]
+    assert len(objects) - len(plain) == len(NEEDS_A_CRD[variant])
+    plane.kubectl(*DRY_RUN, text=as_list(plain))
+
+
+def test_that_check_refuses_a_lax_pod(plane):
+    lax = as_list(objects_of(plane, "base")).replace('"runAsNonRoot": true', '"runAsNonRoot": false')
+    assert "violates PodSecurity" in plane.attempt(*DRY_RUN, text=lax).stderr
+
+
+def test_every_overlay_is_checked():
+    overlays = {f"overlays/{path.name}" for path in (ROOT / "k8s/overlays").iterdir()}
+    assert overlays | {"base"} == set(NEEDS_A_CRD)
+
+
+def deploy(plane, folder, model):
+    """As the manual says."""
+    k8s = os.path.relpath(ROOT / "k8s", folder)
+    literals = [f"WARMROUTE_MODEL={model}", "WARMROUTE_SERVED_MODEL_NAME=tiny"]
+    mine = {"namespace": "warmroute", "resources": [f"{k8s}/base"]}
+    mine["components"] = [f"{k8s}/components/cpu", f"{k8s}/components/ingress"]
+    mine["configMapGenerator"] = [
+        {"name": "warmroute-replica", "behavior": "merge", "literals": literals}
+    ]
+    (folder / "kustomization.yaml").write_text(json.dumps(mine))
+    plane.kubectl("apply", "-k", folder)
+    values = ["--from-literal=secret=the-secret", f"--from-literal=admin-token={ADMIN_TOKEN}"]
+    plane.kubectl("create", "secret", "generic", "warmroute", *values)
+
+    def gateways():
+        pods = plane.get("pods", "-l", "app.kubernetes.io/name=warmroute-gateway")["items"]
+        return [pod["metadata"]["name"] for pod in pods]
+
+    wait_until(lambda: len(gateways()) == 2)
+    return gateways()
+
+
+def admin_page(gateway, path):
+    headers = {"Authorization": f"Bearer {ADMIN_TOKEN}"}
+    request = urllib.request.Request(gateway.url("admin") + path, headers=headers)
+    with urllib.request.urlopen(request) as response:
+        return response.read().decode()
+
+
+def wait_for_fleet(gateways, *pods):
+    def fleet_of(gateway):
+        replicas = json.loads(admin_page(gateway, "/stats"))["replicas"]
+        return [(each["name"], each["url"], each["index_source"]) for each in replicas]
+
+    expected = [(pod.name, pod.url("http"), "events") for pod in pods]
+    wait_until(lambda: all(fleet_of(gateway) == expected for gateway in gateways), 90)
+
+
+def ask(gateway, **fields):
+    sdk = openai.OpenAI(base_url=gateway.url("http") + "/v1", api_key="none", max_retries=0)
+    fields = {"prompt": tiny.words(100, 0), "max_tokens": 2, "temperature": 0} | fields
+    return sdk.completions.with_raw_response.create(
+        model="tiny", extra_body={"ignore_eos": True}, **fields
+    )
+
+
+def test_pods_start_as_written_and_gateways_follow_them(plane, llama, tmp_path):
+    gateways = [Pod(plane, name) for name in deploy(plane, tmp_path, llama)]
+    first, second = (Pod(plane, f"warmroute-replica-{number}") for number in range(2))
+    account = f"--as=system:serviceaccount:warmroute:{gateways[0].spec['serviceAccountName']}"
+    for right in ("get secrets", "list pods", "update endpointslices", "list endpointslices -A"):
+        assert plane.attempt("auth", "can-i", *right.split(), account).stdout == "no\n"
+    for gateway in gateways:
+        wait_until(lambda gateway=gateway: gateway.passes("startupProbe"))
+        assert not gateway.passes("readinessProbe")
+
+    # They appear. One gateway then finds what the other had cached.
+    for pod in (first, second, *gateways):
+        pod.become_ready()
+    wait_for_fleet(gateways, first, second)
+    ask(gateways[0])
+    wait_until(lambda: re.search(r"queries_total\S+ [1-9]", admin_page(gateways[1], "/metrics")))
+    assert ask(gateways[1]).parse().usage.prompt_tokens_details.cached_tokens > 0
+    doctor = [*WARMROUTE, "doctor", f"--host={gateways[0].address}", f"--admin-token={ADMIN_TOKEN}"]
+    subprocess.run(doctor, check=True)
+    slices = "endpointslices", "-l", "kubernetes.io/service-name=warmroute"
+    assert {each.address for each in gateways} == {
+        endpoint["addresses"][0] for endpoint in plane.get(*slices)["items"][0]["endpoints"]
+    }
+
+    first.report(is_ready=False)
+    wait_for_fleet(gateways, second)
+    first.report(is_ready=True)
+    second.report(is_ready=False)
+    wait_for_fleet(gateways, first)
+
+    # One terminates in the middle of a stream.
+    stream = ask(gateways[0], max_tokens=1500, stream=True, stream_options={"include_usage": True})
+    plane.kubectl("delete", "pod", first.name, "--wait=false")
+    first.process.terminate()
+    wait_for_fleet(gateways)
+    assert list(stream.parse())[-1].usage.completion_tokens == 1500
+    assert first.process.wait(60) == 0
+    assert 'warmroute_healthy_replicas{model="tiny"} 0.0' in admin_page(gateways[0], "/metrics")
+
+    # Its successor has its name and another address.
+    plane.kubectl("delete", "pod", first.name, "--force")
+    first = Pod(plane, first.name)
+    first.become_ready()
+    second.report(is_ready=True)
+    wait_for_fleet(gateways, first, second)
+
+    # One vanishes while a gateway is frozen, and the API server loses its history.
+    frozen = gateways[0]
+    frozen.process.send_signal(signal.SIGSTOP)
+    plane.api_server.terminate()
+    plane.api_server.wait()
+    plane.start_api_server()
+    plane.kubectl("delete", "pod", second.name, "--force")
+    wait_for_fleet(gateways[1:], first)
+    frozen.process.send_signal(signal.SIGCONT)
+    wait_for_fleet(gateways, first)
+    assert "The watch of warmroute-replica has expired" in frozen.output
+    assert ask(frozen).headers["x-warmroute-replica"] == first.name

@@ -1,0 +1,179 @@
+"""The dashboard's form, and its queries on a real Prometheus that scrapes a running fleet."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import math
+import re
+import subprocess
+import time
+
+import aiohttp
+import pytest
+from ruamel.yaml import YAML
+
+from deploy.generate import ROOT, generated_files
+from tests.support import tiny
+from tests.support.config_file import tenants
+from tests.support.servers import cached, eventually, has_metric
+from warmroute_loadtest.processes import free_ports
+
+DASHBOARD = json.loads((ROOT / "deploy/grafana/warmroute.json").read_text())
+PANELS = [panel for panel in DASHBOARD["panels"] if panel["type"] != "row"]
+QUERIES = {
+    (panel["title"], target.get("legendFormat", target["refId"])): target["expr"]
+    for panel in PANELS
+    for target in panel["targets"]
+} | {("mark", each["name"]): each["expr"] for each in DASHBOARD["annotations"]["list"]}
+
+
+def test_committed_files_are_what_the_generator_makes():
+    for path, content in generated_files().items():
+        assert path.read_text() == content, "run python -m deploy.generate"
+
+
+def test_panels_fill_the_grid_without_overlap():
+    cells = [
+        (x, y)
+        for box in (panel["gridPos"] for panel in DASHBOARD["panels"])
+        for x in range(box["x"], box["x"] + box["w"])
+        for y in range(box["y"], box["y"] + box["h"])
+    ]
+    assert sorted(cells) == list(itertools.product(range(24), range(len(cells) // 24)))
+
+
+def test_panels_have_known_types_and_units_and_follow_the_variables():
+    variables = [each["name"] for each in DASHBOARD["templating"]["list"]]
+    assert variables == ["datasource", "namespace", "model"]
+    assert len({panel["id"] for panel in DASHBOARD["panels"]}) == len(DASHBOARD["panels"])
+    for panel in PANELS:
+        assert panel["type"] in ("timeseries", "stat", "table")
+        unit = panel["fieldConfig"]["defaults"].get("unit", "short")
+        assert unit in ("s", "short", "reqps", "percentunit")
+        assert panel["datasource"]["uid"] == "${datasource}"
+    for query in QUERIES.values():
+        assert query.count("warmroute_") == query.count('{namespace="$namespace", model=')
+
+
+class Prometheus:
+    """With the shipped config and rules, and a faster clock."""
+
+    def __init__(self, http, program, folder, gateways):
+        config = YAML(typ="safe").load(ROOT / "deploy/prometheus/prometheus.yaml")
+        config["global"] = {"scrape_interval": "250ms", "evaluation_interval": "250ms"}
+        config["rule_files"] = [str(ROOT / "deploy/prometheus" / f) for f in config["rule_files"]]
+        config["scrape_configs"][0]["static_configs"] = [
+            {
+                "targets": [f"127.0.0.1:{gateway.admin_port}" for gateway in members],
+                "labels": {"namespace": namespace},
+            }
+            for namespace, members in gateways.items()
+        ]
+        (folder / "prometheus.yaml").write_text(json.dumps(config))
+        self._http, self._address = http, f"127.0.0.1:{free_ports(1)[0]}"
+        self.process = subprocess.Popen(
+            [
+                program,
+                f"--config.file={folder}/prometheus.yaml",
+                f"--storage.tsdb.path={folder}/data",
+                f"--web.listen-address={self._address}",
+            ]
+        )
+
+    async def ask(self, query, by=None, namespace="two"):
+        """Each value under its label `by`. The variables are filled in as Grafana would."""
+        fillings = {"namespace": namespace, "model": "tiny", "__rate_interval": "2m", "__range": "1h"}
+        query = re.sub(r"\$(\w+)", lambda found: fillings[found[1]], query)
+        url = f"http://{self._address}/api/v1/query"
+        async with self._http.post(url, data={"query": query}) as response:
+            answer = await response.json()
+        assert answer["status"] == "success", answer
+        return {row["metric"].get(by): float(row["value"][1]) for row in answer["data"]["result"]}
+
+    async def catch_up(self):
+        """Until every gateway has been scraped, and the rules evaluated, after this moment."""
+        for oldest in ("min(timestamp(up))", "min(timestamp(model:warmroute_queued_requests:sum))"):
+            after = time.time() + 0.5
+
+            async def is_later(query=f"{oldest} > {after}"):
+                assert self.process.poll() is None
+                with contextlib.suppress(aiohttp.ClientError):
+                    return await self.ask(query)
+
+            await eventually(is_later)
+
+
+@pytest.mark.usefixtures("hurried")
+async def test_every_query_has_data_and_known_values_are_right(
+    servers, llama, adapters, config, tool, tmp_path
+):
+    program, promtool = tool("prometheus"), tool("promtool")
+    replicas = [await servers.replica(llama, lora=adapters, kv_blocks=64) for _ in range(2)]
+    settings = config.write(tenants=tenants(a={}, b={}))
+    gateways = [await servers.gateway(replicas, **settings) for _ in range(2)]
+    clients = [gateway.with_key(f"{name}-key") for gateway, name in zip(gateways, "ab", strict=True)]
+    usages = []
+
+    async def send(seeds):
+        for seed, client, model in itertools.product(seeds, clients, ["tiny", "red"]):
+            body = {"prompt": tiny.words(150, seed), "max_tokens": 3, "ignore_eos": True}
+            body |= {"model": model, "stream_options": {"include_usage": True}}
+            usages.append((await client.stream("/v1/completions", body))[-1])
+        await gateways[0].post("/v1/completions", {"prompt": "no key"})
+        for gateway in gateways:
+            queries = sum(each["usage"]["prompt_tokens"] for each in usages)
+            await has_metric(gateway, "prefix_cache_queries_total", queries)
+
+    await send([0, 0, 0])
+    before = len(usages)
+    prometheus = Prometheus(servers.http, program, tmp_path, {"two": gateways, "one": gateways[:1]})
+    servers.callback(prometheus.process.wait)
+    servers.callback(prometheus.process.kill)
+    await prometheus.catch_up()
+    await gateways[0].admin.post("/reset_prefix_cache")
+    await replicas[0].stop()
+    await has_metric(gateways[0], "healthy_replicas", 1)
+    await servers.replica(llama, replicas[0].port, lora=adapters, kv_blocks=64)
+    for gateway in gateways:
+        await has_metric(gateway, "healthy_replicas", 2)
+    await send([1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 1])
+    await prometheus.catch_up()
+
+    for name, query in QUERIES.items():
+        values = (await prometheus.ask(query)).values()
+        assert values and all(map(math.isfinite, values)), name
+    for variable in DASHBOARD["templating"]["list"][1:]:
+        series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
+        assert set(await prometheus.ask(series, label)) in ({"one", "two"}, {"tiny"})
+
+    async def shown(panel, line="A", by=None, **options):
+        values = await prometheus.ask(QUERIES[panel, line], by, **options)
+        return values if by else values[None]
+
+    def told(answers):
+        return sum(map(cached, answers)) / sum(each["usage"]["prompt_tokens"] for each in answers)
+
+    # rate() stretches each series to the ends of its window, and so is only nearly exact.
+    lately, graph = told(usages[before:]), "Hit rate, three ways"
+    assert 0.3 < lately < told(usages) - 0.02
+    assert await shown(graph, "cumulative") == pytest.approx(told(usages))
+    assert await shown(graph, "rolling") == pytest.approx(lately)
+    for namespace in ("one", "two"):
+        assert await shown(graph, "rate()", namespace=namespace) == pytest.approx(lately, rel=0.15)
+    tokens_a_second = "sum by (namespace) (replica:warmroute_prefix_cache_queries:rate2m)"
+    rates = await prometheus.ask(tokens_a_second, "namespace")
+    assert rates["two"] == pytest.approx(rates["one"], rel=0.25)
+    assert await shown(graph, "achievable") > await shown(graph, "rate()")
+    assert (await shown("Healthy replicas"), await shown("Failed")) == (2, 0)
+    assert await shown("Replicas", by="replica") == {"r0": 1, "r1": 1}
+    assert set(await shown("By tenant", "{{tenant}}", "tenant")) == {"a", "b"}
+    assert set(await shown("By adapter", "{{adapter}}", "adapter")) == {"base model", "red"}
+    assert set(await shown("Errors", "{{status}}", "status")) == {"401"}
+    causes = await shown("Missed tokens by cause", "{{outcome}}", "outcome")
+    assert (len(causes), max(causes, key=causes.get), causes["evicted"] > 0) == (6, "new", True)
+
+    page = (await gateways[0].admin.get("/metrics")).data
+    lint = [promtool, "check", "metrics"]
+    result = await asyncio.to_thread(subprocess.run, lint, input=page, capture_output=True)
+    assert result.returncode == 0, result.stderr
