@@ -4,6 +4,8 @@ import json
 import logging
 from datetime import UTC, datetime
 
+from huggingface_hub.utils import logging as hub_logging
+
 from warmroute_core.web import request_id
 
 
@@ -41,5 +43,6 @@ def set_up(process: str, format: str) -> None:
     handler.setFormatter(FORMATS[format](process))
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)
+    hub_logging.get_logger("huggingface_hub").handlers.clear()  # or it says everything twice
     for package in ("cli", "core", "gateway", "replica"):
         logging.getLogger(f"warmroute_{package}").setLevel(logging.INFO)

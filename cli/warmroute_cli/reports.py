@@ -84,7 +84,9 @@ def _describe_parting(parting: Json) -> str:
     offset, tenant = parting["offset"], parting["tenant"]
     place = parting["field"] + ("" if offset is None else f", near character {offset:,}")
     whose = f" of tenant {tenant}" if tenant else ""
-    return f"{parting['prompts']:,} prompts{whose} part in {place}: {parting['tokens']:,} tokens."
+    count = parting["prompts"]
+    subject = f"1 prompt{whose} parts" if count == 1 else f"{count:,} prompts{whose} part"
+    return f"{subject} in {place}: {parting['tokens']:,} tokens."
 
 
 def _show_replicas(replicas: Iterable[Json]) -> None:

@@ -6,7 +6,7 @@ import contextvars
 import hmac
 import ipaddress
 import logging
-import os
+import random
 import re
 from collections.abc import Callable
 
@@ -25,6 +25,8 @@ SECRET_HEADER = "x-warmroute-secret"
 request_id = contextvars.ContextVar("request_id", default="")
 """The client's `x-request-id` when it is safe to repeat in a header or a log, or a new one."""
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
+_ids = random.Random()
+"""Ids need not be secret, and this makes no system call."""
 _CHALLENGE = {"WWW-Authenticate": 'Basic realm="warmroute"'}
 
 
@@ -52,7 +54,7 @@ def new_application() -> web.Application:
     @web.middleware
     async def conventions(request: web.Request, handler: Handler) -> web.StreamResponse:
         given = request.headers.get("x-request-id", "")
-        request_id.set(given if _REQUEST_ID.fullmatch(given) else os.urandom(16).hex())
+        request_id.set(given if _REQUEST_ID.fullmatch(given) else _ids.randbytes(16).hex())
         if request.method == "POST" and (task := asyncio.current_task()):
             shutdown.requests.add(task)
             task.add_done_callback(shutdown.requests.discard)
@@ -84,7 +86,7 @@ def metrics_response(registry: CollectorRegistry) -> web.Response:
 
 
 def error_response(error: ApiError) -> web.Response:
-    headers = {"x-request-id": request_id.get() or os.urandom(16).hex(), **(error.headers or {})}
+    headers = {"x-request-id": request_id.get() or _ids.randbytes(16).hex(), **(error.headers or {})}
     return web.Response(
         status=error.status, body=error.body(), content_type="application/json", headers=headers
     )

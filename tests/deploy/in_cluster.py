@@ -55,8 +55,11 @@ def test_server_accepts_all_that_needs_no_crd_at_the_restricted_level(plane, var
 
 
 def test_that_check_refuses_a_lax_pod(plane):
-    lax = as_list(objects_of(plane, "base")).replace('"runAsNonRoot": true', '"runAsNonRoot": false')
-    assert "violates PodSecurity" in plane.attempt(*DRY_RUN, text=lax).stderr
+    lax = as_list(objects_of(plane, "base")).replace(
+        '"runAsNonRoot": true', '"runAsNonRoot": false'
+    )
+    result = plane.attempt(*DRY_RUN, text=lax)
+    assert (result.returncode, "would violate PodSecurity" in result.stderr) == (1, True)
 
 
 def test_every_overlay_is_checked():
@@ -68,6 +71,7 @@ def deploy(plane, folder, model):
     """As the manual says."""
     k8s = os.path.relpath(ROOT / "k8s", folder)
     literals = [f"WARMROUTE_MODEL={model}", "WARMROUTE_SERVED_MODEL_NAME=tiny"]
+    literals.append("WARMROUTE_THREADS=1")
     mine = {"namespace": "warmroute", "resources": [f"{k8s}/base"]}
     mine["components"] = [f"{k8s}/components/cpu", f"{k8s}/components/ingress"]
     mine["configMapGenerator"] = [

@@ -70,7 +70,9 @@ def check(tool, folder, series, expression, minute, samples):
     case = {"interval": "1m", "input_series": series, "promql_expr_test": [question]}
     file = folder / "test.yaml"
     file.write_text(json.dumps({"rule_files": [str(RULES)], "tests": [case]}))
-    result = subprocess.run([tool("promtool"), "test", "rules", file], capture_output=True, text=True)
+    result = subprocess.run(
+        [tool("promtool"), "test", "rules", file], capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stdout + result.stderr
 
 

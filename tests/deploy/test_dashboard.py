@@ -83,7 +83,12 @@ class Prometheus:
 
     async def ask(self, query, by=None, namespace="two"):
         """Each value under its label `by`. The variables are filled in as Grafana would."""
-        fillings = {"namespace": namespace, "model": "tiny", "__rate_interval": "2m", "__range": "1h"}
+        fillings = {
+            "namespace": namespace,
+            "model": "tiny",
+            "__rate_interval": "2m",
+            "__range": "1h",
+        }
         query = re.sub(r"\$(\w+)", lambda found: fillings[found[1]], query)
         url = f"http://{self._address}/api/v1/query"
         async with self._http.post(url, data={"query": query}) as response:
@@ -112,7 +117,9 @@ async def test_every_query_has_data_and_known_values_are_right(
     replicas = [await servers.replica(llama, lora=adapters, kv_blocks=64) for _ in range(2)]
     settings = config.write(tenants=tenants(a={}, b={}))
     gateways = [await servers.gateway(replicas, **settings) for _ in range(2)]
-    clients = [gateway.with_key(f"{name}-key") for gateway, name in zip(gateways, "ab", strict=True)]
+    clients = [
+        gateway.with_key(f"{name}-key") for gateway, name in zip(gateways, "ab", strict=True)
+    ]
     usages = []
 
     async def send(seeds):

@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import shutil
 import subprocess
 import urllib.request
@@ -45,8 +46,9 @@ class ControlPlane(contextlib.ExitStack):
         self.run("etcd", ["etcd", "--unsafe-no-fsync"])
         self.start_api_server()
         controllers = "deployment,replicaset,statefulset,endpointslice,serviceaccount"
-        flags = f"--kubeconfig=kubeconfig --secure-port=0 --leader-elect=false --controllers={controllers}"
-        self.run("controllers", ["kube-controller-manager", *flags.split()])
+        flags = "--kubeconfig=kubeconfig --secure-port=0 --leader-elect=false"
+        line = ["kube-controller-manager", *flags.split(), f"--controllers={controllers}"]
+        self.run("controllers", line)
         self.create({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "node"}})
 
     def start_api_server(self):
@@ -99,8 +101,9 @@ class Pod:
         binding = {"apiVersion": "v1", "kind": "Binding", "metadata": {"name": name}}
         plane.create(binding | {"target": {"kind": "Node", "name": "node"}})
         arguments = [each.replace("0.0.0.0", self.address) for each in self._container["args"]]
-        for inside, outside in self._mount():
-            arguments = [each.replace(f"={inside}/", f"={outside}/") for each in arguments]
+        folders = dict(self._mount())
+        mounted = re.compile(f"(?<==)({'|'.join(folders)})(?=/)")
+        arguments = [mounted.sub(lambda path: str(folders[path[0]]), each) for each in arguments]
         self.process = plane.run(self.address, WARMROUTE + arguments, env=self._variables())
 
     def _mount(self):
@@ -137,7 +140,9 @@ class Pod:
         return os.environ | variables
 
     def url(self, port):
-        [number] = [each["containerPort"] for each in self._container["ports"] if each["name"] == port]
+        [number] = [
+            each["containerPort"] for each in self._container["ports"] if each["name"] == port
+        ]
         return f"http://{self.address}:{number}"
 
     @property

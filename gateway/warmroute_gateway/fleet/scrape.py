@@ -1,11 +1,14 @@
 """Reads a replica's `/metrics` page, whichever engine wrote it."""
 
+import functools
+import itertools
 import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass
 
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 from warmroute_gateway.routing.target import Gauges
 
@@ -42,6 +45,7 @@ _GAUGES = {
 """Not added up: each tensor-parallel rank repeats them."""
 _SETTINGS, _ADAPTERS = "vllm:cache_config_info", "vllm:lora_requests_info"
 _WANTED = re.compile(rf"\n((?:{'|'.join([*_COUNTERS, *_GAUGES, _SETTINGS, _ADAPTERS])})[{{ ].*)")
+"""An engine's page is nearly all histograms."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,22 +90,21 @@ class Scrape:
 def parse_scrape(page: str) -> dict[int, Scrape]:
     """By rank, with at least one. Raises `ValueError` if a line that matters is malformed."""
     ranks: defaultdict[int | None, dict[str, float]] = defaultdict(dict)
-    # The parser is slow, and an engine's page is nearly all histograms.
-    for family in text_string_to_metric_families("\n".join(_WANTED.findall("\n" + page))):
-        for name, labels, value, *_ in family.samples:
-            rank = labels.get("engine") or labels.get("dp_rank") or ""
-            values = ranks[int(rank) if rank.isdecimal() else None]
-            if name == _SETTINGS:
-                values.update(_settings(labels))
-            elif name == _ADAPTERS:
-                if labels.get("max_lora", "").isdecimal():
-                    values["adapter_slots"] = int(labels["max_lora"])
-            elif not math.isfinite(value) or value < 0:
-                continue
-            elif key := _COUNTERS.get(name):
-                values[key] = values.get(key, 0) + value
-            elif key := _GAUGES.get(name):
-                values[key] = max(values.get(key, 0), value)
+    lines = _WANTED.findall("\n" + page)
+    for name, labels, value, *_ in itertools.chain.from_iterable(map(_parse_line, lines)):
+        rank = labels.get("engine") or labels.get("dp_rank") or ""
+        values = ranks[int(rank) if rank.isdecimal() else None]
+        if name == _SETTINGS:
+            values.update(_settings(labels))
+        elif name == _ADAPTERS:
+            if labels.get("max_lora", "").isdecimal():
+                values["adapter_slots"] = int(labels["max_lora"])
+        elif not math.isfinite(value) or value < 0:
+            continue
+        elif key := _COUNTERS.get(name):
+            values[key] = values.get(key, 0) + value
+        elif key := _GAUGES.get(name):
+            values[key] = max(values.get(key, 0), value)
     shared = ranks.pop(None, {})
     scrapes = {}
     for rank_number, values in sorted(ranks.items()) or [(0, {})]:
@@ -109,6 +112,12 @@ def parse_scrape(page: str) -> dict[int, Scrape]:
         # What is counted for the whole server goes to its first rank alone.
         shared = {key: value for key, value in shared.items() if key not in _COUNTERS.values()}
     return scrapes
+
+
+@functools.lru_cache(4096)
+def _parse_line(line: str) -> list[Sample]:
+    """The parser is slow, and most lines are as they were at the last scrape."""
+    return [each for family in text_string_to_metric_families(line) for each in family.samples]
 
 
 def _settings(labels: dict[str, str]) -> dict[str, float]:

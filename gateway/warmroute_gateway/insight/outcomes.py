@@ -12,7 +12,7 @@ MISSES = {
     ),
     "routed_away": (
         "They were cached on a replica that was too busy.",
-        "Add replicas, or use `--policy auto` if you do not.",
+        "Add replicas. Under another policy, try `--policy auto` first.",
     ),
     "evicted": (
         "They were seen lately, and had been evicted since.",
@@ -20,13 +20,13 @@ MISSES = {
     ),
     "replica_lost": (
         "Their replica had restarted, been reset or left service.",
-        "It passes as the caches refill. If it goes on, find out why replicas restart.",
+        "It passes, unless replicas keep restarting.",
     ),
     "prompt_changed": (
         "Their text was seen lately, but behind a prefix that differs.",
-        "Move the part that changes to the end, and keep tools and documents in one order.",
+        "Move the part that changes to the end, and sort any tools.",
     ),
-    "new": ("Their text had not been seen lately.", "None: no cache could have served them."),
+    "new": ("Their text had not been seen lately.", "No cache could have served them."),
 }
 """Each cause's meaning and remedy."""
 OUTCOMES = (*HITS, *MISSES)

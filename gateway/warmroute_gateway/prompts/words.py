@@ -51,10 +51,16 @@ class Words:
 
     def encode(self, text: str) -> bytes:
         """Gives its packed tokens."""
-        first, *words = _LONE_SPACE.split(text)
-        parts = [self._openings.get(first), *map(self._known.get, words)]
-        if None in parts:
-            places = [at for at, part in enumerate(parts) if part is None]
+        first, *rest = _LONE_SPACE.split(text, 1)
+        # Every known word starts and ends visibly, so if all are known, all the spaces were lone.
+        words = rest[0].split(" ") if rest else []
+        parts = list(map(self._known.get, words))
+        if not all(parts):
+            words = _LONE_SPACE.split(rest[0])
+            parts = list(map(self._known.get, words))
+        parts.insert(0, self._openings.get(first))
+        if not all(parts):
+            places = [at for at, part in enumerate(parts) if not part]
             texts = [" " + words[at - 1] if at else first for at in places]
             if not (found := self._encode_together(texts)):
                 return pack(self._tokenizer.encode(text, add_special_tokens=False))
@@ -63,7 +69,7 @@ class Words:
                 memory, word = (self._known, words[at - 1]) if at else (self._openings, first)
                 if len(memory) >= _MAX_WORDS:
                     memory.clear()
-                if len(word) <= _MAX_WORD_CHARS:
+                if len(word) <= _MAX_WORD_CHARS and (not at or "!" <= word[-1] <= "~"):
                     memory[word] = part
         return b"".join(cast("list[bytes]", parts))
 

@@ -1,13 +1,6 @@
-# A small model on CPUs.
+# Replicas on CPUs, sized for a small model. Threads and the KV pool follow from the limits.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
-configMapGenerator:
-  - name: warmroute-replica
-    behavior: merge
-    literals:
-      - WARMROUTE_MODEL=HuggingFaceTB/SmolLM2-135M-Instruct
-      - WARMROUTE_THREADS=2
-      - WARMROUTE_KV_CACHE_MEMORY_BYTES=1073741824
 patches:
   - target: {kind: StatefulSet, name: warmroute-replica}
     patch: |
@@ -16,7 +9,7 @@ patches:
       - {op: replace, path: /spec/template/spec/containers/0/env/0/value, value: cpu}
       - op: replace
         path: /spec/template/spec/containers/0/resources
-        value: {requests: {cpu: "2", memory: 3Gi}, limits: {memory: 3Gi}}
+        value: {requests: {cpu: "2", memory: 3Gi}, limits: {cpu: "2", memory: 3Gi}}
       - {op: replace, path: /spec/volumeClaimTemplates/0/spec/resources/requests/storage, value: 5Gi}
   - target: {kind: Deployment, name: warmroute-gateway}
     patch: |

@@ -66,7 +66,7 @@ spec:
         - alert: WarmrouteHitRateSuddenlyZero
           expr: |
             model:warmroute_hit_rate:ratio_rate2m < 0.02
-            and model:warmroute_busy_hit_rate:ratio_rate5m
+            and sum by (namespace, model) (increase(warmroute_requests_total{status="200"}[2m])) >= 40
             and avg_over_time(model:warmroute_busy_hit_rate:ratio_rate5m[30m]) > 0.2
           for: 2m
           labels: {severity: warning}

@@ -25,7 +25,7 @@ function bar(hue, value) {
 function showTiles({ recent, ...model }, span) {
   const tiles = [
     ["Rolling hit rate", percent(model.rolling_hit_rate), `over ${duration(model.rolling_span_s)}`],
-    ["Achievable", percent(recent.achievable_hit_rate), `${percent(recent.hit_rate)} achieved, ${span}`],
+    ["Achievable", percent(recent.achievable_hit_rate), `against ${percent(recent.hit_rate)}, ${span}`],
     ["Time to first token", duration(recent.mean_time_to_first_token_s), `mean, ${span}`],
     ["Prompts", count(recent.requests), `${count(recent.prompt_tokens)} tokens, ${span}`],
     ["Held", count(model.held_requests), "waiting for a replica"],
@@ -60,7 +60,8 @@ function showCharts({ history }) {
 
 function describeParting({ tenant, field, offset, prompts }) {
   const place = field + (offset === null ? "" : `, near character ${offset}`);
-  return element("p", "soft", `${count(prompts)} part in ${place}${tenant ? ` (tenant ${tenant})` : ""}`);
+  const subject = prompts === 1 ? "1 prompt parts" : `${count(prompts)} prompts part`;
+  return element("p", "soft", `${subject} in ${place}${tenant ? ` (tenant ${tenant})` : ""}`);
 }
 
 function showCauses({ recent }) {
