@@ -86,7 +86,10 @@ def metrics_response(registry: CollectorRegistry) -> web.Response:
 
 
 def error_response(error: ApiError) -> web.Response:
-    headers = {"x-request-id": request_id.get() or _ids.randbytes(16).hex(), **(error.headers or {})}
+    headers = {
+        "x-request-id": request_id.get() or _ids.randbytes(16).hex(),
+        **(error.headers or {}),
+    }
     return web.Response(
         status=error.status, body=error.body(), content_type="application/json", headers=headers
     )

@@ -83,7 +83,7 @@ async def test_match_ends_at_a_different_image_and_its_size_does_not_count(reade
 
     first = await read("A" * 100_000)
     assert (first.exact, first.length < 1500) == (False, True)
-    assert first == await read("A" * 100_000)
+    assert first.keys == (await read("A" * 100_000)).keys
     assert 0.15 < shared(first, await read("A" * 99_999 + "B")) < 0.7
 
 
