@@ -139,6 +139,8 @@ def guarded(handler: Handler, token: str | None, flag: str) -> Handler:
     async def check_first(request: web.Request) -> web.StreamResponse:
         if not is_trusted(request, token):
             message = f"From another machine, {request.path} needs {flag} as a bearer token."
+            if "Authorization" in request.headers:
+                message += " The one given is not it." if token else " None has been set."
             raise ApiError(message, status=401, headers=_CHALLENGE if token else None)
         return await handler(request)
 

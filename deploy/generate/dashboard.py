@@ -49,24 +49,31 @@ def _hit_rate_by(label: str, unnamed: str) -> dict[str, str]:
 
 
 def _percentiles(histogram: str) -> dict[str, str]:
+    """The comparison drops the NaN that an idle histogram gives."""
     buckets = f"sum by (le) ({_rate(f'{histogram}_seconds_bucket')})"
-    return {f"p{each}": f"histogram_quantile({each / 100}, {buckets})" for each in (50, 90, 99)}
+    return {
+        f"p{each}": f"histogram_quantile({each / 100}, {buckets}) >= 0" for each in (50, 90, 99)
+    }
+
+
+def _requests(*matchers: str) -> str:
+    """With those that were refused before their model was known, as when no replica is left."""
+    rate = _rate("requests_total", *matchers)
+    return f"{rate} or {rate.replace('$model', '')}"
 
 
 def _is_it_well() -> list[Any]:
-    requests, healthy = "requests_total", f"max({_now('healthy_replicas')})"
-    failed = _rate(requests, 'status=~"5..|429"')
-    refused = _rate(requests, 'status!="200"')
-    before_a_model = refused.replace('"$model"', '""')
+    requests, failed = _requests(), _requests('status=~"5..|429"')
+    refused, healthy = _requests('status!="200"'), f"max({_now('healthy_replicas')})"
     first_token = _percentiles("time_to_first_token")
     return [
         figure("First token, p99", "Of streams, hold included.", "s", first_token["p99"]),
-        figure("Requests", "Through all gateways.", "reqps", f"sum({_rate(requests)})"),
+        figure("Requests", "Through all gateways.", "reqps", f"sum({requests})"),
         figure(
             "Failed",
             "The share of requests that got a 5xx or a 429.",
             SHARE,
-            _ratio(f"(sum({failed}) or vector(0))", f"sum({_rate(requests)})"),
+            _ratio(f"sum({failed})", f"sum({requests})"),
         ),
         figure("Healthy replicas", "Those that are being sent requests.", "short", healthy),
         figure(
@@ -94,15 +101,15 @@ def _is_it_well() -> list[Any]:
             "A failed attempt may have been served by another replica.",
             "reqps",
             {
-                "{{status}}": f"sum by (status) ({refused} or {before_a_model})",
-                "failed attempts": f"sum({_rate('failed_attempts_total')}) or 0 * {healthy}",
+                "{{status}}": f"sum by (status) ({refused}) > 0",
+                "failed attempts": f"sum({_rate('failed_attempts_total')})",
             },
         ).span(6),
         Graph(
             "Traffic",
             "Requests that have ended.",
             "reqps",
-            {"requests": f"sum({_rate(requests)})"},
+            {"requests": f"sum({requests})"},
         ).span(6),
     ]
 
@@ -126,7 +133,8 @@ def _hit_rate() -> list[Any]:
         Graph(
             "Hit rate, three ways",
             "In tokens. rate() covers 2 minutes, rolling the latest requests, and cumulative all "
-            "since the gateway started. Achievable is the share whose text had been seen lately.",
+            "that the present replicas have served since the gateway started. Achievable is the "
+            "share whose text had been seen lately.",
             SHARE,
             readings,
         )

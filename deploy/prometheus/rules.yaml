@@ -26,10 +26,12 @@ groups:
             max by (namespace, model, replica) (rate(warmroute_prefix_cache_queries_total[5m]))
           ) > 0)
           and sum by (namespace, model) (increase(warmroute_requests_total{status="200"}[5m])) >= 100
-      - record: model:warmroute_busy_hit_rate:is_falling
+      # A few long prompts sway a rate, so a difference of two takes more requests still.
+      - record: model:warmroute_busy_hit_rate:fall5m
         expr: |
           model:warmroute_busy_hit_rate:ratio_rate5m offset 5m
-          - model:warmroute_busy_hit_rate:ratio_rate5m > bool 0.2
+          - model:warmroute_busy_hit_rate:ratio_rate5m
+          and sum by (namespace, model) (increase(warmroute_requests_total{status="200"}[5m])) >= 300
 
   - name: warmroute.alerts
     rules:
@@ -47,7 +49,7 @@ groups:
       - alert: WarmrouteHitRateSwinging
         # A fall changes the flag twice, so the fifth change is the start of a third one.
         expr: |
-          changes(model:warmroute_busy_hit_rate:is_falling[1h]) >= 5
+          changes((max_over_time(model:warmroute_busy_hit_rate:fall5m[3m]) > bool 0.2)[1h:1m]) >= 5
           unless on (namespace, model) increase(warmroute_cache_losses_total[70m]) > 0
         labels: {severity: warning}
         annotations:
@@ -61,7 +63,7 @@ groups:
         expr: |
           model:warmroute_hit_rate:ratio_rate2m < 0.02
           and sum by (namespace, model) (increase(warmroute_requests_total{status="200"}[2m])) >= 40
-          and avg_over_time(model:warmroute_busy_hit_rate:ratio_rate5m[30m]) > 0.2
+          and quantile_over_time(0.9, model:warmroute_busy_hit_rate:ratio_rate5m[2h]) > 0.2
         for: 2m
         labels: {severity: warning}
         annotations:

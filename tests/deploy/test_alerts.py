@@ -87,6 +87,7 @@ STORIES = {
     "little shared": (minutes(45, hit_rate=0.1), "HitRateLow"),
     "cold for a while": (minutes(20, hit_rate=0) + WELL, None),
     "thrashing": (WELL + DIP * 3, "HitRateSwinging"),
+    "chance in light traffic": ([each | {"requests": 30} for each in WELL + DIP * 3], None),
     "two dips": (WELL + DIP * 2 + WELL, None),
     "a slow rollout": (WELL + (minutes(1, losses=1) + DIP) * 3 + WELL * 2, None),
     "a load test": (WELL + minutes(8, hit_rate=0), "HitRateSuddenlyZero"),
@@ -133,3 +134,10 @@ def test_queue_counts_each_gateways_held_and_each_replicas_waiting_once(
         values[name] = count
     series = [{"series": name, "values": str(value)} for name, value in values.items()]
     check(tool, tmp_path, series, "sum(model:warmroute_queued_requests:sum)", 0, {"{}": queued})
+
+
+def test_sudden_zero_goes_on_firing_while_it_lasts(tool, tmp_path):
+    story = minutes(40, hit_rate=0.25) + minutes(28, hit_rate=0)
+    firing = 'count by (alertname) (ALERTS{alertstate="firing"})'
+    expected = {'{alertname="WarmrouteHitRateSuddenlyZero"}': 1}
+    check(tool, tmp_path, series_of(story), firing, len(story) - 1, expected)

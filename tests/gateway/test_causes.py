@@ -123,13 +123,38 @@ async def test_text_that_is_all_new(servers, llama):
     assert (cause, "new: 100% of misses" in printed) == ("new", True)
 
 
-async def test_growing_chat_misses_only_its_new_text(servers, llama):
+@pytest.mark.parametrize("rereads", [False, True])
+async def test_growing_chat_misses_only_its_new_text(servers, llama, rereads):
     _, gateway = await fleet(servers, llama)
     messages, answers = chat(MANUAL), []
     for turn in range(8):
         answers.append(await gateway.chat(messages))
-        messages += chat(tiny.words(90, 10 + turn), tiny.words(60, 30 + turn))
+        messages += chat(tiny.words(150, 10 + turn * (not rereads)), tiny.words(60, 30 + turn))
     assert "new: 100% of misses" in (await leading_cause(gateway, answers))[1]
+
+
+async def test_what_could_never_have_hit_is_new(servers, llama):
+    _, gateway = await fleet(servers, llama, count=1)
+    refused = {"prompt": MANUAL, "temperature": -3}
+    assert (await gateway.post("/v1/completions", refused)).status == 400
+    answers = [await gateway.complete(MANUAL), await gateway.complete(MANUAL, prompt_logprobs=1)]
+    answers += [await gateway.complete(tiny.tokens(128, seed=2)) for _ in range(2)]
+    assert "new: 100% of misses" in (await leading_cause(gateway, answers))[1]
+
+
+async def test_explaining_a_request_does_not_change_its_cause(servers, llama):
+    _, gateway = await fleet(servers, llama)
+    answers = []
+    for number in range(5):
+        await gateway.admin.post("/explain", {"messages": stamped(number)})
+        answers.append(await gateway.chat(stamped(number)))
+    assert (await leading_cause(gateway, answers))[0] == "prompt_changed"
+
+
+async def test_cache_that_is_off_is_named(servers, llama):
+    _, gateway = await fleet(servers, llama, count=1, enable_prefix_caching=False)
+    answers = [await gateway.chat(chat(MANUAL)) for _ in range(3)]
+    assert "r0 has its prefix cache turned off" in (await leading_cause(gateway, answers))[1]
 
 
 async def test_one_tenants_text_is_new_to_another(servers, llama, config):
@@ -155,8 +180,8 @@ def test_most_of_a_moved_text_is_found_in_any_script(alphabet):
     assert examine(b"A") is None
     assert examine(b"A") is None
     assert 4000 < examine(b"BB").parts_at <= 5000
-    moved_bytes, parts_at = examine(b"CCC")
-    assert (moved_bytes > 0.9 * (len(text) - 5000), parts_at) == (True, 5000)
+    moved_bytes, parts_at, is_exact = examine(b"CCC")
+    assert (moved_bytes > 0.9 * (len(text) - 5000), parts_at, is_exact) == (True, 5000, True)
 
 
 def test_position_is_named_by_its_message_and_counted_in_characters():
@@ -164,6 +189,8 @@ def test_position_is_named_by_its_message_and_counted_in_characters():
     body = {"messages": [{"content": "same"}, {"content": None}, {"content": parts}]}
     text = "[Today: 3] <s>same</s><u>same café 12</u>".encode()
     assert locate(body, text, text.index(b"3")) == Place("template")
+    assert locate(body, text, 0, is_exact=False) == Place("messages[0]")
+    assert locate(body, text, text.index(b"u>")) == Place("messages[2] part 0")
     assert locate(body, text, text.index(b"me")) == Place("messages[0]", 2)
     assert locate(body, text, text.index(b"12")) == Place("messages[2] part 1", 6)
 

@@ -43,7 +43,7 @@ async def test_fault_before_the_first_byte_is_retried_elsewhere(servers, answer)
     gateway = await gateway_for(servers, answer, echo)
     assert await used(gateway) == {"r1"}
     assert await gateway.admin.metric("warmroute_failed_attempts_total", kind="error") == [4]
-    assert await gateway.admin.metric("warmroute_requests_total", status="200") == [4]
+    assert sum(await gateway.admin.metric("warmroute_requests_total", status="200")) == 4
 
 
 @pytest.mark.parametrize("status", [400, 401, 404, 413, 422, 429, 500, 501, 503])

@@ -64,6 +64,24 @@ async def test_counters_equal_what_clients_were_told_through_a_reset_and_a_resta
     await has_metric(gateway, "cache_losses_total", 3)
 
 
+async def test_counters_go_on_when_a_replica_leaves_and_returns(servers, llama, config):
+    url = (await servers.replica(llama)).url
+    gateway, sent = await servers.gateway([], **config.write()), 0
+    for _ in range(2):
+        config.write(replicas=[url])
+        await has_metric(gateway, "healthy_replicas", 1)
+        sent += (await gateway.complete(PROMPT))["usage"]["prompt_tokens"]
+        await has_metric(gateway, "prefix_cache_queries_total", sent)
+        config.write()
+        await has_metric(gateway, "prefix_cache_queries_total", 0)
+
+
+async def test_error_counters_start_at_zero_so_that_rate_sees_the_first(servers, no_tokenizer):
+    admin = (await servers.gateway([await servers.stand_in(echo)])).admin
+    assert await admin.metric("warmroute_requests_total", model="tiny", status="503") == [0]
+    assert await admin.metric("warmroute_failed_attempts_total", kind="error") == [0]
+
+
 async def test_reset_names_the_replica_that_refused(servers, llama):
     async def no_route(_):
         raise web.HTTPNotFound

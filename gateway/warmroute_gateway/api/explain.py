@@ -32,6 +32,8 @@ async def explain_body(request: web.Request, fleet: Fleet) -> dict[str, Any]:
     endpoint = _endpoint(request.query.get("path"), body)
     call = await read_call(request, raw, time.monotonic(), endpoint, fleet, tenant)
     router, ticket = call.model.router, call.ticket
+    if ticket.prompt.length >= (limit := call.model.reader.limit_tokens):
+        raise ApiError(f"No replica could take this prompt: the longest context is {limit} tokens.")
     preview = router.preview(ticket, time.monotonic())
     is_known = router.speed.is_known  # until then, the costs are not seconds
     return {

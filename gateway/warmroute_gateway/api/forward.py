@@ -93,6 +93,7 @@ class Forwarder:
         held_s = (attempts[0].began_s if attempts else now_s) - submitted_s
         self._recorder.ledgers[call.model.name].hold.observe(held_s)
         if not served:
+            call.ticket.note_unserved()
             return
         first_s, usage = served[0].first_token_s, served[-1].watcher.usage
         later_tokens = usage.output_tokens // call.ticket.sequences - 1 if usage else 0
@@ -104,6 +105,7 @@ class Forwarder:
             call.ticket,
             served[-1].dispatch,
             usage,
+            call.is_typical,
             len(attempts),
             held_s,
             first_token_s=first_s and first_s - call.ticket.arrival_s,

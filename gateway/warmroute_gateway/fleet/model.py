@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 _DEFAULT_BLOCK_SIZE = 16
 _MIN_BLOCK_SIZE = 4
 _MAX_RESPONSES = 200_000
+_MAX_DEPARTED = 1000
 
 
 class ServedModel:
@@ -46,6 +47,8 @@ class ServedModel:
         self.window = RollingWindow(config.rolling_window)
         self.totals = Counts(None)
         """Of all the replicas that it has had."""
+        self.departed_totals: dict[str, Counts | None] = {}
+        """By name. A pod leaves its Service when it restarts, and its counters must go on."""
         self.losses = dict.fromkeys(("restart", "reset", "departure"), 0)
         """How often a replica's whole cache has gone, in each way."""
         self._chat_template = config.chat_template
@@ -56,6 +59,11 @@ class ServedModel:
         self.reader.limit_tokens = max(t.max_model_len or UNKNOWN_LIMIT_TOKENS for t in targets)
         dialects = {DIALECTS.get(target.dialect, UNKNOWN) for target in targets}
         self.other_rules = {each.name: each.rules for each in dialects if each.rules != VLLM_RULES}
+
+    def note_departure(self, name: str, totals: Counts | None) -> None:
+        self.departed_totals[name] = totals
+        if len(self.departed_totals) > _MAX_DEPARTED:
+            del self.departed_totals[next(iter(self.departed_totals))]
 
     def fit_memory(self) -> None:
         """Call now and then, since the fleet's capacity changes."""

@@ -19,7 +19,7 @@ class Rank:
         self.model = model
         self.target = model.router.add_target(name)
         self.target.healthy = False
-        self.totals: Counts | None = None
+        self.totals = model.departed_totals.pop(name, None)
         """Since the gateway's first scrape. They never fall. None while nothing is counted."""
         self.window = RollingWindow(window_requests)
         self.caught_up = asyncio.Event()

@@ -94,6 +94,7 @@ class Replica:
             rank.target.healthy, targets = False, rank.model.router.targets
             if rank.target in targets:
                 targets.remove(rank.target)
+                rank.model.note_departure(rank.target.name, rank.totals)
                 rank.model.dispatcher.review()
 
     def probe_soon(self) -> asyncio.Future[None]:

@@ -31,7 +31,9 @@ class Change(NamedTuple):
     moved_bytes: int
     """Of text that has been seen, but not behind this prefix."""
     parts_at: int
-    """Where the text leaves every earlier one. It can be a piece early, the first time."""
+    """Where the text leaves every earlier one."""
+    is_exact: bool
+    """If not, that can be a piece early. It takes a second prompt that parts there."""
 
 
 class Changes:
@@ -64,18 +66,19 @@ class Changes:
         )
         if not moved_bytes:
             return None
-        return Change(moved_bytes, self._exact_parting(text, same_bytes, seed))
+        return Change(moved_bytes, *self._parting(text, same_bytes, seed))
 
-    def _exact_parting(self, text: bytes, same_bytes: int, seed: int) -> int:
+    def _parting(self, text: bytes, same_bytes: int, seed: int) -> tuple[int, bool]:
         """Compare with the last prompt that parted within the same piece."""
         place = xxhash.xxh3_64_intdigest(memoryview(text)[:same_bytes], seed)
         earlier = self._samples.pop(place, b"")
         sample = self._samples[place] = text[same_bytes : same_bytes + _SAMPLE_BYTES]
         if len(self._samples) > _MAX_SAMPLES:
             del self._samples[next(iter(self._samples))]
-        if earlier == sample:
-            return same_bytes
-        return same_bytes + sum(itertools.takewhile(bool, map(operator.eq, earlier, sample)))
+        if earlier in (b"", sample):
+            return same_bytes, False
+        alike = itertools.takewhile(bool, map(operator.eq, earlier, sample))
+        return same_bytes + sum(alike), True
 
 
 def _cuts(text: bytes, start: int) -> list[int]:

@@ -61,7 +61,7 @@ class Ledger:
         self.prompt_tokens: dict[tuple[str, str], dict[str, int]] = {}
         """By adapter and tenant, and then by outcome."""
         self.first_token = Histogram(0.005, 15)
-        self.hold = Histogram(0.005, 17)
+        self.hold = Histogram(0.000625, 20)
         self.output_token = Histogram(0.001, 11)
         self.over_tokens: int | None = None
         self.under_tokens = 0
@@ -94,7 +94,7 @@ class Ledger:
         partings, key = self.periods[-1].partings, (tenant, place.field)
         if key in partings or len(partings) < _MAX_PARTINGS:
             parting = partings.setdefault(key, Parting(None))
-            parting.offset = place.offset
+            parting.offset = parting.offset if place.offset is None else place.offset
             parting.prompts += 1
             parting.tokens += tokens
 

@@ -21,6 +21,8 @@ from warmroute_gateway.settings.file import SettingsFile
 
 _Samples = Iterable[tuple[Sequence[str], float | None]]
 
+_USUAL_STATUSES = ("200", "429", "500", "502", "503", "504")
+_FAILURE_KINDS = ("error", "no_answer", "broken_stream")
 _BY_REPLICA = {
     "prefix_cache_queries_total": ("queries", "Prompt tokens that the replica looked up."),
     "prefix_cache_hits_total": ("hits", "Prompt tokens that the replica found in its cache."),
@@ -140,17 +142,18 @@ class _GatewayCollector(Collector):
 
     def _of_requests(self) -> Iterator[Metric]:
         recorder, ledgers = self._recorder, self._recorder.ledgers.items()
+        no_failures = dict.fromkeys(itertools.product(self._fleet.models, _FAILURE_KINDS), 0)
         yield _family(
             "requests_total",
             "Requests that have ended.",
             "model tenant status",
-            recorder.requests.items(),
+            self._with_zeros(recorder.requests).items(),
         )
         yield _family(
             "failed_attempts_total",
             "Times that a replica failed a request, whether or not another then served it.",
             "model kind",
-            recorder.failed_attempts.items(),
+            (no_failures | recorder.failed_attempts).items(),
         )
         yield _family(
             "prompt_tokens_total",
@@ -188,6 +191,15 @@ class _GatewayCollector(Collector):
                 buckets = zip(bounds, itertools.accumulate(histogram.counts), strict=True)
                 family.add_metric([model], list(buckets), histogram.sum_s)
             yield family
+
+    def _with_zeros(
+        self, requests: dict[tuple[str, str, str], int]
+    ) -> dict[tuple[str, str, str], int]:
+        """rate() misses the first value of a series, which could be a whole burst of errors."""
+        senders = {(model, tenant) for model, tenant, _ in requests}
+        senders |= {(model, "") for model in ("", *self._fleet.models)}
+        zeros = {(*sender, status): 0 for sender in sorted(senders) for status in _USUAL_STATUSES}
+        return {**zeros, **requests}
 
     def _of_gateway(self) -> Iterator[Metric]:
         fleet, adapters = self._fleet, self._fleet.adapters

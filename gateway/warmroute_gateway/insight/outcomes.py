@@ -26,13 +26,18 @@ MISSES = {
         "Their text was seen lately, but behind a prefix that differs.",
         "Move the part that changes to the end, and sort any tools.",
     ),
-    "new": ("Their text had not been seen lately.", "No cache could have served them."),
+    "new": (
+        "Their text had not been seen lately.",
+        "No cache could have served them under their `cache_salt`.",
+    ),
 }
 """Each cause's meaning and remedy."""
 OUTCOMES = (*HITS, *MISSES)
 
 
-def divide_prompt(ticket: Ticket, dispatch: Dispatch, usage: Usage | None) -> dict[str, int]:
+def divide_prompt(
+    ticket: Ticket, dispatch: Dispatch, usage: Usage | None, *, is_typical: bool
+) -> dict[str, int]:
     """In the engine's tokens. The parts add up to the prompt, and `new` has what has changed."""
     length = dispatch.prompt.length
     total = usage.prompt_tokens if usage and usage.prompt_tokens else length
@@ -40,11 +45,17 @@ def divide_prompt(ticket: Ticket, dispatch: Dispatch, usage: Usage | None) -> di
     predicted = int(dispatch.cached_tokens * scale)
     reported = usage.cached_tokens if usage else None
     is_lost = ticket.earlier_visit is not None and ticket.earlier_visit.is_lost
-    reaches = (
-        ("assumed_cached", predicted) if reported is None else ("cached", reported),
+    # Only whole blocks can hit, and never the last token.
+    computed = min(int(ticket.computed_tokens * scale), total - 1)
+    computed -= computed % dispatch.target.index.engine_block_size
+    causes = (
         ("mispredicted", predicted),
         ("routed_away", int(ticket.best_cached_tokens * scale)),
-        ("replica_lost" if is_lost else "evicted", int(ticket.seen_tokens * scale)),
+        ("replica_lost" if is_lost else "evicted", computed),
+    )
+    reaches = (
+        ("assumed_cached", predicted) if reported is None else ("cached", reported),
+        *(causes if is_typical else ()),
         ("new", total),
     )
     outcomes, covered = {}, 0

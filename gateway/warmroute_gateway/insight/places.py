@@ -21,8 +21,8 @@ class Place(NamedTuple):
     """In characters of that field's text."""
 
 
-def locate(body: Json, text: bytes, position: int) -> Place:
-    cursor = 0
+def locate(body: Json, text: bytes, position: int, *, is_exact: bool = True) -> Place:
+    cursor, otherwise = 0, "template"
     for number, (field, content) in enumerate(_texts(body)):
         if number == _MAX_FIELDS:
             return Place(f"{field} or later")
@@ -32,13 +32,15 @@ def locate(body: Json, text: bytes, position: int) -> Place:
         if found < 0:  # the template has left it out
             continue
         if found > position:
+            # A template's own text differs only in what it prints first, such as the date.
+            otherwise = field if cursor or not is_exact else otherwise
             break
         rest = content[opening.start() :].encode()
         if position <= found + len(rest):
             before = rest[: position - found].decode(errors="ignore")
             return Place(field, opening.start() + len(before))
         cursor = found + len(rest.rstrip())
-    return Place("tools" if _is_among_tools(body.get("tools"), text, position) else "template")
+    return Place("tools" if _is_among_tools(body.get("tools"), text, position) else otherwise)
 
 
 def _texts(body: Json) -> Iterator[tuple[str, str]]:

@@ -12,6 +12,7 @@ from warmroute_gateway.insight import ledger as ledgers
 from warmroute_gateway.insight.ledger import Ledger
 from warmroute_gateway.insight.outcomes import divide_prompt
 from warmroute_gateway.insight.places import Place, locate
+from warmroute_gateway.routing.ghost import STRIDE
 from warmroute_gateway.routing.prompt import Prompt, Usage
 from warmroute_gateway.routing.target import Dispatch
 from warmroute_gateway.routing.ticket import Ticket
@@ -31,6 +32,8 @@ class Served(msgspec.Struct, frozen=True):
     ticket: Ticket
     dispatch: Dispatch
     usage: Usage | None
+    is_typical: bool
+    """Whether its usage can be compared with what we counted and predicted."""
     attempts: int
     held_s: float
     first_token_s: float | None
@@ -82,13 +85,14 @@ class Recorder:
             ledger.output_token.observe(served.output_token_s)
         if not ticket.prompt.length:
             return
-        scope, outcomes = ticket.prompt.scope, divide_prompt(ticket, dispatch, served.usage)
+        scope = ticket.prompt.scope
+        outcomes = divide_prompt(ticket, dispatch, served.usage, is_typical=served.is_typical)
         parting = self._find_change(served, ledger, outcomes) if "new" in outcomes else None
         ledger.count_prompt(scope.adapter or "", served.tenant or "", outcomes)
 
         predicted = dispatch.target.in_engine_tokens(dispatch)
         reported = served.usage.cached_tokens if served.usage else None
-        if reported is not None:
+        if reported is not None and served.is_typical:
             ledger.count_prediction(predicted, reported)
         if (speed := served.model.router.speed).is_known:
             hit_share = outcomes.get("cached", 0) + outcomes.get("assumed_cached", 0)
@@ -124,17 +128,25 @@ class Recorder:
         if seen_bytes >= len(prompt.text):
             return None
         change = ledger.changes.examine(prompt, seen_bytes, served.model.router.capacity_tokens())
-        if not change:
+        if not change or _only_adds(served):
             return None
         tokens = min(outcomes["new"], total * change.moved_bytes // prompt.text_bytes)
         outcomes["prompt_changed"], outcomes["new"] = tokens, outcomes["new"] - tokens
         place = Place("body")
         if len(served.raw) <= _MAX_LOCATED_BODY_BYTES:
-            place = locate(msgspec.json.decode(served.raw), prompt.text, change.parts_at)
+            body = msgspec.json.decode(served.raw)
+            place = locate(body, prompt.text, change.parts_at, is_exact=change.is_exact)
         ledger.count_parting(served.tenant or "", place, tokens)
         return place
 
 
 def _seen_bytes(prompt: Prompt, seen_share: float) -> int:
     """How much of its text is known to have come before, behind the same prefix."""
-    return int(prompt.text_bytes * seen_share) if prompt.by_text else prompt.recalled_bytes
+    seen_bytes = int(prompt.text_bytes * seen_share)
+    return seen_bytes if prompt.by_text else min(seen_bytes, prompt.recalled_bytes)
+
+
+def _only_adds(served: Served) -> bool:
+    """Whether it goes on from the end of an earlier prompt. If so, nothing has changed."""
+    earlier, step = served.ticket.earlier_visit, STRIDE * served.model.chain.block_size
+    return earlier is not None and earlier.reach_tokens < served.ticket.seen_tokens + step

@@ -19,11 +19,12 @@ _PARTINGS_SHOWN = 5
 
 
 def gather_stats(fleet: Fleet, file: SettingsFile, recorder: Recorder) -> dict[str, Any]:
+    in_use_first = sorted(fleet.models.values(), key=lambda model: not model.router.targets)
     return {
         "policy": fleet.config.policy,
         "window_s": ledgers.PERIOD_S * ledgers.PERIODS_KEPT,
         "warnings": _warnings(fleet, file),
-        "models": [_of_model(each, recorder.ledgers[name]) for name, each in fleet.models.items()],
+        "models": [_of_model(each, recorder.ledgers[each.name]) for each in in_use_first],
         "replicas": list(view_replicas(fleet)),
     }
 
@@ -80,7 +81,7 @@ def _partings(periods: Iterable[Period]) -> list[dict[str, Any]]:
         for (tenant, field), parting in period.partings.items():
             blank = {"tenant": tenant or None, "field": field, "prompts": 0, "tokens": 0}
             place = places.setdefault((tenant, field), blank)
-            place["offset"] = parting.offset
+            place["offset"] = place.get("offset") if parting.offset is None else parting.offset
             place["prompts"] += parting.prompts
             place["tokens"] += parting.tokens
     return sorted(places.values(), key=lambda place: -place["tokens"])[:_PARTINGS_SHOWN]
@@ -96,6 +97,9 @@ def _warnings(fleet: Fleet, file: SettingsFile) -> list[str]:
     for name, model in fleet.models.items():
         if model.reader.chainer is None:
             warnings.append(f"{name} is routed by text. Check --tokenizer and --chat-template.")
+        for target in model.router.targets:
+            if not target.index.caches_prefixes:
+                warnings.append(f"{target.name} has its prefix cache turned off.")
     return warnings
 
 

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 from warmroute_gateway.routing.history import prefix_length
 from warmroute_gateway.routing.target import Target
 
-_STRIDE = 8
+STRIDE = 8
 """Only every so many keys are kept."""
 
 _V = TypeVar("_V")
@@ -35,14 +35,17 @@ class Lately(Generic[_V]):
 class Visit:
     """Where one prompt went."""
 
-    __slots__ = ("_losses", "_target")
+    __slots__ = ("_losses", "_target", "reach_tokens")
 
-    def __init__(self) -> None:
+    def __init__(self, reach_tokens: int) -> None:
+        self.reach_tokens = reach_tokens
+        """How much of it some replica has been given to compute, for this request or an earlier."""
         self._target: weakref.ref[Target] | None = None
         self._losses = 0
 
-    def went_to(self, target: Target) -> None:
+    def went_to(self, target: Target, tokens: int) -> None:
         self._target, self._losses = weakref.ref(target), target.index.losses
+        self.reach_tokens = tokens
 
     @property
     def is_lost(self) -> bool:
@@ -59,11 +62,9 @@ class Ghost:
 
     def match(self, keys: list[int]) -> tuple[int, Visit | None]:
         """How many of a prompt's leading blocks have been seen, and their latest visit."""
-        sample = keys[_STRIDE - 1 :: _STRIDE]
+        sample = keys[STRIDE - 1 :: STRIDE]
         seen = prefix_length(sample, self._visits.has)
-        return seen * _STRIDE, self._visits.get(sample[seen - 1]) if seen else None
+        return seen * STRIDE, self._visits.get(sample[seen - 1]) if seen else None
 
-    def remember(self, keys: list[int], max_blocks: int) -> Visit:
-        visit = Visit()
-        self._visits.put(keys[_STRIDE - 1 :: _STRIDE], visit, max_blocks // _STRIDE)
-        return visit
+    def remember(self, keys: list[int], visit: Visit, max_blocks: int) -> None:
+        self._visits.put(keys[STRIDE - 1 :: STRIDE], visit, max_blocks // STRIDE)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from warmroute_core.chain import HashChain
 from warmroute_gateway.routing.cost import CostModel, Estimate
 from warmroute_gateway.routing.fairness import Fairness
-from warmroute_gateway.routing.ghost import Ghost
+from warmroute_gateway.routing.ghost import Ghost, Visit
 from warmroute_gateway.routing.policies import PLAIN_POLICIES, least_loaded
 from warmroute_gateway.routing.ramp import Ramp
 from warmroute_gateway.routing.speed import Speed
@@ -243,7 +243,8 @@ class Router:
     def _note_arrival(self, ticket: Ticket) -> None:
         self._size_up(ticket)
         capacity = self.capacity_tokens() // self._chain.block_size
-        ticket.visit = self._ghost.remember(ticket.prompt.keys, _GHOST_FLEETS * capacity)
+        ticket.visit = Visit(ticket.computed_tokens)
+        self._ghost.remember(ticket.prompt.keys, ticket.visit, _GHOST_FLEETS * capacity)
         self.traffic.seen_tokens.add(ticket.seen_tokens)
 
     def _size_up(self, ticket: Ticket) -> None:
@@ -269,7 +270,7 @@ class Router:
             other.index.history.note_move(prompt.keys)
         self.targets.append(target)
         if ticket.visit:
-            ticket.visit.went_to(target)
+            ticket.visit.went_to(target, ticket.prompt.length)
         self._fairness.charge(ticket)
         self._ramp.note_dispatch(target, self.targets)
         ticket.dispatch = target.begin(

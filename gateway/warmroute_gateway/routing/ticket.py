@@ -56,6 +56,15 @@ class Ticket:
     def best_cached_tokens(self) -> int:
         return max(self.matches[1], default=0)
 
+    @property
+    def computed_tokens(self) -> int:
+        """Of `seen_tokens`, leaving out what only a refused, abandoned or held request had."""
+        return min(self.seen_tokens, self.earlier_visit.reach_tokens) if self.earlier_visit else 0
+
+    def note_unserved(self) -> None:
+        if self.visit:
+            self.visit.reach_tokens = self.computed_tokens
+
     def was_evicted(self, cached_tokens: int) -> bool:
         """Whether much of it was asked for lately, beyond the most that any replica has."""
         return self.seen_tokens - cached_tokens > self.prompt.length / 4

@@ -5,6 +5,8 @@ metadata:
 spec:
   template:
     spec:
+      # The image's folders belong to group 0.
+      securityContext: {runAsGroup: 0}
       containers:
         - name: replica
           image: vllm/vllm-openai:v0.35.0

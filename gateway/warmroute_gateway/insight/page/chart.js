@@ -40,7 +40,7 @@ function drawChart(box, { times, series, marks, format, isStacked }) {
     svg.append(
       shape("line", { class: "grid", x1: left, x2: right, y1: y(value), y2: y(value) }),
       shape("text", { x: left - 7, y: y(value) + 4, "text-anchor": "end" }, format(value)),
-      shape("text", { x: x(time), y: floor + 18, "text-anchor": anchor }, clock),
+      shape("text", { x: x(time), y: floor + 18, "text-anchor": anchor }, step % 2 && right < 440 ? "" : clock),
     );
   }
   series.forEach(({ name, values }, index) => {
