@@ -127,8 +127,8 @@ class Chaos:
         metric = self.gateway.admin.metric
         assert await metric("warmroute_held_requests") == [0]
         total = "warmroute_requests_total"
-        assert await metric(total) == await metric(total, status="200")
-        assert await metric("warmroute_failed_attempts_total", kind="broken_stream")
+        assert sum(await metric(total)) == sum(await metric(total, status="200")) > 0
+        assert sum(await metric("warmroute_failed_attempts_total", kind="broken_stream")) > 0
         assert "Traceback" not in self.command.output
         for replica in self.replicas:
             running = await Client(self._servers.http, replica.url).metric(
