@@ -163,6 +163,9 @@ class Servers(contextlib.AsyncExitStack):
         client.admin = Client(self.http, url_of(ports.admin))
         client.replicas = list(gateway.fleet.replicas.values())
         client.targets = [rank.target for each in client.replicas for rank in each.ranks.values()]
+        # Ties go to the first target, which would be the one that answered its probe first.
+        for model in gateway.fleet.models.values():
+            model.router.targets.sort(key=client.targets.index)
         ours = [
             each for each in client.replicas if each.listing and each.listing.dialect is WARMROUTE
         ]
