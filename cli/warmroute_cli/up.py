@@ -1,7 +1,6 @@
 """`warmroute up`: replicas as child processes, and the gateway in this one."""
 
 import asyncio
-import contextlib
 import json
 import logging
 import os
@@ -13,11 +12,12 @@ from typing import Any
 import aiohttp
 
 from warmroute_cli import options
-from warmroute_cli.listener import bind, url_of
+from warmroute_cli.listener import url_of
 from warmroute_cli.process import until_terminated
 from warmroute_cli.servers import GatewayPorts, require_torch, serving_gateway
 from warmroute_cli.shares import divide, visible_gpus
 from warmroute_cli.supervisor import Child
+from warmroute_core.ports import reserve_ports
 from warmroute_gateway.config import GatewayConfig
 from warmroute_gateway.settings.file import SettingsFile
 from warmroute_replica.config import ReplicaConfig
@@ -67,14 +67,12 @@ def _plan_children(values: dict[str, Any], replica: ReplicaConfig) -> list[Child
     inherited["WARMROUTE_SECRET"] = values["secret"]
     shares = divide(replica, values["replicas"], visible_gpus(replica.device))
     children = []
-    with contextlib.ExitStack() as claims:  # held until all are chosen, so that they differ
-        for index, share in enumerate(shares):
-            claimed = claims.enter_context(bind("127.0.0.1", 0, "--replicas"))
-            arguments = options.to_arguments(options.REPLICA, values | share.options)
-            arguments += [f"--log-format={values['log_format']}", "--shutdown-delay=0"]
-            arguments += [f"--port={claimed.getsockname()[1]}", "--", replica.model]
-            environment = inherited | share.environment
-            children.append(Child(f"replica-{index}", url_of(claimed), arguments, environment))
+    for index, (share, port) in enumerate(zip(shares, reserve_ports(len(shares)), strict=True)):
+        arguments = options.to_arguments(options.REPLICA, values | share.options)
+        arguments += [f"--log-format={values['log_format']}", "--shutdown-delay=0"]
+        arguments += [f"--port={port}", "--", replica.model]
+        url, environment = f"http://127.0.0.1:{port}", inherited | share.environment
+        children.append(Child(f"replica-{index}", url, arguments, environment))
     return children
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import socket
 import sys
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -10,6 +9,8 @@ from dataclasses import dataclass
 import aiohttp
 import click
 import psutil
+
+from warmroute_core.ports import reserve_ports
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,21 +25,15 @@ class Server:
         return f"http://127.0.0.1:{self.port}"
 
 
-def free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in held]
-
-
 def running_warmroute(*arguments: str) -> contextlib.AbstractAsyncContextManager[Server]:
     """`up` or `gateway`."""
-    port, admin_port = free_ports(2)
+    port, admin_port = reserve_ports(2)
     fixed = "--host=127.0.0.1", f"--admin-port={admin_port}", "--shutdown-delay=0"
     return _running(["warmroute_cli", *arguments, *fixed], port, "/ready")
 
 
 def running_mock(*arguments: str) -> contextlib.AbstractAsyncContextManager[Server]:
-    return _running(["warmroute_loadtest.mock", *arguments], free_ports(1)[0], "/health")
+    return _running(["warmroute_loadtest.mock", *arguments], reserve_ports(1)[0], "/health")
 
 
 @contextlib.asynccontextmanager

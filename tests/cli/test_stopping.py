@@ -9,7 +9,7 @@ from tests.support import tiny
 from tests.support.servers import eventually, has_metric
 from tests.support.stand_ins import BODY, EVENTS, PATH, Gate, echo, gateway_for
 from warmroute_cli.main import main
-from warmroute_loadtest.processes import free_ports
+from warmroute_core.ports import reserve_ports
 
 pytestmark = pytest.mark.usefixtures("no_tokenizer", "hurried")
 
@@ -37,7 +37,7 @@ async def test_drain_waits_until_the_replica_is_empty_and_can_be_undone(servers)
     assert {(await gateway.complete("a"))["replica"] for _ in range(4)} == {"r0", "r1"}
 
     assert "There are: r0 (http" in (await drain(port, "r7")).output
-    assert "Check --host and --admin-port" in (await drain(*free_ports(1), "r0")).output
+    assert "Check --host and --admin-port" in (await drain(*reserve_ports(1), "r0")).output
 
 
 async def test_drain_ends_when_its_replica_restarts(servers):

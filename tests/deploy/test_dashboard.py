@@ -17,7 +17,7 @@ from deploy.generate import ROOT, generated_files
 from tests.support import tiny
 from tests.support.config_file import tenants
 from tests.support.servers import cached, eventually, has_metric
-from warmroute_loadtest.processes import free_ports
+from warmroute_core.ports import reserve_ports
 
 DASHBOARD = json.loads((ROOT / "deploy/grafana/warmroute.json").read_text())
 PANELS = [panel for panel in DASHBOARD["panels"] if panel["type"] != "row"]
@@ -71,7 +71,7 @@ class Prometheus:
             for namespace, members in gateways.items()
         ]
         (folder / "prometheus.yaml").write_text(json.dumps(config))
-        self._http, self._address = http, f"127.0.0.1:{free_ports(1)[0]}"
+        self._http, self._address = http, f"127.0.0.1:{reserve_ports(1)[0]}"
         self.process = subprocess.Popen(
             [
                 program,

@@ -14,13 +14,13 @@ import pytest
 from tests.support import tiny
 from tests.support.commands import wait_until
 from tests.support.servers import Client, cached, eventually
-from warmroute_loadtest.processes import free_ports
+from warmroute_core.ports import reserve_ports
 
 
 @contextlib.contextmanager
 def two_servers(command, flags_for):
     """`flags_for` is given two spare ports. Gives the URLs and the model's name."""
-    ports, processes = free_ports(6), []
+    ports, processes = reserve_ports(6), []
     try:
         for port, *spare in (ports[:3], ports[3:]):
             arguments = [*shlex.split(command.replace("{port}", str(port))), *flags_for(*spare)]

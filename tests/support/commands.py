@@ -14,7 +14,7 @@ import psutil
 from click.testing import CliRunner
 
 from warmroute_cli.main import main
-from warmroute_loadtest.processes import free_ports
+from warmroute_core.ports import reserve_ports
 
 WARMROUTE = [sys.executable, "-m", "warmroute_cli"]
 
@@ -43,7 +43,7 @@ class Command:
     """A server on free ports, with its output in a file. Ends with its block."""
 
     def __init__(self, folder, *arguments, program=WARMROUTE, env=None):
-        port, admin_port = free_ports(2)
+        port, admin_port = reserve_ports(2)
         self.url, self.admin_url = f"http://127.0.0.1:{port}", f"http://127.0.0.1:{admin_port}"
         self.admin_option = f"--admin-port={admin_port}"
         is_gateway = arguments[0] in ("up", "gateway")
