@@ -24,19 +24,6 @@ _QUIET_S = 0.25
 """A client that has just had its answer may be sending its next request on that connection."""
 
 
-def bind(host: str, port: int, flag: str) -> socket.socket:
-    """Claim a port before slow work starts. Connections are refused until `serving`."""
-    try:
-        family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        claimed = socket.socket(family, kind)
-        claimed.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        claimed.bind(address)
-    except (OSError, UnicodeError) as error:
-        message = f"Cannot listen on {host} port {port}: {error}. Change --host or {flag}."
-        raise StartupError(message) from error
-    return claimed
-
-
 def url_of(claimed: socket.socket) -> str:
     return local_url(*claimed.getsockname()[:2])
 

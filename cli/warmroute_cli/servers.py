@@ -8,9 +8,10 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Self
 
-from warmroute_cli.listener import Listener, bind, serving, url_of
+from warmroute_cli.listener import Listener, serving, url_of
 from warmroute_cli.process import until_terminated
 from warmroute_core.errors import StartupError
+from warmroute_core.ports import bind
 from warmroute_gateway.api.server import Gateway, open_gateway
 from warmroute_gateway.config import GatewayConfig
 from warmroute_replica.config import ReplicaConfig

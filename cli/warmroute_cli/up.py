@@ -12,7 +12,7 @@ from typing import Any
 import aiohttp
 
 from warmroute_cli import options
-from warmroute_cli.listener import url_of
+from warmroute_cli.listener import local_url, url_of
 from warmroute_cli.process import until_terminated
 from warmroute_cli.servers import GatewayPorts, require_torch, serving_gateway
 from warmroute_cli.shares import divide, visible_gpus
@@ -66,12 +66,13 @@ def _plan_children(values: dict[str, Any], replica: ReplicaConfig) -> list[Child
     }
     inherited["WARMROUTE_SECRET"] = values["secret"]
     shares = divide(replica, values["replicas"], visible_gpus(replica.device))
+    ports = reserve_ports(len(shares), "--replicas")
     children = []
-    for index, (share, port) in enumerate(zip(shares, reserve_ports(len(shares)), strict=True)):
+    for index, (share, port) in enumerate(zip(shares, ports, strict=True)):
         arguments = options.to_arguments(options.REPLICA, values | share.options)
         arguments += [f"--log-format={values['log_format']}", "--shutdown-delay=0"]
         arguments += [f"--port={port}", "--", replica.model]
-        url, environment = f"http://127.0.0.1:{port}", inherited | share.environment
+        url, environment = local_url("127.0.0.1", port), inherited | share.environment
         children.append(Child(f"replica-{index}", url, arguments, environment))
     return children
 

@@ -26,8 +26,9 @@ from tests.support.stand_ins import (
     raw_answer,
     send_raw,
 )
-from warmroute_cli.listener import bind, serving, url_of
+from warmroute_cli.listener import serving, url_of
 from warmroute_core.errors import StartupError
+from warmroute_core.ports import bind
 from warmroute_gateway.relay import upstream
 from warmroute_gateway.relay.exchange import Outgoing, relay
 from warmroute_gateway.relay.sse import EventSplitter
