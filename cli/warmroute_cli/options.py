@@ -13,6 +13,7 @@ from warmroute_core.chain import BLOCK_HASHES
 from warmroute_gateway.config import GatewayConfig, replica_url, service_name
 from warmroute_gateway.routing.policies import POLICIES
 from warmroute_replica.config import ReplicaConfig
+from warmroute_replica.shapes import SHAPES
 
 _DEFAULTS = {
     field.name: field.default
@@ -131,6 +132,12 @@ REPLICA = [
         "Of the weights and the KV cache.",
         type=click.Choice(["auto", "float32", "bfloat16", "float16"]),
     ),
+    option(
+        "--load-format",
+        f"dummy makes random weights. MODEL can then also be {', '.join(SHAPES)}.",
+        type=click.Choice(["auto", "dummy"]),
+    ),
+    option("--enforce-eager", "On a GPU, neither compile layers nor capture graphs.", is_flag=True),
     option(
         "--threads",
         "CPU threads for each replica. By default, its cores.",

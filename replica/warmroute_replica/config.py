@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from warmroute_replica.shapes import SHAPES, shape_folder
+
 
 @dataclass(frozen=True, slots=True)
 class ReplicaConfig:
@@ -11,6 +13,8 @@ class ReplicaConfig:
     served_model_name: str | None = None
     device: str = "auto"
     dtype: str = "auto"
+    load_format: str = "auto"
+    enforce_eager: bool = False
     threads: int | None = None
     block_size: int = 16
     kv_blocks: int | None = None
@@ -32,3 +36,9 @@ class ReplicaConfig:
     @property
     def name(self) -> str:
         return self.served_model_name or self.model
+
+    @property
+    def source(self) -> str:
+        """The name or folder that holds the model's config and tokenizer."""
+        is_built_in = self.load_format == "dummy" and self.model in SHAPES
+        return shape_folder(self.model) if is_built_in else self.model

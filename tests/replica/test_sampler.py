@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 import torch
 
-from warmroute_replica.model.sampler import Sampler, SamplingParams
+from warmroute_replica.model.sampler import Draw, History, Sampler, SamplingParams
 
 PROBABILITIES = [0.05, 0.4, 0.1, 0.3, 0.15]
 
@@ -11,13 +11,22 @@ PROBABILITIES = [0.05, 0.4, 0.1, 0.3, 0.15]
 LOGITS = torch.tensor(PROBABILITIES).log() + 3
 
 
-def sampler(choice=0, **settings):
-    return Sampler(SamplingParams(**settings), choice, torch.device("cpu"))
+SAMPLER = Sampler(torch.device("cpu"))
 
 
-def draws(count, tokens=(0,), prompt_tokens=1, banned=(), **settings):
-    samplers = (sampler(seed=seed, **settings) for seed in range(count))
-    return [int(each.sample(LOGITS, [*tokens], prompt_tokens, [*banned])) for each in samplers]
+def history(tokens=(0,), prompt_tokens=1, choice=0, **settings):
+    made = History(SamplingParams(**settings), choice, [*tokens[:prompt_tokens]])
+    for token in tokens[prompt_tokens:]:
+        made.add(token)
+    return made
+
+
+def sample(draws, logits=LOGITS):
+    return [pick.token for pick in SAMPLER.sample(logits.expand(len(draws), -1), draws)]
+
+
+def draws(count, banned=(), **settings):
+    return sample([Draw(history(seed=seed, **settings), banned) for seed in range(count)])
 
 
 @pytest.mark.parametrize(
@@ -49,8 +58,7 @@ def test_draws_follow_the_distribution_asked_for(settings, weights):
 
 def test_seed_fixes_the_draw_for_each_choice_and_position():
     def answer(start=0, **settings):
-        own = sampler(**settings)
-        return [int(own.sample(LOGITS, [0] * (1 + at), 1, [])) for at in range(start, 30)]
+        return sample([Draw(history([0] * (1 + at), **settings)) for at in range(start, 30)])
 
     assert answer(seed=1)[10:] == answer(start=10, seed=1)
     assert len(set(answer(seed=1))) > 1

@@ -53,7 +53,9 @@ class Catalog:
         config = self._config
         common = {"object": "model", "created": self._created, "owned_by": "warmroute"}
         limit = self._loop.engine.max_model_len
-        models = [{"id": config.name, "root": config.model, "parent": None, "max_model_len": limit}]
+        models = [
+            {"id": config.name, "root": config.source, "parent": None, "max_model_len": limit}
+        ]
         models += [
             {"id": name, "root": adapter.path, "parent": config.name, "max_model_len": None}
             for name, adapter in self._adapters.items()

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from warmroute_replica.engine.generation import Generation, Output
 from warmroute_replica.engine.text import Vocabulary
-from warmroute_replica.model.sampler import Candidate
+from warmroute_replica.model.logprobs import Candidate
 
 Json = dict[str, Any]
 

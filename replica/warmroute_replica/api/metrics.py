@@ -67,6 +67,14 @@ class ReplicaMetrics(Collector):
             ("kv_cache_usage_perc", "Share of blocks that requests hold, 0 to 1.", self._kv_usage),
         ):
             add(Gauge, name, meaning).set_function(read)
+        fast_paths = Gauge(
+            "warmroute_engine_fast_path",
+            "1 if it is on, and 0 if it failed its start-up check.",
+            ["path"],
+            registry=self.registry,
+        )
+        for name, is_on in loop.engine.fast_paths.items():
+            fast_paths.labels(name).set(is_on)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         config, engine = self._config, self._loop.engine

@@ -50,12 +50,14 @@ async def open_replica(config: ReplicaConfig) -> AsyncIterator[web.Application]:
                 raise StartupError(str(error)) from error
         engine = loop.engine
         log.info(
-            "Loaded on %s as %s. The KV pool is %d blocks of %d tokens; the context limit is %d.",
+            "Loaded on %s as %s. The KV pool is %d blocks of %d tokens; the context limit is %d. "
+            "Fast paths: %s.",
             engine.model.device.type,
             str(engine.model.dtype).removeprefix("torch."),
             engine.cache.pool.size,
             config.block_size,
             engine.max_model_len,
+            ", ".join(name for name, is_on in engine.fast_paths.items() if is_on) or "none",
         )
         yield routes.application()
     finally:

@@ -1,5 +1,6 @@
 """Gives each sequence its blocks: from the prefix cache where it can, or else from the pool."""
 
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -17,7 +18,8 @@ class BlockTable:
     keys: list[int] = field(default_factory=list)
     contents: list[bytes] = field(default_factory=list)
     """The packed tokens behind each key."""
-    blocks: list[int] = field(default_factory=list)
+    blocks: "array[int]" = field(default_factory=lambda: array("i"))
+    """An array, because every step copies it whole."""
     entries: list[Entry] = field(default_factory=list)
     """For the leading blocks that are in the prefix cache."""
     sealed: bool = False
@@ -55,7 +57,7 @@ class CacheManager:
             return False
         for block in shared:
             self.pool.retain(block)
-        table.blocks, table.entries = shared, list(hits)
+        table.blocks, table.entries = array("i", shared), list(hits)
         return self.grow(table, length)
 
     def grow(self, table: BlockTable, length: int) -> bool:
@@ -90,7 +92,7 @@ class CacheManager:
             self.pool.release(block)
             if block not in self.prefixes:
                 self.pool.reuse_first(block)
-        table.blocks, table.entries = [], []
+        table.blocks, table.entries = array("i"), []
 
     def forget(self, is_stale: Callable[[Scope], bool]) -> None:
         """Drop some scopes from the prefix cache. Running sequences keep their blocks."""

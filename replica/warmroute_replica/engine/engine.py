@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 import torch
 
 from warmroute_core.chain import BLOCK_HASHES, HashChain
-from warmroute_core.errors import StartupError
 from warmroute_core.tokenizer import Tokenizer
 from warmroute_replica.cache.manager import CacheManager
 from warmroute_replica.config import ReplicaConfig
@@ -15,14 +14,11 @@ from warmroute_replica.engine.scheduler import Chunk, Scheduler, Sequence, StepL
 from warmroute_replica.engine.text import Vocabulary
 from warmroute_replica.host import usable_cores
 from warmroute_replica.model.adapter import Adapter
-from warmroute_replica.model.admission import position_limit
-from warmroute_replica.model.attention import KVStore
-from warmroute_replica.model.loader import load_model, pool_blocks
-from warmroute_replica.model.runner import ModelRunner
+from warmroute_replica.model.sampler import Sampler
+from warmroute_replica.model.startup import start_model
+from warmroute_replica.model.transfer import to_device
 
 log = logging.getLogger(__name__)
-
-_STEP_TOKENS = {"cpu": 512, "cuda": 2048}
 
 
 @dataclass(slots=True)
@@ -38,21 +34,17 @@ class Engine:
     def __init__(self, config: ReplicaConfig) -> None:
         """Load the model. Blocks, and raises `StartupError` with the reason if it cannot."""
         torch.set_num_threads(config.threads or usable_cores())
-        loaded = load_model(config)
-        self.model = model = loaded.model
-        self.vocabulary = Vocabulary(Tokenizer.load(config.model, config.chat_template))
-        blocks = pool_blocks(config, loaded)
-        self.max_model_len = _context_limit(config, position_limit(model.config), blocks)
-        try:
-            store = KVStore(loaded.kv_shape, blocks, config.block_size, model.dtype, model.device)
-        except (MemoryError, ValueError, torch.OutOfMemoryError) as error:
-            message = f"A KV pool of {blocks:,} blocks does not fit. Lower --kv-blocks: {error}"
-            raise StartupError(message) from error
-        self._runner = ModelRunner(model, store)
+        started = start_model(config)
+        self.runner = started.runner
+        self.model = self.runner.model
+        self.max_model_len = started.max_model_len
+        self.fast_paths = started.fast_paths
+        self.vocabulary = Vocabulary(Tokenizer.load(config.source, config.chat_template))
+        self._sampler = Sampler(self.runner.store.device)
+        blocks = self.runner.store.blocks
         chain = HashChain(config.block_size, BLOCK_HASHES[config.prefix_caching_hash_algo])
         self.cache = CacheManager(blocks, chain, prefix_caching=config.enable_prefix_caching)
-        step_tokens = config.max_num_batched_tokens or _STEP_TOKENS[model.device.type]
-        limits = StepLimits(step_tokens, config.max_num_seqs, config.max_loras)
+        limits = StepLimits(started.step_tokens, config.max_num_seqs, config.max_loras)
         self.scheduler = Scheduler(self.cache, limits)
         self._generations: dict[Sequence, Generation] = {}
 
@@ -62,7 +54,7 @@ class Engine:
 
     def prepare(self, task: Task, choice: int = 0) -> Generation:
         """An answer that is ready for `add`. Any thread may call this."""
-        return Generation(task, choice, self.vocabulary, self.model.device)
+        return Generation(task, choice, self.vocabulary)
 
     def add(self, generation: Generation) -> None:
         self._generations[generation.sequence] = generation
@@ -103,33 +95,19 @@ class Engine:
 
     @torch.inference_mode()
     def _run(self, batch: list[tuple[Generation, Chunk]]) -> list[Output]:
-        all_logits = self._runner.run([generation.work(chunk) for generation, chunk in batch])
-        due = []
-        for (generation, chunk), logits in zip(batch, all_logits, strict=True):
-            generation.score_prompt(chunk, logits)
+        works = [generation.work(chunk) for generation, chunk in batch]
+        logits = self.runner.run(works)
+        due, rows, end = [], [], 0
+        for (generation, chunk), work in zip(batch, works, strict=True):
+            start, end = end, end + work.logit_rows
+            if generation.is_scoring_prompt:
+                generation.score_prompt(chunk, logits[start:end])
             if self.scheduler.complete(chunk):
-                due.append((generation, logits[-1]))
+                due.append(generation)
+                rows.append(end - 1)
         if not due:
             return []
-        tokens = torch.stack([generation.sample(logits) for generation, logits in due]).tolist()
-        return [
-            generation.accept(token, logits)
-            for (generation, logits), token in zip(due, tokens, strict=True)
-        ]
-
-
-def _context_limit(config: ReplicaConfig, model_limit: int | None, blocks: int) -> int:
-    pool_limit = blocks * config.block_size
-    if model_limit and config.max_model_len and config.max_model_len > model_limit:
-        raise StartupError(
-            f"--max-model-len is {config.max_model_len:,}, but {config.model} can only be served "
-            f"up to {model_limit:,} tokens."
-        )
-    wanted = config.max_model_len or model_limit or pool_limit
-    if pool_limit < wanted:
-        log.warning(
-            "The KV pool limits the context to %d tokens, not %d. Raise --kv-blocks for more.",
-            pool_limit,
-            wanted,
-        )
-    return min(wanted, pool_limit)
+        if len(rows) < len(logits):
+            logits = logits[to_device(rows, logits.device)]
+        picks = self._sampler.sample(logits, [generation.draw() for generation in due])
+        return [generation.accept(*pick) for generation, pick in zip(due, picks, strict=True)]

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from warmroute_core.errors import ApiError
@@ -11,8 +10,9 @@ from warmroute_core.scope import Scope
 from warmroute_replica.engine.scheduler import Chunk, Sequence
 from warmroute_replica.engine.text import Detokenizer, StopScanner, Vocabulary
 from warmroute_replica.model.adapter import Adapter
-from warmroute_replica.model.runner import Work
-from warmroute_replica.model.sampler import Logprobs, Sampler, SamplingParams, logprobs_of
+from warmroute_replica.model.batch import Work
+from warmroute_replica.model.logprobs import Logprobs, logprobs_of
+from warmroute_replica.model.sampler import Draw, History, SamplingParams
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,9 +51,7 @@ class Output:
 
 
 class Generation:
-    def __init__(
-        self, task: Task, choice: int, vocabulary: Vocabulary, device: torch.device
-    ) -> None:
+    def __init__(self, task: Task, choice: int, vocabulary: Vocabulary) -> None:
         self.task = task
         self.choice = choice
         self._scores_prompt = task.prompt_logprobs is not None and choice == 0
@@ -61,7 +59,7 @@ class Generation:
         self.sequence = Sequence(task.prompt, task.scope, reads_cache=not self._scores_prompt)
         self.prompt_logprobs: list[Logprobs] = []
         """For each prompt token but the first. Complete by the first output of choice 0."""
-        self._sampler = Sampler(task.sampling, choice, device)
+        self._history = History(task.sampling, choice, task.prompt)
         self._detokenizer = Detokenizer(
             vocabulary, opens_text=task.opens_text, skip_special_tokens=task.skip_special_tokens
         )
@@ -73,9 +71,13 @@ class Generation:
     def generated(self) -> int:
         return len(self.sequence.tokens) - self.sequence.prompt_tokens
 
+    @property
+    def is_scoring_prompt(self) -> bool:
+        return self._scores_prompt and not self.generated
+
     def work(self, chunk: Chunk) -> Work:
         tokens = self.sequence.tokens
-        if self._scores_prompt and not self.generated:
+        if self.is_scoring_prompt:
             logit_rows = max(0, chunk.end - max(chunk.start, len(self.prompt_logprobs)))
         else:
             logit_rows = int(chunk.end == len(tokens))
@@ -83,15 +85,14 @@ class Generation:
         return Work(tokens[chunk.start : chunk.end], chunk.start, blocks, logit_rows, adapter)
 
     def score_prompt(self, chunk: Chunk, logits: Tensor) -> None:
-        if self._scores_prompt and not self.generated:
-            following = self.task.prompt[len(self.prompt_logprobs) + 1 : chunk.end + 1]
-            top = self.task.prompt_logprobs or 0
-            self.prompt_logprobs += logprobs_of(logits[: len(following)], following, top)
+        following = self.task.prompt[len(self.prompt_logprobs) + 1 : chunk.end + 1]
+        top = self.task.prompt_logprobs or 0
+        self.prompt_logprobs += logprobs_of(logits[: len(following)], following, top)
 
-    def sample(self, logits: Tensor) -> Tensor:
-        banned = list(self.task.stop_tokens) if self.generated < self.task.min_tokens else []
-        sequence = self.sequence
-        return self._sampler.sample(logits, sequence.tokens, sequence.prompt_tokens, banned)
+    def draw(self) -> Draw:
+        task = self.task
+        banned = task.stop_tokens if self.generated < task.min_tokens else ()
+        return Draw(self._history, banned, task.logprobs)
 
     def replay(self, tokens: list[int]) -> None:
         """Take up an answer that began elsewhere, with any text that it was still holding back."""
@@ -100,10 +101,10 @@ class Generation:
                 raise ApiError("These tokens go on past the end of the answer.", RESUME_FIELD)
             self.accept(token, None)
 
-    def accept(self, token: int, logits: Tensor | None) -> Output:
-        """Append a token that was sampled from `logits`."""
+    def accept(self, token: int, logprobs: Logprobs | None) -> Output:
         task = self.task
         self.sequence.tokens.append(token)
+        self._history.add(token)
         is_stop = token in task.stop_tokens
         text = "" if is_stop and not task.include_stop else self._detokenizer.add(token)
         offset, self._text_chars = self._text_chars, self._text_chars + len(text)
@@ -117,7 +118,4 @@ class Generation:
         if finish_reason:
             text += self._stops.flush()
             self.has_ended = True
-        logprobs = None
-        if task.logprobs is not None and logits is not None:
-            [logprobs] = logprobs_of(logits[None], [token], task.logprobs)
         return Output(self, token, text, offset, logprobs, finish_reason, self._stops.found)

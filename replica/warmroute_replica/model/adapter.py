@@ -11,9 +11,9 @@ from typing import Any
 import safetensors.torch
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from warmroute_core.errors import quote
+from warmroute_replica.model.projections import is_projection, sizes_of
 
 _WEIGHT_NAME = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 _UNSUPPORTED_SETTINGS = (
@@ -51,6 +51,8 @@ class Adapter:
     digest: str
     """Of everything that changes its answers."""
     updates: dict[nn.Module, LowRankUpdate]
+    rank: int
+    """The highest of any layer."""
 
 
 def read_adapter(name: str, path: str, model: Any) -> Adapter:
@@ -67,13 +69,17 @@ def read_adapter(name: str, path: str, model: Any) -> Adapter:
             digest.update(f"{layer_name} {len(a)} {scale}".encode())
             digest.update(a.float().numpy().tobytes() + b.float().numpy().tobytes())
             down, up = (matrix.T.to(model.device, model.dtype, copy=True) for matrix in (a, b))
+            if not (down.isfinite().all() and (up * scale).isfinite().all()):
+                raise ValueError(f"its weights for {layer_name} are not finite in {model.dtype}")
             updates[layer] = LowRankUpdate(down, up, scale)
     except Exception as error:  # the folder is the user's, and can be wrong in any way
         reason = f"a setting is missing: {error}" if isinstance(error, KeyError) else error
         raise AdapterError(
             f"Cannot load adapter {quote(name)} from {quote(path)}: {reason}"
         ) from error
-    return Adapter(name, path, digest.hexdigest(), updates)
+    return Adapter(
+        name, path, digest.hexdigest(), updates, max(len(u.up) for u in updates.values())
+    )
 
 
 def _check_settings(settings: dict[str, Any]) -> None:
@@ -115,9 +121,9 @@ def _target(model: Any, layer_name: str, a: Tensor, b: Tensor) -> nn.Module:
         layer = model.get_submodule(layer_name)
     except AttributeError:
         raise ValueError(f"the model has no layer {quote(layer_name)}") from None
-    if not isinstance(layer, nn.Linear | Conv1D) or layer is model.get_output_embeddings():
+    if not is_projection(layer) or layer is model.get_output_embeddings():
         raise ValueError(f"{layer_name} is not a linear layer inside the decoder")
-    outputs, inputs = (layer.weight.T if isinstance(layer, Conv1D) else layer.weight).shape
+    inputs, outputs = sizes_of(layer)
     if a.shape != (len(a), inputs) or b.shape != (outputs, len(a)):
         raise ValueError(
             f"it was made for another model: {layer_name} maps {inputs} to {outputs} here, "

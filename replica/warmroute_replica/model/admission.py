@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warmroute_replica.model.attention import IMPLEMENTATION, KVShape, KVStore
-from warmroute_replica.model.runner import ModelRunner, Work
+from warmroute_replica.model.hook import IMPLEMENTATION, call_model
+from warmroute_replica.model.store import AttentionShape, LayerSettings
+from warmroute_replica.model.trial import MismatchError, Trial, scratch_runner
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 _UNDERSTOOD_ARGUMENTS = {"scaling", "sliding_window", "softcap", "position_ids", "use_cache"}
-_TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
-"""Of the logits' relative error. A half type's is mostly its own rounding."""
 
 
 class UnsupportedModelError(Exception):
@@ -52,33 +51,23 @@ def position_limit(config: Any) -> int | None:
 
 
 @torch.inference_mode()
-def admit(model: Any) -> KVShape:
+def admit(model: Any, trial: Trial) -> AttentionShape:
     """Switch a model from stock to paged attention, provided that the two agree."""
-    vocabulary = model.get_input_embeddings().num_embeddings
-    length = min(24, position_limit(model.config) or 24)
-    prompts = torch.randint(vocabulary, (2, length), generator=torch.Generator().manual_seed(0))
-    prompts[1, :4] = prompts[0, :4]
-    expected = model(input_ids=prompts.to(model.device), use_cache=False).logits
     model.set_attn_implementation(IMPLEMENTATION)
     try:
         shape = _probe(model)
-        actual = _run_paged(model, shape, *prompts.tolist())
+        trial.check(scratch_runner(model, shape, block_size=1))
+    except MismatchError as error:
+        raise UnsupportedModelError(f"on a paged cache in {model.dtype}, {error}") from error
     except (TypeError, ValueError, RuntimeError, AttributeError, IndexError) as error:
         raise UnsupportedModelError(f"it does not run on a paged cache ({error})") from error
-    expected = torch.cat([expected[0], expected[1, 4:]]).float()
-    error_share = float((actual.float() - expected).norm() / expected.norm())
-    if not error_share <= _TOLERANCE[model.dtype]:
-        raise UnsupportedModelError(
-            f"on a paged cache in {model.dtype}, its logits are {error_share:.1%} away from "
-            "transformers' own"
-        )
     return shape
 
 
-def _probe(model: Any) -> KVShape:
+def _probe(model: Any) -> AttentionShape:
     """Run two tokens, and watch what each layer asks of attention."""
-    layers, windows = [], set()
-    shapes: set[tuple[int, int]] = set()
+    numbers, layers = [], []
+    shapes: set[tuple[int, int, int]] = set()
 
     def watch(module: Any, query: Tensor, key: Tensor, value: Tensor, **arguments: Any) -> Tensor:
         if not arguments.pop("is_causal", getattr(module, "is_causal", True)):
@@ -88,21 +77,24 @@ def _probe(model: Any) -> KVShape:
             if is_used and name not in _UNDERSTOOD_ARGUMENTS | {"return_dict"}:
                 what = "attention sinks" if name == "s_aux" else f"the argument {name!r}"
                 raise UnsupportedModelError(f"its attention needs {what}")
-        layers.append(module.layer_idx)
-        shapes.update((tensor.shape[1], tensor.shape[3]) for tensor in (key, value))
-        windows.add(arguments.get("sliding_window"))
-        return query.new_zeros((1, query.shape[2], query.shape[1], value.shape[3]))
+        _, heads, size = query.shape
+        numbers.append(module.layer_idx)
+        shapes.update((heads, tensor.shape[1], tensor.shape[2]) for tensor in (key, value))
+        scale = arguments.get("scaling") or size**-0.5
+        window, softcap = arguments.get("sliding_window") or 0, arguments.get("softcap") or 0
+        layers.append(LayerSettings(float(scale), window, float(softcap)))
+        return query.new_zeros((len(query), heads, value.shape[2]))
 
-    tokens = torch.tensor([[0, 1]], device=model.device)
-    model(input_ids=tokens, position_ids=tokens, use_cache=False, attend=watch)
+    tokens = torch.tensor([0, 1], device=model.device)
+    call_model(model, watch, tokens, tokens, tokens)
     config = model.config.get_text_config()
-    if layers != list(range(config.num_hidden_layers)):
+    if numbers != list(range(config.num_hidden_layers)):
         raise UnsupportedModelError("not every layer is exactly one attention layer")
     if len(shapes) != 1:
         raise UnsupportedModelError("its keys and values are not all of one size")
-    if windows == {None} and _declares_window(config):
+    if not any(layer.window for layer in layers) and _declares_window(config):
         raise UnsupportedModelError("its sliding window is not passed to its attention layers")
-    return KVShape(len(layers), *shapes.pop())
+    return AttentionShape(tuple(layers), *shapes.pop())
 
 
 def _declares_window(config: Any) -> bool:
@@ -112,20 +104,3 @@ def _declares_window(config: Any) -> bool:
     is_read = "sliding_window" in inspect.signature(type(config).__init__).parameters
     limit = position_limit(config) or float("inf")
     return is_read and 0 < (config.sliding_window or 0) < limit
-
-
-def _run_paged(model: Any, shape: KVShape, first: list[int], second: list[int]) -> Tensor:
-    """Chunked, packed and decoded, with the second prompt hitting the first one's first block."""
-    runner = ModelRunner(model, KVStore(shape, 12, 4, model.dtype, model.device))
-    first_blocks, second_blocks = [7, 1, 9, 3, 11, 5], [7, 10, 0, 8, 2, 6]
-
-    def work(tokens: list[int], blocks: list[int], start: int, end: int) -> Work:
-        return Work(tokens[start:end], start, blocks, end - start)
-
-    last = len(first) - 1
-    [opening] = runner.run([work(first, first_blocks, 0, 6)])
-    middles = runner.run([work(first, first_blocks, 6, last), work(second, second_blocks, 4, last)])
-    ends = runner.run(
-        [work(first, first_blocks, last, last + 1), work(second, second_blocks, last, last + 1)]
-    )
-    return torch.cat([opening, middles[0], ends[0], middles[1], ends[1]])

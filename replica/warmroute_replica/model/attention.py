@@ -1,80 +1,22 @@
-"""Paged attention in plain torch, for any device, behind transformers' attention hook.
+"""Paged attention in plain torch: the reference, for any device.
 
-All of a step's sequences are packed into one row of tokens. Each layer writes its new keys and
-values to their slots, then attends through the block tables.
+Each layer writes its new keys and values to their slots, then gathers each sequence's context.
 """
 
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface
 
-IMPLEMENTATION = "warmroute_paged"
+from warmroute_replica.model.batch import Extent
+from warmroute_replica.model.store import KVStore
 
 _MAX_GROUP_SLOTS = 8192
 """Bounds the keys and values gathered at once for a group of decoding sequences."""
 _MAX_PADDING = 1.5
 """How much longer than its shortest member a group may be."""
-
-
-def _hook(
-    module: torch.nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    *,
-    attend: Callable[..., Tensor],
-    **arguments: Any,
-) -> tuple[Tensor, None]:
-    """`attend` is an argument of the model's forward call, which hands it down to here."""
-    return attend(module, query, key, value, attention_mask=attention_mask, **arguments), None
-
-
-AttentionInterface.register(IMPLEMENTATION, _hook)
-
-
-@dataclass(frozen=True, slots=True)
-class KVShape:
-    layers: int
-    heads: int
-    head_size: int
-
-    def token_bytes(self, dtype: torch.dtype) -> int:
-        return self.layers * 2 * self.heads * self.head_size * dtype.itemsize
-
-
-class KVStore:
-    """The pool's tensors. Slot `block * block_size + offset` holds one token."""
-
-    def __init__(
-        self, shape: KVShape, blocks: int, block_size: int, dtype: torch.dtype, device: torch.device
-    ) -> None:
-        self.block_size = block_size
-        self.dtype = dtype
-        self.device = device
-        size_bytes = blocks * block_size * shape.token_bytes(dtype)
-        if device.type == "cpu":  # numpy's zeros cost no memory until they are written
-            memory = torch.from_numpy(np.zeros(size_bytes, np.uint8))
-        else:
-            memory = torch.zeros(size_bytes, dtype=torch.uint8, device=device)
-        layers = memory.view(dtype).view(shape.layers, 2, -1, shape.heads, shape.head_size)
-        self.layers = [(keys, values) for keys, values in layers]
-
-
-@dataclass(frozen=True, slots=True)
-class Extent:
-    """One sequence's new positions in a step, and the blocks that cover all of it so far."""
-
-    start: int
-    end: int
-    blocks: list[int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,45 +40,32 @@ class _Group:
     is_plain_causal: bool = False
 
 
-class PagedBatch:
+class PlainAttention:
     """One step's attention. Indices and masks are built once and shared by the layers."""
 
     def __init__(self, store: KVStore, extents: list[Extent]) -> None:
         self._store = store
         offsets = torch.arange(store.block_size)
-        rows = itertools.accumulate((extent.end - extent.start for extent in extents), initial=0)
         self._members = []
-        for row, extent in zip(rows, extents, strict=False):
+        for extent in extents:
             slots = torch.tensor(extent.blocks)[:, None] * store.block_size + offsets
-            self._members.append(_Member(row, extent.start, slots.view(-1)[: extent.end]))
+            self._members.append(_Member(extent.row, extent.start, slots.view(-1)[: extent.end]))
         written = torch.cat([member.slots[member.start :] for member in self._members])
         self._written = written.to(store.device)
-        self._groups: dict[int | None, list[_Group]] = {}
+        self._groups: dict[int, list[_Group]] = {}
 
-    def attend(
-        self,
-        module: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        *,
-        scaling: float | None = None,
-        sliding_window: int | None = None,
-        softcap: float | None = None,
-        **_: Any,
-    ) -> Tensor:
-        """From `[1, heads, tokens, size]` to `[1, tokens, heads, size]`."""
-        keys, values = self._store.layers[module.layer_idx]
-        keys.index_copy_(0, self._written, key[0].transpose(0, 1))
-        values.index_copy_(0, self._written, value[0].transpose(0, 1))
-        if sliding_window not in self._groups:
-            self._groups[sliding_window] = list(self._make_groups(sliding_window))
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        scale, window, softcap = self._store.shape.layers[layer]
+        keys, values = self._store.layers[layer]
+        keys.index_copy_(0, self._written, key)
+        values.index_copy_(0, self._written, value)
+        if window not in self._groups:
+            self._groups[window] = list(self._make_groups(window))
 
         kv_heads, size = keys.shape[1:]
-        queries = query[0].transpose(0, 1).unflatten(1, (kv_heads, -1))
-        scale = size**-0.5 if scaling is None else scaling
+        queries = query.unflatten(1, (kv_heads, -1))
         output: Tensor = queries.new_empty(queries.shape)
-        for group in self._groups[sliding_window]:
+        for group in self._groups[window]:
             shape, slots = (*group.slots.shape, kv_heads, size), group.slots.view(-1)
             seen_keys = keys.index_select(0, slots).view(shape).transpose(1, 2)
             seen_values = values.index_select(0, slots).view(shape).transpose(1, 2)
@@ -154,9 +83,9 @@ class PagedBatch:
                 output[group.rows] = _attention(
                     asked, seen_keys, seen_values, group, scale, softcap
                 )
-        return output.flatten(1, 2)[None]
+        return output.flatten(1, 2)
 
-    def _make_groups(self, window: int | None) -> Iterator[_Group]:
+    def _make_groups(self, window: int) -> Iterator[_Group]:
         decoding = []
         for member in self._members:
             first_seen = max(0, member.start - window + 1) if window else 0
@@ -177,7 +106,7 @@ class PagedBatch:
         if batch:
             yield self._decode_group(batch)
 
-    def _prefill_group(self, member: _Member, first_seen: int, window: int | None) -> _Group:
+    def _prefill_group(self, member: _Member, first_seen: int, window: int) -> _Group:
         end, device = len(member.slots), self._store.device
         asking = torch.arange(member.start, end, device=device)[:, None]
         seen = torch.arange(first_seen, end, device=device)
@@ -209,9 +138,9 @@ class PagedBatch:
 
 
 def _attention(
-    query: Tensor, key: Tensor, value: Tensor, group: _Group, scale: float, softcap: float | None
+    query: Tensor, key: Tensor, value: Tensor, group: _Group, scale: float, softcap: float
 ) -> Tensor:
-    if softcap is None:
+    if not softcap:
         bias = None if group.is_plain_causal else group.bias
         return scaled_dot_product_attention(
             query, key, value, bias, is_causal=group.is_plain_causal, scale=scale

@@ -1,4 +1,4 @@
-"""Loads a model onto a device, and sizes its KV pool."""
+"""Loads a model onto a device."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,18 +11,21 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 
 from warmroute_core.errors import StartupError
 from warmroute_replica.config import ReplicaConfig
-from warmroute_replica.host import default_kv_bytes
-from warmroute_replica.model.admission import UnsupportedModelError, admit, check_config
-from warmroute_replica.model.attention import KVShape
-
-_ACTIVATION_SHARE = 0.15
-"""Of a replica's GPU memory, kept free for a step's temporary tensors."""
+from warmroute_replica.model.admission import (
+    UnsupportedModelError,
+    admit,
+    check_config,
+    position_limit,
+)
+from warmroute_replica.model.store import AttentionShape
+from warmroute_replica.model.trial import Trial
 
 
 @dataclass(frozen=True, slots=True)
 class LoadedModel:
     model: Any
-    kv_shape: KVShape
+    shape: AttentionShape
+    trial: Trial
 
 
 def load_model(config: ReplicaConfig) -> LoadedModel:
@@ -33,8 +36,9 @@ def load_model(config: ReplicaConfig) -> LoadedModel:
     if not HF_HUB_DISABLE_PROGRESS_BARS:
         enable_progress_bars()
     try:
-        model = _from_pretrained(config, device)
-        return LoadedModel(model, admit(model))
+        model = _build(config, device).eval().requires_grad_(False)
+        trial = Trial(model, position_limit(model.config))
+        return LoadedModel(model, admit(model, trial), trial)
     except UnsupportedModelError as error:
         raise StartupError(
             f"{config.model} cannot be served: {error}. "
@@ -44,42 +48,27 @@ def load_model(config: ReplicaConfig) -> LoadedModel:
         raise StartupError(f"Cannot load the model {config.model!r}: {error}") from error
 
 
-def pool_blocks(config: ReplicaConfig, loaded: LoadedModel) -> int:
-    if config.kv_blocks:
-        return config.kv_blocks
-    model = loaded.model
-    if config.kv_cache_memory_bytes:
-        budget_bytes = config.kv_cache_memory_bytes
-    elif model.device.type == "cuda":
-        share = torch.cuda.mem_get_info()[1] * config.gpu_memory_utilization
-        budget_bytes = int(share * (1 - _ACTIVATION_SHARE)) - torch.cuda.memory_allocated()
-    else:
-        budget_bytes = default_kv_bytes()
-    block_bytes = config.block_size * loaded.kv_shape.token_bytes(model.dtype)
-    if budget_bytes < block_bytes:
-        raise StartupError(
-            f"{max(0, budget_bytes):,} bytes are left for the KV pool, and one block takes "
-            f"{block_bytes:,}. Raise --kv-cache-memory-bytes or --gpu-memory-utilization."
-        )
-    return budget_bytes // block_bytes
-
-
-def _from_pretrained(config: ReplicaConfig, device: torch.device) -> Any:
-    model_config = AutoConfig.from_pretrained(config.model, trust_remote_code=False)
+def _build(config: ReplicaConfig, device: torch.device) -> Any:
+    model_config = AutoConfig.from_pretrained(config.source, trust_remote_code=False)
     if type(model_config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UnsupportedModelError(f"{model_config.model_type} is not a causal language model")
     check_config(model_config, MODEL_FOR_CAUSAL_LM_MAPPING[type(model_config)])
+    settings = {
+        "dtype": _dtype(config.dtype, model_config.dtype, device),
+        "attn_implementation": "eager",
+        "trust_remote_code": False,
+    }
+    if config.load_format == "dummy":
+        torch.manual_seed(0)  # so that replicas agree
+        with device:
+            return AutoModelForCausalLM.from_config(model_config, **settings)
     loaded: Any = AutoModelForCausalLM.from_pretrained(
-        config.model,
-        dtype=_dtype(config.dtype, model_config.dtype, device),
-        attn_implementation="eager",
-        trust_remote_code=False,
-        output_loading_info=True,
+        config.source, output_loading_info=True, **settings
     )
     model, report = loaded
     if missing := sorted(report["missing_keys"]):  # transformers would make them random
         raise UnsupportedModelError(f"its files lack {len(missing)} weights, such as {missing[0]}")
-    return model.to(device).eval().requires_grad_(False)
+    return model.to(device)
 
 
 def _device(name: str) -> torch.device:

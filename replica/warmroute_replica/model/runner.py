@@ -1,74 +1,74 @@
 """One forward pass over a packed batch, with any mix of adapters."""
 
-import itertools
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from warmroute_replica.model.adapter import Adapter
-from warmroute_replica.model.attention import Extent, KVStore, PagedBatch
+from warmroute_replica.model.attention import PlainAttention
+from warmroute_replica.model.batch import Batch, Extent, Work, pack
+from warmroute_replica.model.hook import Attention, call_model
+from warmroute_replica.model.store import KVStore
+from warmroute_replica.model.transfer import to_device
 
-
-@dataclass(frozen=True, slots=True)
-class Work:
-    """One sequence's share of a step."""
-
-    tokens: list[int]
-    start: int
-    """The position of the first of `tokens`."""
-    blocks: list[int]
-    logit_rows: int
-    """For how many of the last tokens logits are wanted."""
-    adapter: Adapter | None = None
+Forward = Callable[[Attention, Tensor, Tensor, Tensor], Tensor]
+"""From a step's attention, tokens, positions and wanted rows to those rows' logits."""
 
 
 class ModelRunner:
+    """It starts on the plain path. `fast_paths` replaces the public attributes."""
+
     def __init__(self, model: Any, store: KVStore) -> None:
         self.model = model
-        self._store = store
+        self.store = store
+        self.attention: Callable[[KVStore, list[Extent]], Attention] = PlainAttention
+        self.base_forward: Forward = self.stock_forward
+        """For steps with no adapter."""
+        self.replay: Callable[[Batch], Tensor | None] = lambda _: None
+        """Runs a step from a graph, if one fits it."""
 
     @torch.inference_mode()
-    def run(self, batch: list[Work]) -> list[Tensor]:
-        """Write the batch's KV, and return each item's `[logit_rows, vocabulary]` logits."""
-        # Items that share an adapter sit side by side, so it applies to one range of rows.
-        order = sorted(range(len(batch)), key=lambda index: id(batch[index].adapter))
-        tokens: list[int] = []
-        positions: list[int] = []
-        extents, wanted = [], {}
-        adapter_rows: dict[Adapter, slice] = {}
-        for index in order:
-            work, first_row = batch[index], len(tokens)
-            end = work.start + len(work.tokens)
-            tokens += work.tokens
-            positions += range(work.start, end)
-            extents.append(Extent(work.start, end, work.blocks))
-            wanted[index] = range(len(tokens) - work.logit_rows, len(tokens))
-            if work.adapter:
-                if work.adapter in adapter_rows:
-                    first_row = adapter_rows[work.adapter].start
-                adapter_rows[work.adapter] = slice(first_row, len(tokens))
-        rows = list(itertools.chain.from_iterable(wanted[index] for index in range(len(batch))))
+    def run(self, works: list[Work]) -> Tensor:
+        """Write the step's KV, and return the wanted logits in order. The next step reuses them."""
+        batch = pack(works)
+        if (logits := self.replay(batch)) is not None:
+            return logits
+        return self.launch(batch)
 
-        device = self._store.device
-        hooks = _apply_adapters(adapter_rows)
+    def launch(self, batch: Batch) -> Tensor:
+        """Run a step without a graph."""
+        numbers = to_device(batch.tokens + batch.positions + batch.logit_rows, self.store.device)
+        inputs = numbers.split([len(batch.tokens), len(batch.tokens), len(batch.logit_rows)])
+        attention = self.attention(self.store, batch.extents)
+        if not batch.adapter_rows:
+            return self.base_forward(attention, *inputs)
+        with _applying(batch.adapter_rows):
+            return self.stock_forward(attention, *inputs)
+
+    def stock_forward(
+        self, attention: Attention, tokens: Tensor, positions: Tensor, rows: Tensor
+    ) -> Tensor:
+        def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, **_: Any) -> Tensor:
+            return attention(module.layer_idx, query, key, value)
+
+        return call_model(self.model, attend, tokens, positions, rows)
+
+    @contextlib.contextmanager
+    def using(self, store: KVStore) -> Iterator[None]:
+        """Run on another pool for a while. Graphs cannot, since they hold the pool's address."""
+        own, self.store = self.store, store
         try:
-            logits = self.model(
-                input_ids=torch.tensor([tokens], device=device),
-                position_ids=torch.tensor([positions], device=device),
-                logits_to_keep=torch.tensor(rows, dtype=torch.long, device=device),
-                use_cache=False,
-                attend=PagedBatch(self._store, extents).attend,
-            ).logits
+            yield
         finally:
-            for hook in hooks:
-                hook.remove()
-        return list(logits[0].split([work.logit_rows for work in batch]))
+            self.store = own
 
 
-def _apply_adapters(adapter_rows: dict[Adapter, slice]) -> list[torch.utils.hooks.RemovableHandle]:
-    """Hook the layers that the adapters change. A batch with no adapter pays nothing."""
+@contextlib.contextmanager
+def _applying(adapter_rows: dict[Adapter, slice]) -> Iterator[None]:
+    """Hook the layers that the adapters change."""
 
     def add_updates(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         for adapter, rows in adapter_rows.items():
@@ -76,5 +76,7 @@ def _apply_adapters(adapter_rows: dict[Adapter, slice]) -> list[torch.utils.hook
                 change = inputs[0][..., rows, :] @ update.down @ update.up
                 output[..., rows, :].add_(change, alpha=update.scale)
 
-    layers = {layer for adapter in adapter_rows for layer in adapter.updates}
-    return [layer.register_forward_hook(add_updates) for layer in layers]
+    with contextlib.ExitStack() as hooks:
+        for layer in {layer for adapter in adapter_rows for layer in adapter.updates}:
+            hooks.enter_context(layer.register_forward_hook(add_updates))
+        yield

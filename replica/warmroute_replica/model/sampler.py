@@ -1,17 +1,21 @@
-"""From logits to tokens and log-probabilities. The order of the steps is vLLM's."""
+"""From logits to tokens, for a whole batch on its device. The order of the steps is vLLM's."""
 
 import hashlib
-import secrets
+from array import array
+from collections import Counter
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from warmroute_replica.model import logprobs
+from warmroute_replica.model.logprobs import Logprobs
+from warmroute_replica.model.transfer import to_device
+
 _GREEDY_BELOW = 1e-5
-_LOWEST_LOGPROB = -9999.0
-"""JSON has no minus infinity."""
-_LOGPROB_ROWS_AT_ONCE = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,98 +31,166 @@ class SamplingParams:
     seed: int | None = None
 
 
-class Candidate(NamedTuple):
+class History:
+    """One answer's tokens, as sampling needs them. A step pays only for the new one."""
+
+    def __init__(self, params: SamplingParams, choice: int, prompt: list[int]) -> None:
+        self.params = params
+        self.counts: Counter[int] = Counter()
+        """Of the generated tokens."""
+        self._choice = choice
+        self._generated = 0
+        self._in_prompt = set(prompt) if params.repetition_penalty != 1 else set()
+        self.distinct = array("q", self._in_prompt)
+        """Every token so far, once. Whole only under a repetition penalty."""
+
+    def add(self, token: int) -> None:
+        if token not in self.counts and token not in self._in_prompt:
+            self.distinct.append(token)
+        self.counts[token] += 1
+        self._generated += 1
+
+    def next_seed(self) -> int:
+        """From the position alone, so it does not matter where earlier tokens were picked."""
+        text = f"{self.params.seed} {self._choice} {self._generated}"
+        return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7])
+
+
+class Draw(NamedTuple):
+    """What one row of logits is sampled for."""
+
+    history: History
+    banned: Collection[int] = ()
+    top_logprobs: int | None = None
+    """None if no log-probabilities are wanted."""
+
+
+class Pick(NamedTuple):
     token: int
-    logprob: float
-    rank: int
-
-
-@dataclass(frozen=True, slots=True)
-class Logprobs:
-    """One position, by the model's own distribution: before bias, penalties and temperature."""
-
-    chosen: Candidate
-    top: list[Candidate]
+    logprobs: Logprobs | None
 
 
 class Sampler:
-    """Picks one sequence's tokens.
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._unseeded, self._seeded = torch.Generator(device), torch.Generator(device)
+        self._unseeded.seed()
 
-    Its random numbers depend on its seed and its position alone: not on its batch-mates, and not
-    on where its earlier tokens were picked.
-    """
+    def sample(self, logits: Tensor, draws: list[Draw]) -> list[Pick]:
+        """Waits for the device once, to copy the result. `logits` is not changed."""
+        scores = self._adjusted(logits, draws)
+        histories = [draw.history for draw in draws]
+        rows = [row for row, h in enumerate(histories) if h.params.temperature >= _GREEDY_BELOW]
+        if len(rows) == len(draws):
+            tokens = self._race(scores, histories)
+        else:
+            tokens = _argmax(scores)
+            if rows:
+                at = to_device(rows, self._device)
+                tokens.index_copy_(0, at, self._race(scores[at], [histories[row] for row in rows]))
+        return self._collect(logits, tokens, draws)
 
-    def __init__(self, params: SamplingParams, choice: int, device: torch.device) -> None:
-        self._params = params
-        seed = secrets.randbits(63) if params.seed is None else params.seed
-        self._seed = f"{seed} {choice}"
-        self._generator = torch.Generator(device)
+    def _adjusted(self, logits: Tensor, draws: list[Draw]) -> Tensor:
+        """With biases, then the repetition penalty, then the other penalties and the bans."""
+        biases: dict[int, float] = {}
+        offsets: dict[int, float] = {}
+        repeated, penalties = [], []
+        for first, draw in zip(range(0, logits.numel(), logits.shape[1]), draws, strict=True):
+            history, params = draw.history, draw.history.params
+            biases.update((first + token, bias) for token, bias in params.logit_bias.items())
+            if params.repetition_penalty != 1:
+                repeated.append(np.array(history.distinct) + first)
+                penalties.append(np.full(len(history.distinct), params.repetition_penalty))
+            if params.presence_penalty or params.frequency_penalty:
+                for token, count in history.counts.items():
+                    offsets[first + token] = (
+                        -params.presence_penalty - params.frequency_penalty * count
+                    )
+            offsets.update((first + token, -torch.inf) for token in draw.banned)
+        if not (biases or repeated or offsets):
+            return logits
+        scores = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format).view(-1)
+        self._add(scores, biases)
+        if repeated:
+            at = to_device(np.concatenate(repeated), self._device)
+            old, penalty = (
+                scores[at],
+                to_device(np.concatenate(penalties), self._device, np.float32),
+            )
+            scores.index_copy_(
+                0, at, torch.where(old > 0, old / penalty, old * penalty).nan_to_num_()
+            )
+        self._add(scores, offsets)
+        return scores.view(logits.shape)
 
-    def sample(
-        self, logits: Tensor, tokens: list[int], prompt_tokens: int, banned: list[int]
-    ) -> Tensor:
-        """The next token, as a scalar on the device. `logits` is not changed."""
-        params = self._params
-        scores = logits.to(torch.float32, copy=True)
-        if params.logit_bias:
-            scores[list(params.logit_bias)] += scores.new_tensor(list(params.logit_bias.values()))
-        self._penalise(scores, tokens, prompt_tokens)
-        if banned:
-            scores[banned] = -torch.inf
-        if params.temperature < _GREEDY_BELOW:
-            return scores.argmax()
-        weights = self._truncate(((scores - scores.max()) / params.temperature).softmax(-1))
-        mixed = hashlib.sha256(f"{self._seed} {len(tokens) - prompt_tokens}".encode()).digest()
-        self._generator.manual_seed(int.from_bytes(mixed[:7]))
-        # An exponential race: a draw from the weights that rounding in them seldom changes.
-        waits = -torch.rand(len(weights), generator=self._generator, device=weights.device).log_()
-        return (weights / waits).argmax()
+    def _add(self, scores: Tensor, amounts: dict[int, float]) -> None:
+        if amounts:
+            values = to_device([*amounts.values()], self._device, np.float32)
+            scores.index_add_(0, to_device([*amounts], self._device), values)
 
-    def _penalise(self, scores: Tensor, tokens: list[int], prompt_tokens: int) -> None:
-        params = self._params
-        if params.repetition_penalty != 1:
-            seen = torch.tensor(list(set(tokens)), device=scores.device)
-            old, penalty = scores[seen], params.repetition_penalty
-            scores[seen] = torch.where(old > 0, old / penalty, old * penalty).nan_to_num_()
-        if (params.presence_penalty or params.frequency_penalty) and len(tokens) > prompt_tokens:
-            generated = torch.tensor(tokens[prompt_tokens:], device=scores.device)
-            seen, counts = generated.unique(return_counts=True)
-            scores[seen] -= params.presence_penalty + params.frequency_penalty * counts
+    def _race(self, scores: Tensor, histories: list[History]) -> Tensor:
+        """An exponential race: a draw from the weights that rounding in them seldom changes."""
+        all_params = [history.params for history in histories]
+        temperatures = self._column(all_params, lambda params: params.temperature)
+        scores = scores.float()
+        weights = ((scores - scores.amax(1, keepdim=True)) / temperatures).softmax(1)
+        if any(params.min_p for params in all_params):
+            least = self._column(all_params, lambda params: params.min_p)
+            weights.masked_fill_(weights < least * weights.amax(1, keepdim=True), 0)
+        size = weights.shape[1]
+        if rows := [row for row, p in enumerate(all_params) if p.top_p < 1 or 0 < p.top_k < size]:
+            at = to_device(rows, self._device)
+            weights.index_copy_(0, at, self._truncate(weights[at], [all_params[r] for r in rows]))
+        chances = torch.empty_like(weights)
+        if any(params.seed is None for params in all_params):
+            chances.uniform_(generator=self._unseeded)
+        for row, history in enumerate(histories):
+            if history.params.seed is not None:
+                chances[row].uniform_(generator=self._seeded.manual_seed(history.next_seed()))
+        return _argmax(weights.div_(chances.log_().neg_()))
 
-    def _truncate(self, weights: Tensor) -> Tensor:
-        """Zero the weights that `min_p`, `top_k` and `top_p` rule out."""
-        params = self._params
-        if params.min_p:
-            weights[weights < params.min_p * weights.max()] = 0
-        if 0 < params.top_k < len(weights):
-            kept, tokens = weights.topk(params.top_k)
-            weights = torch.zeros_like(weights).scatter_(0, tokens, kept)
-        if params.top_p < 1:
-            total = weights.sum()
+    def _truncate(self, weights: Tensor, all_params: list[SamplingParams]) -> Tensor:
+        """Zero the weights that `top_k` and then `top_p` rule out. Among equals, low ids stay."""
+        size = weights.shape[1]
+        counts = [params.top_k if 0 < params.top_k < size else size for params in all_params]
+        top_k = to_device(counts, self._device)[:, None]
+        top_p = self._column(all_params, lambda params: params.top_p)
+        totals, width = weights.sum(1, keepdim=True), max(counts)
+        if width == size and weights.is_cpu:  # where reading a value back costs nothing
             # Weights under this floor add up to less than the part cut off, so need no sorting.
-            floor = torch.minimum((1 - params.top_p) * total / len(weights), weights.max())
-            [likely] = torch.where(weights >= floor)
-            kept, order = weights[likely].sort(descending=True, stable=True)
-            kept[1:][kept.cumsum(0)[:-1] >= params.top_p * total] = 0
-            weights = torch.zeros_like(weights).scatter_(0, likely[order], kept)
-        return weights
+            likely = (weights >= (1 - top_p) * totals / size).sum(1, keepdim=True)
+            width = max(1, int(torch.where(top_k < size, top_k, likely).max()))
+        best = weights.topk(width).values
+        best.masked_fill_(torch.arange(width, device=self._device) >= top_k, 0)
+        sums = best.cumsum(1)
+        enough = torch.where(top_p < 1, top_p * torch.where(top_k < size, sums[:, -1:], totals), 2)
+        kept = ((sums[:, :-1] < enough).sum(1, keepdim=True) + 1).minimum(top_k)
+        last = best.gather(1, kept - 1)
+        is_tied = weights == last
+        spare_ties = is_tied & (is_tied.cumsum(1) > kept - (best > last).sum(1, keepdim=True))
+        return weights.masked_fill_((weights < last) | spare_ties, 0)
+
+    def _column(
+        self, all_params: list[SamplingParams], read: Callable[[SamplingParams], float]
+    ) -> Tensor:
+        return to_device([*map(read, all_params)], self._device, np.float32)[:, None]
+
+    def _collect(self, logits: Tensor, tokens: Tensor, draws: list[Draw]) -> list[Pick]:
+        tops = {
+            row: top for row, draw in enumerate(draws) if (top := draw.top_logprobs) is not None
+        }
+        if not tops:
+            return [Pick(token, None) for token in tokens.tolist()]
+        at = to_device([*tops], self._device)
+        table = logprobs.score(logits[at], tokens[at], max(tops.values()))
+        copied = torch.cat([tokens.float(), table.flatten()]).cpu()
+        picks = [Pick(int(token), None) for token in copied[: len(draws)].tolist()]
+        for row, values in zip(tops, copied[len(draws) :].view(table.shape).tolist(), strict=True):
+            picks[row] = Pick(picks[row].token, logprobs.read(values, tops[row]))
+        return picks
 
 
-def logprobs_of(logits: Tensor, tokens: list[int], top: int) -> list[Logprobs]:
-    """For each row of `logits`, its token and the `top` likeliest."""
-    results = []
-    wanted = torch.tensor(tokens, dtype=torch.long, device=logits.device)[:, None]
-    for start in range(0, len(tokens), _LOGPROB_ROWS_AT_ONCE):
-        rows = slice(start, start + _LOGPROB_ROWS_AT_ONCE)
-        logprobs = logits[rows].float().log_softmax(-1).clamp_(min=_LOWEST_LOGPROB)
-        chosen = logprobs.gather(1, wanted[rows])
-        ranks = (logprobs > chosen).sum(1) + 1
-        best = logprobs.topk(min(top, logprobs.shape[1]))
-        columns = (chosen[:, 0], ranks, best.indices, best.values)
-        for token, logprob, rank, best_tokens, best_logprobs in zip(
-            tokens[rows], *(column.tolist() for column in columns), strict=True
-        ):
-            pairs = enumerate(zip(best_tokens, best_logprobs, strict=True), start=1)
-            candidates = [Candidate(other, value, place) for place, (other, value) in pairs]
-            results.append(Logprobs(Candidate(token, logprob, rank), candidates))
-    return results
+def _argmax(scores: Tensor) -> Tensor:
+    if scores.is_cpu:  # numpy's is vectorised, and torch's is not
+        return torch.from_numpy(scores.float().numpy().argmax(1))
+    return scores.argmax(1)

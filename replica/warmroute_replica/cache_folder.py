@@ -1,0 +1,10 @@
+"""Where a replica keeps what it can make again, such as compiled kernels."""
+
+import os
+from pathlib import Path
+
+
+def cache_folder(name: str) -> Path:
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "warmroute", name)
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder

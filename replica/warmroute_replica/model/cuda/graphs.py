@@ -1,0 +1,173 @@
+"""Small steps as CUDA graphs: decoding, and the short prefill that follows a cache hit.
+
+Launching a model's kernels one by one takes longer than such a step's work. A graph is captured
+for each bucket of tokens. It reads the step from one fixed buffer, padded to the bucket.
+"""
+
+import bisect
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warmroute_replica.model.adapter import Adapter
+from warmroute_replica.model.batch import Batch, pack
+from warmroute_replica.model.cuda.adapter_bank import NO_ADAPTER, AdapterBank
+from warmroute_replica.model.cuda.attention import Card, Tiling, TritonAttention
+from warmroute_replica.model.cuda.layout import Layout
+from warmroute_replica.model.runner import ModelRunner
+from warmroute_replica.model.tiles import TILE_FIELDS, Indices, plan_tiles
+from warmroute_replica.model.transfer import staged
+from warmroute_replica.model.trial import MismatchError, check_logits, filler
+
+_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, 512, 640, 768, 1024)
+MAX_TOKENS = _BUCKETS[-1]
+
+Step = Callable[[], object]
+Capture = Callable[[Step], Step]
+"""From a function that launches kernels, to one that launches them again."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Bucket:
+    tokens: int
+    logit_rows: int
+    parts: int
+    tiling: Tiling
+    layout: Layout
+
+
+class Graphs:
+    def __init__(
+        self, runner: ModelRunner, card: Card, step_tokens: int, sequences: int, context: int
+    ) -> None:
+        """The last three bound the steps that can come."""
+        self._runner, store = runner, runner.store
+        sizes = _BUCKETS[: bisect.bisect_left(_BUCKETS, step_tokens) + 1]
+        blocks = -(-context // store.block_size)
+        self._buckets = [
+            _bucket(size, min(size, sequences), blocks, card.tiling(store, size)) for size in sizes
+        ]
+        self._context = context
+        size = max(bucket.layout.size for bucket in self._buckets)
+        self._inputs = torch.zeros(size, dtype=torch.int32, device=store.device)
+        sample = runner.run(filler(1, store))
+        self._logits = sample.new_zeros((self._buckets[-1].logit_rows, sample.shape[1]))
+        self._steps: dict[tuple[int, bool], Step] = {}
+        """By the bucket's tokens, and whether there are adapters."""
+        self._bank: AdapterBank | None = None
+
+    @torch.inference_mode()
+    def capture(self, capture: Capture, bank: AdapterBank | None = None) -> None:
+        """Add every bucket's graph: with adapters if there is a bank. Overwrites pool blocks.
+
+        Each is captured on one step and tried on another. If any is wrong, none is kept.
+        """
+        self._bank = bank or self._bank
+        before, adapter = dict(self._steps), bank.sample_adapter() if bank else None
+        try:
+            for bucket in reversed(self._buckets):  # the later ones reuse the largest's memory
+                if not self._load(bucket, pack(filler(1, self._runner.store))):
+                    raise MismatchError("a step of one token does not fit its buffers")
+                self._steps[bucket.tokens, bank is not None] = capture(self._step(bucket, bank))
+                self._check(bucket, adapter)
+        except Exception:
+            self._steps = before
+            raise
+
+    def replay(self, batch: Batch) -> Tensor | None:
+        """The batch's logits, or None if no graph fits it."""
+        for bucket in self._buckets[bisect.bisect_left(_BUCKETS, len(batch.tokens)) :]:
+            step = self._steps.get((bucket.tokens, bool(batch.adapter_rows)))
+            if step and len(batch.logit_rows) <= bucket.logit_rows and self._load(bucket, batch):
+                step()
+                return self._logits[: len(batch.logit_rows)]
+        return None
+
+    def _load(self, bucket: _Bucket, batch: Batch) -> bool:
+        store, marks = self._runner.store, np.full(len(batch.tokens), NO_ADAPTER, np.int32)
+        if batch.adapter_rows:
+            placed = self._bank.place(batch.adapter_rows) if self._bank else None
+            if placed is None:
+                return False
+            for adapter, rows in batch.adapter_rows.items():
+                marks[rows] = placed[adapter]
+        plan = plan_tiles(batch.extents, store.block_size, bucket.tiling.limits)
+        arrays: dict[str, Indices] = plan._asdict() | {
+            "tokens": np.array(batch.tokens, np.int32),
+            "logit_rows": np.array(batch.logit_rows, np.int32),
+            "marks": marks,
+        }
+        packed = bucket.layout.pack(arrays)
+        if packed is None or plan.part_starts[-1] > bucket.parts:
+            return False
+        self._inputs[: len(packed)].copy_(staged(packed, store.device), non_blocking=True)
+        return True
+
+    def _step(self, bucket: _Bucket, bank: AdapterBank | None) -> Step:
+        runner, arrays = self._runner, bucket.layout.views(self._inputs)
+
+        def step() -> None:
+            attention = TritonAttention(runner.store, bucket.tiling, arrays, bucket.parts)
+            inputs = [arrays[name].long() for name in ("tokens", "positions", "logit_rows")]
+            forward = runner.stock_forward if bank else runner.base_forward
+            with bank.applying(arrays["marks"]) if bank else contextlib.nullcontext():
+                self._logits[: bucket.logit_rows].copy_(forward(attention, *inputs))
+
+        return step
+
+    def _check(self, bucket: _Bucket, adapter: Adapter | None) -> None:
+        store = self._runner.store
+        works = filler(bucket.tokens, store, self._context, distinct=True)
+        works[0] = works[0]._replace(adapter=adapter)
+        works[bucket.logit_rows :] = [
+            work._replace(logit_rows=0) for work in works[bucket.logit_rows :]
+        ]
+        batch = pack(works)
+        if not self._load(bucket, batch):
+            raise MismatchError(f"a step of {bucket.tokens} tokens does not fit its buffers")
+        self._steps[bucket.tokens, adapter is not None]()
+        check_logits(self._logits[: len(batch.logit_rows)], self._runner.launch(batch))
+
+
+def _bucket(tokens: int, sequences: int, blocks: int, tiling: Tiling) -> _Bucket:
+    """Room for all but unusual steps, which take a larger bucket or run without a graph."""
+    limits = tiling.limits
+    has_wide = tokens > limits.narrow_tokens
+    wide = 2 * -(-tokens // limits.tokens) + limits.busy_tiles + 4 if has_wide else 0
+    narrow = 2 * sequences + limits.busy_tiles + 4
+    entries = wide * limits.tokens + narrow * limits.narrow_tokens
+    capacities = dict.fromkeys(("tokens", "positions", "slots", "marks"), tokens) | {
+        "logit_rows": sequences,
+        "part_starts": tokens + 1,
+        "entry_rows": entries,
+        "entry_parts": entries,
+        "wide_tiles": wide * TILE_FIELDS,
+        "narrow_tiles": narrow * TILE_FIELDS,
+        "tables": sequences * blocks,
+    }
+    return _Bucket(tokens, sequences, entries, tiling, Layout(capacities))
+
+
+def cuda_capture() -> Capture:
+    """Its graphs share their temporary memory, so they must run one at a time."""
+    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+
+    def capture(step: Step) -> Step:
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            step()  # compiles whatever this size needs
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                step()  # a model that reads values back fails here, and not halfway into a capture
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+            step()
+        return graph.replay
+
+    return capture

@@ -1,0 +1,123 @@
+"""Turns on each fast path that agrees with the plain one on this device."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch
+
+from warmroute_replica.model.cpu import library
+from warmroute_replica.model.cpu.attention import CpuAttention
+from warmroute_replica.model.cpu.fused import can_fuse, trying_fused_layers
+from warmroute_replica.model.cpu.linear import trying_packed_weights
+from warmroute_replica.model.cuda.adapter_bank import AdapterBank
+from warmroute_replica.model.cuda.compiled import CompiledLayers
+from warmroute_replica.model.runner import ModelRunner
+from warmroute_replica.model.trial import Trial, check_attention, filler
+
+if TYPE_CHECKING:  # these import triton
+    from warmroute_replica.model.cuda.attention import Card
+    from warmroute_replica.model.cuda.graphs import Capture
+
+log = logging.getLogger(__name__)
+
+_RANK_PER_ADAPTER = 16
+_MAX_BANK_COLUMNS = 256
+
+
+class FastPaths:
+    def __init__(self, runner: ModelRunner, trial: Trial) -> None:
+        self._runner, self._trial = runner, trial
+        self.tried: dict[str, bool] = {}
+        """Whether each is on."""
+        self.graph_tokens = 0
+        """The largest step that `capture_graphs` will take."""
+        self._card: Card | None = None
+        self._compiled: CompiledLayers | None = None
+        self._bank: AdapterBank | None = None
+
+    def use_cpu_kernels(self) -> None:
+        runner, model = self._runner, self._runner.model
+        if model.dtype not in library.DTYPES:
+            return
+        kernels = None
+        with self._trying("attention_kernel"):
+            kernels = library.load_library(model.dtype)
+            attention = functools.partial(CpuAttention, kernels)
+            check_attention(attention, runner.store)
+            runner.attention = attention
+        if kernels is None:
+            return
+        # torch multiplies bfloat16 on AMX's tiles, which vector instructions cannot match.
+        if not (model.dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("amx_bf16")):
+            with self._trying("packed_weights"), trying_packed_weights(model, kernels):
+                self._trial.check(runner)
+        if can_fuse(model):
+            with self._trying("fused_layers"), trying_fused_layers(model, kernels):
+                self._trial.check(runner)
+
+    def use_triton(self, card: "Card | None" = None) -> None:
+        with self._trying("attention_kernel"):
+            from warmroute_replica.model.cuda.attention import Card
+
+            card = card or Card.of(self._runner.store.device)
+            check_attention(card.attention, self._runner.store)
+            self._runner.attention, self._card = card.attention, card
+
+    def plan_graphs(self, step_tokens: int, adapters: int) -> None:
+        """Call before the pool is sized, which must leave them room."""
+        if self._card:
+            from warmroute_replica.model.cuda.graphs import MAX_TOKENS
+
+            self.graph_tokens = min(step_tokens, MAX_TOKENS)
+            with self._trying("adapter_graphs"):
+                columns = min(adapters * _RANK_PER_ADAPTER, _MAX_BANK_COLUMNS)
+                self._bank = AdapterBank(self._runner, columns)
+
+    def compile_layers(self, step_tokens: int) -> None:
+        runner = self._runner
+        with self._trying("compiled_layers"), contextlib.ExitStack() as undo:
+            compiled = CompiledLayers(runner.model)
+            undo.callback(setattr, runner, "base_forward", runner.base_forward)
+            runner.base_forward = compiled.forward
+            # The first size is compiled exactly, the next for any size, and 1 is a case apart.
+            for tokens in (step_tokens, 48, 1):
+                runner.run(filler(tokens, runner.store))
+            self._trial.check(runner)
+            self._compiled = compiled
+            undo.pop_all()
+
+    def capture_graphs(
+        self, sequences: int, context: int, capture: "Capture | None" = None
+    ) -> None:
+        """Call last, with the runner on its real pool."""
+        if self._card and self.graph_tokens:
+            from warmroute_replica.model.cuda.graphs import Graphs, cuda_capture
+
+            with self._trying("graphs"):
+                capture = capture or cuda_capture()
+                graphs = Graphs(self._runner, self._card, self.graph_tokens, sequences, context)
+                graphs.capture(capture)
+                self._runner.replay = graphs.replay
+                if self._bank:
+                    with self._trying("adapter_graphs"):
+                        graphs.capture(capture, self._bank)
+            self.tried["adapter_graphs"] &= self.tried["graphs"]
+        self._bank = None
+        if self._compiled:
+            self._compiled.stop_compiling()
+
+    @contextlib.contextmanager
+    def _trying(self, name: str) -> Iterator[None]:
+        try:
+            with torch.inference_mode():
+                yield
+        except Exception as error:  # compilers, drivers and unusual models fail in any way
+            self.tried[name] = False
+            reason = str(error).strip().partition("\n")[0] or type(error).__name__
+            log.warning("The fast path %s is off, so steps are slower: %s", name, reason)
+            log.debug("Its traceback", exc_info=True)
+        else:
+            self.tried[name] = True

@@ -1,0 +1,83 @@
+"""How many blocks the KV pool gets."""
+
+from array import array
+
+import torch
+
+from warmroute_core.errors import StartupError
+from warmroute_replica.config import ReplicaConfig
+from warmroute_replica.host import default_kv_bytes
+from warmroute_replica.model.batch import Work
+from warmroute_replica.model.runner import ModelRunner
+from warmroute_replica.model.sampler import Draw, History, Sampler, SamplingParams
+from warmroute_replica.model.trial import filler
+
+_UNSEEN_BYTES = 2**30
+"""What torch does not count: the CUDA context, loaded kernels, and the graphs themselves."""
+_MAX_PROFILED_CONTEXT = 131_072
+
+
+def pool_blocks(
+    config: ReplicaConfig,
+    runner: ModelRunner,
+    step_tokens: int,
+    graph_tokens: int,
+    context: int | None,
+) -> int:
+    """`graph_tokens` is the largest step that will be captured, or zero."""
+    if config.kv_blocks:
+        return config.kv_blocks
+    store = runner.store
+    if config.kv_cache_memory_bytes:
+        budget_bytes = config.kv_cache_memory_bytes
+    elif store.device.type == "cuda":
+        budget_bytes = gpu_budget_bytes(config, runner, step_tokens, graph_tokens, context)
+    else:
+        budget_bytes = default_kv_bytes()
+    block_bytes = config.block_size * store.shape.token_bytes(store.dtype)
+    if budget_bytes < block_bytes:
+        raise StartupError(
+            f"{max(0, budget_bytes):,} bytes are left for the KV pool, and one block takes "
+            f"{block_bytes:,}. Raise --kv-cache-memory-bytes or --gpu-memory-utilization."
+        )
+    return budget_bytes // block_bytes
+
+
+@torch.inference_mode()
+def gpu_budget_bytes(
+    config: ReplicaConfig,
+    runner: ModelRunner,
+    step_tokens: int,
+    graph_tokens: int,
+    context: int | None,
+) -> int:
+    """The replica's share of the card, less its weights and what its largest steps need.
+
+    Only this process's memory counts, so replicas that start together on a card get equal pools.
+    """
+    store, sequences = runner.store, config.max_num_seqs
+    context = min(context or _MAX_PROFILED_CONTEXT, _MAX_PROFILED_CONTEXT)
+    resident_bytes = _restart_peak()
+    deep = min(step_tokens, context)
+    table = array("i", [0] * -(-context // store.block_size))
+    works = [Work([0] * deep, context - deep, table, deep), *filler(step_tokens - deep, store)]
+    logits = runner.run([work._replace(logit_rows=len(work.tokens)) for work in works])[:sequences]
+    costly = Draw(History(SamplingParams(top_p=0.9, logit_bias={0: 1}), 0, []), top_logprobs=1)
+    Sampler(store.device).sample(logits, [costly] * len(logits))
+    del logits
+    used_bytes = torch.cuda.max_memory_reserved()
+    if graph_tokens:  # graphs keep temporary memory of their own, and a buffer for logits
+        _restart_peak()
+        rows = min(sequences, graph_tokens)
+        works = filler(rows, store, longest=1) + filler(graph_tokens - rows, store)
+        buffer_bytes = runner.run(works).nbytes
+        used_bytes += torch.cuda.max_memory_reserved() - resident_bytes + buffer_bytes
+    _restart_peak()
+    share_bytes = int(torch.cuda.mem_get_info()[1] * config.gpu_memory_utilization)
+    return share_bytes - used_bytes - _UNSEEN_BYTES
+
+
+def _restart_peak() -> int:
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    return torch.cuda.memory_reserved()

@@ -1,0 +1,80 @@
+"""From a replica's settings to a runner that is ready: loaded, sped up, and with its pool."""
+
+import logging
+from dataclasses import dataclass
+
+import torch
+
+from warmroute_core.errors import StartupError
+from warmroute_replica.config import ReplicaConfig
+from warmroute_replica.model.admission import position_limit
+from warmroute_replica.model.fast_paths import FastPaths
+from warmroute_replica.model.loader import load_model
+from warmroute_replica.model.pool_size import pool_blocks
+from warmroute_replica.model.runner import ModelRunner
+from warmroute_replica.model.trial import scratch_runner
+
+log = logging.getLogger(__name__)
+
+_STEP_TOKENS = {"cpu": 512, "cuda": 2048}
+
+
+@dataclass(frozen=True, slots=True)
+class Started:
+    runner: ModelRunner
+    step_tokens: int
+    max_model_len: int
+    fast_paths: dict[str, bool]
+
+
+def start_model(config: ReplicaConfig) -> Started:
+    """Blocks, and raises `StartupError` with the reason if it cannot."""
+    loaded = load_model(config)
+    runner = scratch_runner(loaded.model, loaded.shape, config.block_size)
+    device = runner.store.device.type
+    step_tokens = config.max_num_batched_tokens or _STEP_TOKENS[device]
+    context = _wanted_context(config, position_limit(loaded.model.config))
+    paths = FastPaths(runner, loaded.trial)
+    captures = device == "cuda" and not config.enforce_eager
+    if device == "cuda":
+        paths.use_triton()
+    else:
+        paths.use_cpu_kernels()
+    if captures:
+        log.info("Compiling layers and capturing graphs. --enforce-eager skips this.")
+        paths.compile_layers(step_tokens)
+        paths.plan_graphs(step_tokens, config.max_loras)
+    try:
+        blocks = pool_blocks(config, runner, step_tokens, paths.graph_tokens, context)
+    except torch.OutOfMemoryError as error:
+        message = f"A step of {step_tokens:,} tokens does not fit. Lower --max-num-batched-tokens"
+        raise StartupError(f"{message}: {error}") from error
+    try:
+        runner.store = runner.store.resized(blocks, config.block_size)
+    except (MemoryError, ValueError, torch.OutOfMemoryError) as error:
+        remedy = "--kv-blocks" + (" or --gpu-memory-utilization" if device == "cuda" else "")
+        message = f"A KV pool of {blocks:,} blocks does not fit. Lower {remedy}: {error}"
+        raise StartupError(message) from error
+    context = _context_in_pool(context, blocks * config.block_size)
+    if captures:
+        paths.capture_graphs(config.max_num_seqs, context)
+    return Started(runner, step_tokens, context, paths.tried)
+
+
+def _wanted_context(config: ReplicaConfig, model_limit: int | None) -> int | None:
+    if model_limit and config.max_model_len and config.max_model_len > model_limit:
+        raise StartupError(
+            f"--max-model-len is {config.max_model_len:,}, but {config.model} can only be served "
+            f"up to {model_limit:,} tokens."
+        )
+    return config.max_model_len or model_limit
+
+
+def _context_in_pool(wanted: int | None, pool_tokens: int) -> int:
+    if wanted and pool_tokens < wanted:
+        log.warning(
+            "The KV pool limits the context to %d tokens, not %d. Raise --kv-blocks for more.",
+            pool_tokens,
+            wanted,
+        )
+    return min(wanted or pool_tokens, pool_tokens)
