@@ -10,11 +10,11 @@ import torch
 
 from warmroute_replica.model.cpu import library
 from warmroute_replica.model.cpu.attention import CpuAttention
-from warmroute_replica.model.cpu.fused import can_fuse, trying_fused_layers
+from warmroute_replica.model.cpu.fused import FusedDecoder, can_fuse
 from warmroute_replica.model.cpu.linear import trying_packed_weights
 from warmroute_replica.model.cuda.adapter_bank import AdapterBank
 from warmroute_replica.model.cuda.compiled import CompiledLayers
-from warmroute_replica.model.runner import ModelRunner
+from warmroute_replica.model.runner import Forward, ModelRunner
 from warmroute_replica.model.trial import Trial, check_attention, filler
 
 if TYPE_CHECKING:  # these import triton
@@ -42,20 +42,19 @@ class FastPaths:
         runner, model = self._runner, self._runner.model
         if model.dtype not in library.DTYPES:
             return
-        kernels = None
         with self._trying("attention_kernel"):
             kernels = library.load_library(model.dtype)
             attention = functools.partial(CpuAttention, kernels)
             check_attention(attention, runner.store)
             runner.attention = attention
-        if kernels is None:
-            return
-        # torch multiplies bfloat16 on AMX's tiles, which vector instructions cannot match.
-        if not (model.dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("amx_bf16")):
+        if self.tried["attention_kernel"]:
             with self._trying("packed_weights"), trying_packed_weights(model, kernels):
                 self._trial.check(runner)
-        if can_fuse(model):
-            with self._trying("fused_layers"), trying_fused_layers(model, kernels):
+        if self.tried.get("packed_weights") and can_fuse(model):
+            with (
+                self._trying("fused_layers"),
+                self._replacing(FusedDecoder(runner, kernels).forward),
+            ):
                 self._trial.check(runner)
 
     def use_triton(self, card: "Card | None" = None) -> None:
@@ -78,16 +77,14 @@ class FastPaths:
 
     def compile_layers(self, step_tokens: int) -> None:
         runner = self._runner
-        with self._trying("compiled_layers"), contextlib.ExitStack() as undo:
+        with self._trying("compiled_layers"):
             compiled = CompiledLayers(runner.model)
-            undo.callback(setattr, runner, "base_forward", runner.base_forward)
-            runner.base_forward = compiled.forward
-            # The first size is compiled exactly, the next for any size, and 1 is a case apart.
-            for tokens in (step_tokens, 48, 1):
-                runner.run(filler(tokens, runner.store))
-            self._trial.check(runner)
+            with self._replacing(compiled.forward):
+                # The first size is compiled exactly, the next for any size, and 1 is a case apart.
+                for tokens in (step_tokens, 48, 1):
+                    runner.run(filler(tokens, runner.store))
+                self._trial.check(runner)
             self._compiled = compiled
-            undo.pop_all()
 
     def capture_graphs(
         self, sequences: int, context: int, capture: "Capture | None" = None
@@ -108,6 +105,16 @@ class FastPaths:
         self._bank = None
         if self._compiled:
             self._compiled.stop_compiling()
+
+    @contextlib.contextmanager
+    def _replacing(self, forward: Forward) -> Iterator[None]:
+        """Keep `forward` for steps with no adapter, unless the block raises."""
+        self._runner.base_forward = forward
+        try:
+            yield
+        except Exception:
+            self._runner.base_forward = self._runner.stock_forward
+            raise
 
     @contextlib.contextmanager
     def _trying(self, name: str) -> Iterator[None]:

@@ -49,8 +49,10 @@ class KVStore:
         self.dtype = dtype
         self.device = device
         memory = zero_bytes(blocks * block_size * shape.token_bytes(dtype), device)
-        layers = memory.view(dtype).view(len(shape.layers), 2, -1, shape.kv_heads, shape.head_size)
-        self.layers = [(keys, values) for keys, values in layers]
+        self.memory = memory.view(dtype).view(
+            len(shape.layers), 2, -1, shape.kv_heads, shape.head_size
+        )
+        self.layers = [(keys, values) for keys, values in self.memory]
 
     def resized(self, blocks: int, block_size: int) -> "KVStore":
         """An empty store for the same model."""

@@ -4,7 +4,7 @@
 // need no transposing, and the online softmax needs no sum across lanes.
 #include <math.h>
 
-#include "vector.h"
+#include "kernels.h"
 
 enum {
   CHUNK = 32,                          // keys taken at a time
@@ -12,18 +12,6 @@ enum {
   SPAN = REGISTERS == 32 ? 8 : 4,      // with BAND, the sums that fill the registers
 };
 static const float NO_PEAK = -1e30f;  // finite, so that a query that sees no key makes no NaN
-
-typedef struct {
-  int32_t first_entry, entries, key_start, key_end, table_start;
-} Tile;
-
-typedef struct {
-  const int32_t *positions, *slots, *tables;
-  const Tile *tiles;
-  const int32_t *entry_rows, *entry_parts, *part_starts;
-  float *parts;  // [parts][heads][size + 2]: weighted values, then the peak score and total weight
-  int64_t tokens, tile_count, block_size, heads, kv_heads, size, threads;
-} Step;
 
 typedef struct {
   element *output;
@@ -233,12 +221,10 @@ static void merge(const Step *step, element *output, int64_t row, int64_t head) 
     store(output + at, size - at, *(floats *)(sums + at) / total);
 }
 
-// Write one layer's new keys and values to the pool, and attend. A `window` or `softcap` of zero
-// is none. Returns false if memory ran out.
-bool attend(const Step *step, element *output, const element *query, const element *key,
-            const element *value, element *keys, element *values, int64_t window, double scale,
-            double softcap) {
-  Layer layer = {output, query, keys, values, window ? window : INT32_MAX, scale, softcap};
+bool attend(const Step *step, const Settings *settings, element *output, const element *query,
+            const element *key, const element *value, element *keys, element *values) {
+  int64_t window = settings->window ? MIN(settings->window, INT32_MAX) : INT32_MAX;
+  Layer layer = {output, query, keys, values, window, settings->scale, settings->softcap};
   int64_t width = step->kv_heads * step->size;
   bool succeeded = true;
 #pragma omp parallel num_threads(step->threads) reduction(&& : succeeded)

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from warmroute_replica.model.batch import Extent
+from warmroute_replica.model.cpu.library import Settings, Step
 from warmroute_replica.model.store import KVStore
 from warmroute_replica.model.tiles import TileLimits, plan_tiles
 
 _TILE_QUERIES = 192
 _TASKS_PER_THREAD = 3
 _MIN_SPLIT_KEYS = 128
-_ARRAYS = ("positions", "slots", "tables", "wide_tiles", "entry_rows", "entry_parts", "part_starts")
 
 
 class CpuAttention:
@@ -27,21 +27,27 @@ class CpuAttention:
         self._plan = plan = plan_tiles(extents, store.block_size, limits)
         parts_shape = int(plan.part_starts[-1]), shape.heads, shape.head_size + 2
         self._parts = torch.empty(parts_shape, dtype=torch.float32)
-        self._step = (ctypes.c_int64 * 15)(  # attention.c's Step
-            *(getattr(plan, name).ctypes.data for name in _ARRAYS),
-            self._parts.data_ptr(),
-            *(len(plan.positions), len(plan.wide_tiles), store.block_size),
-            *(shape.heads, shape.kv_heads, shape.head_size, threads),
+        arrays = plan._asdict()
+        arrays["tiles"], _ = arrays.pop("wide_tiles"), arrays.pop("narrow_tiles")
+        self.step = Step(
+            **{name: array.ctypes.data for name, array in arrays.items()},
+            parts=self._parts.data_ptr(),
+            tokens=len(plan.positions),
+            tile_count=len(plan.wide_tiles),
+            block_size=store.block_size,
+            heads=shape.heads,
+            kv_heads=shape.kv_heads,
+            size=shape.head_size,
+            threads=threads,
         )
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        scale, window, softcap = self._store.shape.layers[layer]
+        settings = Settings(**self._store.shape.layers[layer]._asdict())
         keys, values = self._store.layers[layer]
         if not query.dtype == key.dtype == value.dtype == keys.dtype:
             raise TypeError(f"attention is given {query.dtype}, and the pool holds {keys.dtype}")
         query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
         output = torch.empty_like(query)
         addresses = [each.data_ptr() for each in (output, query, key, value, keys, values)]
-        if not self._attend(self._step, *addresses, window, scale, softcap):
-            raise MemoryError
+        self._attend(self.step, settings, *addresses)
         return output

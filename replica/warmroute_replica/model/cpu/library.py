@@ -1,4 +1,4 @@
-"""Compiles the C files beside this one, and loads the result."""
+"""Compiles the C files beside this one, loads the result, and mirrors kernels.h."""
 
 import ctypes
 import functools
@@ -7,8 +7,9 @@ import os
 import shlex
 import subprocess
 import tempfile
-from ctypes import c_bool, c_double, c_int64, c_void_p
+from ctypes import POINTER, Structure, c_bool, c_double, c_int64, c_void_p
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -19,22 +20,52 @@ _FOLDER = Path(__file__).parent
 _FLAGS = ("-O2", "-fopenmp", "-fno-math-errno", "-ffp-contract=fast", "-fPIC", "-shared")
 _TYPE_FLAGS = {torch.float32: (), torch.bfloat16: ("-DBFLOAT16",)}
 DTYPES = frozenset(_TYPE_FLAGS)
-_SIGNATURES = {
-    "linear": (c_bool, [c_void_p] * 4 + [c_int64] * 5),
-    "attend": (c_bool, [c_void_p] * 7 + [c_int64, c_double, c_double]),
-    "add_and_norm": (None, [c_void_p] * 4 + [c_int64, c_int64, c_double, c_int64]),
-    "rotate": (None, [c_void_p] * 3 + [c_int64] * 4),
-    "gate_in_place": (None, [c_void_p] * 2 + [c_int64] * 2),
-}
 
 
 class BuildError(Exception):
     pass
 
 
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Linear(Structure):
+    _fields_ = _fields(c_void_p, "weight bias") + _fields(c_int64, "inputs outputs weight_size")
+
+
+class Step(Structure):
+    _fields_ = _fields(
+        c_void_p, "positions slots tables tiles entry_rows entry_parts part_starts parts"
+    ) + _fields(c_int64, "tokens tile_count block_size heads kv_heads size threads")
+
+
+class Settings(Structure):
+    _fields_ = _fields(c_double, "scale softcap") + _fields(c_int64, "window")
+
+
+class Norm(Structure):
+    _fields_ = _fields(c_void_p, "weight") + _fields(c_double, "epsilon")
+
+
+class DecoderLayer(Structure):
+    _fields_ = (
+        _fields(Linear, "query key value out gate up down")
+        + _fields(Norm, "before_attention before_mlp query_norm key_norm")
+        + _fields(Settings, "settings")
+    )
+
+
+_ARGUMENTS: dict[str, list[Any]] = {
+    "linear": [POINTER(Linear), c_void_p, c_void_p, c_int64, c_int64],
+    "attend": [POINTER(Step), POINTER(Settings), *[c_void_p] * 6],
+    "decode": [POINTER(Step), POINTER(DecoderLayer), c_int64, *[c_void_p] * 4, c_int64],
+}
+
+
 @functools.cache
 def load_library(dtype: torch.dtype, target: tuple[str, ...] = ("-march=native",)) -> ctypes.CDLL:
-    """Its functions take addresses and check nothing. Calls release the GIL."""
+    """Its functions take addresses on trust, and release the GIL."""
     compiler = [*shlex.split(os.environ.get("CC") or "cc"), *target, *_FLAGS, *_TYPE_FLAGS[dtype]]
     # The macros name the compiler and the processor's features, so machines can share a cache.
     macros = _run([*compiler, "-dM", "-E", "-x", "c", os.devnull])
@@ -47,10 +78,15 @@ def load_library(dtype: torch.dtype, target: tuple[str, ...] = ("-march=native",
             _run([*compiler, *map(str, _FOLDER.glob("*.c")), "-lm", "-o", str(built)])
             built.replace(file)
     library = ctypes.CDLL(str(file))
-    for name, (result, arguments) in _SIGNATURES.items():
+    for name, arguments in _ARGUMENTS.items():
         function = getattr(library, name)
-        function.restype, function.argtypes = result, arguments
+        function.argtypes, function.restype, function.errcheck = arguments, c_bool, _check_memory
     return library
+
+
+def _check_memory(succeeded: bool, *_: object) -> None:
+    if not succeeded:
+        raise MemoryError
 
 
 def _run(command: list[str]) -> bytes:

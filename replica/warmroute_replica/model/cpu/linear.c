@@ -3,7 +3,7 @@
 // The weight is cut into panels of PANEL outputs. A float32 panel is [inputs][PANEL]. A bfloat16
 // one is [inputs / 2][PANEL][2], so that a 32-bit lane holds one output's weights for two inputs.
 // Inputs are padded with zeros to a multiple of STRIP, and outputs to whole panels.
-#include "vector.h"
+#include "kernels.h"
 
 #if defined(BFLOAT16) && defined(__AVX512BF16__)
 #include <immintrin.h>
@@ -28,9 +28,9 @@ typedef struct {
   const char *panel;
   const char *upcoming;  // this tile's share of the next panel, to fetch meanwhile
   int64_t upcoming_step, strips;
-} Tile;
+} Product;
 
-INLINE void multiply(Tile tile, floats (*result)[2], const int rows, const bool is_narrow) {
+INLINE void multiply(Product tile, floats (*result)[2], const int rows, const bool is_narrow) {
   floats sums[TILE_ROWS][2];
   UNROLLED for (int row = 0; row < rows; row++) sums[row][0] = sums[row][1] = splat(0);
   const words *weights = (const words *)tile.panel;
@@ -69,7 +69,7 @@ INLINE void multiply(Tile tile, floats (*result)[2], const int rows, const bool 
   }
 }
 
-static void multiply_any(Tile tile, floats (*result)[2], int rows, bool is_narrow) {
+static void multiply_any(Product tile, floats (*result)[2], int rows, bool is_narrow) {
 #define CASE(n)                                                                  \
   case n:                                                                        \
     if (n > TILE_ROWS) break;                                                    \
@@ -96,10 +96,10 @@ static void stage_row(operand *to, const element *from, int64_t inputs) {
   }
 }
 
-// `bias` may be null. Returns false if memory ran out.
-bool linear(element *output, const element *input, const char *weight, const element *bias,
-            int64_t rows, int64_t inputs, int64_t outputs, int64_t weight_size, int64_t threads) {
+bool linear(const Linear *layer, element *output, const element *input, int64_t rows,
+            int64_t threads) {
   if (!rows) return true;
+  int64_t inputs = layer->inputs, outputs = layer->outputs, weight_size = layer->weight_size;
   int64_t strips = CEIL_DIV(inputs, STRIP), panels = CEIL_DIV(outputs, PANEL);
   int64_t tiles = CEIL_DIV(rows, TILE_ROWS), tile_rows = CEIL_DIV(rows, tiles);
   int64_t tile_size = strips * TILE_ROWS * STRIP, tile_bytes = tile_size * sizeof(operand);
@@ -119,21 +119,24 @@ bool linear(element *output, const element *input, const char *weight, const ele
     for (int64_t task = 0; task < blocks * panels; task++) {
       int64_t block = task / panels, column = task % panels * PANEL;
       int64_t first = block * tiles / blocks, count = (block + 1) * tiles / blocks - first;
-      const char *panel = weight + task % panels * panel_bytes;
+      const char *panel = layer->weight + task % panels * panel_bytes;
       for (int64_t index = 0; index < count; index++) {
         int64_t row = (first + index) * tile_rows, height = MIN(tile_rows, rows - row);
-        Tile tile = {
+        Product tile = {
             .input = staged + (first + index) * tile_size,
             .panel = panel,
             .upcoming = panel + panel_bytes + index * panel_bytes / count,
             .upcoming_step = 2 * PANEL * weight_size / count,
             .strips = strips,
         };
+        for (int64_t r = 0; r < height; r++)  // or the stores below would each wait for memory
+          for (size_t at = 0; at < PANEL; at += CACHE_LINE / sizeof(element))
+            __builtin_prefetch(output + (row + r) * outputs + column + at, 1, 2);
         floats result[TILE_ROWS][2];
         multiply_any(tile, result, height, weight_size == 2);
         for (int side = 0; side < 2; side++) {
           int64_t at = column + side * LANES;
-          floats offset = bias ? load(bias + at, outputs - at) : splat(0);
+          floats offset = layer->bias ? load(layer->bias + at, outputs - at) : splat(0);
           for (int64_t r = 0; r < height; r++)
             store(output + (row + r) * outputs + at, outputs - at, result[r][side] + offset);
         }
