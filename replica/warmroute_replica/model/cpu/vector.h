@@ -67,6 +67,16 @@ INLINE void store(element *to, int64_t count, floats x) {
 
 INLINE floats splat(float x) { return x - (floats){0}; }
 
+// sum + a * b. Left to itself, gcc moves sums from register to register, and then spills some.
+INLINE floats add_product(floats sum, floats a, floats b) {
+#if defined(__AVX2__) && defined(__FMA__)
+  __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  return sum + a * b;
+#endif
+}
+
 INLINE floats where(ints condition, floats yes, floats no) {
   return (floats)((condition & (ints)yes) | (~condition & (ints)no));
 }
@@ -81,4 +91,6 @@ INLINE floats power_of_two(floats x) {
   return where(x < -60, splat(0), series * (floats)((words)shifted << 23));
 }
 
-INLINE floats sigmoid(floats x) { return 1 / (1 + power_of_two(where(x < -80, splat(-80), x) * -LOG2_E)); }
+INLINE floats sigmoid(floats x) {
+  return 1 / (1 + power_of_two(where(x < -80, splat(-80), x) * -LOG2_E));
+}
