@@ -132,6 +132,12 @@ def test_adapter_for_another_model_is_refused(tiny_model, adapters, family, reas
         read_adapter(*adapters[0], tiny.stock_model(tiny_model(family)))
 
 
+def test_adapter_with_weights_that_are_not_finite_is_refused(llama, tmp_path):
+    folder = tiny.save_adapter(tmp_path, llama, seed=0, strength=float("inf"))
+    with pytest.raises(AdapterError, match="not finite"):
+        read_adapter("a", folder, tiny.stock_model(llama))
+
+
 def test_adapter_identity_is_its_content(llama, adapters, tmp_path):
     model, (name, folder) = tiny.stock_model(llama), adapters[0]
     original = read_adapter(name, folder, model).digest

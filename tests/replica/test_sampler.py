@@ -1,8 +1,10 @@
+import random
 from collections import Counter
 
 import pytest
 import torch
 
+from tests.support.gpu import DEVICE
 from warmroute_replica.model.sampler import Draw, History, Sampler, SamplingParams
 
 PROBABILITIES = [0.05, 0.4, 0.1, 0.3, 0.15]
@@ -11,7 +13,7 @@ PROBABILITIES = [0.05, 0.4, 0.1, 0.3, 0.15]
 LOGITS = torch.tensor(PROBABILITIES).log() + 3
 
 
-SAMPLER = Sampler(torch.device("cpu"))
+SAMPLER = Sampler(DEVICE)
 
 
 def history(tokens=(0,), prompt_tokens=1, choice=0, **settings):
@@ -22,7 +24,7 @@ def history(tokens=(0,), prompt_tokens=1, choice=0, **settings):
 
 
 def sample(draws, logits=LOGITS):
-    return [pick.token for pick in SAMPLER.sample(logits.expand(len(draws), -1), draws)]
+    return [pick.token for pick in SAMPLER.sample(logits.to(DEVICE).expand(len(draws), -1), draws)]
 
 
 def draws(count, banned=(), **settings):
@@ -42,6 +44,10 @@ def draws(count, banned=(), **settings):
         ({"top_k": 3, "top_p": 0.8}, [0, 0.4, 0, 0.3, 0]),
         ({"min_p": 0.2}, [0, 0.4, 0.1, 0.3, 0.15]),
         ({"logit_bias": {1: -100, 0: 1}}, [0.05 * torch.e, 0, 0.1, 0.3, 0.15]),
+        (
+            {"tokens": [1, 3, 1], "repetition_penalty": 2},
+            [0.05, 0.4**0.5 * torch.e**-1.5, 0.1, 0.3**0.5 * torch.e**-1.5, 0.15],
+        ),
         ({"banned": [1, 3]}, [0.05, 0, 0.1, 0, 0.15]),
         (
             {"tokens": [4, 1, 1, 3], "presence_penalty": 0.5, "frequency_penalty": 0.25},
@@ -64,3 +70,55 @@ def test_seed_fixes_the_draw_for_each_choice_and_position():
     assert len(set(answer(seed=1))) > 1
     assert answer(seed=1, choice=1) not in (answer(seed=1), answer(seed=2))
     assert answer() != answer()
+
+
+def test_row_is_sampled_as_it_would_be_alone():
+    rng = random.Random(0)
+    choices = {
+        "temperature": [0, 0.7, 1.5],
+        "top_p": [1, 0.9, 0.3],
+        "top_k": [0, 1, 40],
+        "min_p": [0, 0.05],
+        "repetition_penalty": [1, 1.5],
+        "frequency_penalty": [0, 1],
+        "logit_bias": [{}, {5: 4.0}],
+    }
+    batch = []
+    for seed in range(200):
+        settings = {name: rng.choice(values) for name, values in choices.items()}
+        made = history(rng.choices(range(300), k=200), 100, seed=seed, **settings)
+        batch.append(Draw(made, rng.choice([(), range(150)]), rng.choice([None, 0, 3])))
+    # Rounded, so that many are tied.
+    logits = torch.randn(200, 300, generator=torch.Generator().manual_seed(0)).round(decimals=1)
+    logits, before = logits.to(DEVICE), logits.clone()
+    together = SAMPLER.sample(logits, batch)
+    assert torch.equal(logits.cpu(), before)
+    for row, draw, pick in zip(logits, batch, together, strict=True):
+        [alone] = SAMPLER.sample(row[None], [draw])
+        assert pick.token == alone.token
+        assert (pick.logprobs is None) == (draw.top_logprobs is None)
+        if pick.logprobs:
+            expected = row.log_softmax(0)
+            assert pick.logprobs.chosen.logprob == pytest.approx(float(expected[pick.token]))
+            best = expected.topk(draw.top_logprobs).values.tolist()
+            assert [each.logprob for each in pick.logprobs.top] == pytest.approx(best)
+
+
+def test_ties_do_not_widen_top_k():
+    tied = torch.tensor([0.0, 1, 1, 1, 1])
+    assert set(sample([Draw(history(top_k=2)) for _ in range(100)], tied)) == {1, 2}
+
+
+def test_device_is_never_read_before_the_one_copy_back(monkeypatch):
+    """A meta tensor has no values, so any earlier read raises."""
+    settings = {"top_p": 0.9, "min_p": 0.1, "repetition_penalty": 2, "logit_bias": {1: 1.0}}
+    batch = [
+        Draw(history(seed=1, **settings), [2], 2),
+        Draw(history(temperature=0)),
+        Draw(history()),
+    ]
+    copies, generator = [], torch.Generator
+    monkeypatch.setattr(torch, "Generator", lambda _: generator())
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda t: copies.append(t) or torch.zeros(t.shape))
+    picks = Sampler(torch.device("meta")).sample(torch.empty(3, 50, device="meta"), batch)
+    assert (len(picks), len(copies)) == (3, 1)

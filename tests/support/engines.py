@@ -1,17 +1,21 @@
 """Drives an engine with no HTTP."""
 
+from array import array
 from dataclasses import dataclass, field
+
+import torch
 
 from warmroute_core.scope import Scope
 from warmroute_replica.config import ReplicaConfig
 from warmroute_replica.engine.engine import Engine
 from warmroute_replica.engine.generation import Task
+from warmroute_replica.model.batch import Work
 from warmroute_replica.model.sampler import SamplingParams
 
 
 def start_engine(model, **settings):
     # One thread, because several spin for each other on a machine that is busy.
-    defaults = {"dtype": "float32", "kv_blocks": 256, "threads": 1}
+    defaults = {"dtype": "float32", "kv_blocks": 256, "threads": 1, "enforce_eager": True}
     return Engine(ReplicaConfig(model, **defaults | settings))
 
 
@@ -47,3 +51,11 @@ def run(engine, tasks):
         outcome.batch_sizes.append(len(report.outputs))
     assert engine.cache.pool.free == engine.cache.pool.size
     return outcome
+
+
+def chunked_logits(runner, prompt):
+    """Every position's, from a long chunk, a short one, and then one token at a time."""
+    ends = [len(prompt) - 20, *range(len(prompt) - 4, len(prompt) + 1)]
+    table = array("i", range(runner.store.blocks))
+    works = [Work(prompt[a:b], a, table, b - a) for a, b in zip([0, *ends], ends, strict=False)]
+    return torch.cat([runner.run([work]).to("cpu", copy=True) for work in works])

@@ -118,7 +118,7 @@ def _read_pairs(folder: Path) -> dict[str, tuple[Tensor, Tensor]]:
 
 def _target(model: Any, layer_name: str, a: Tensor, b: Tensor) -> nn.Module:
     try:
-        layer = model.get_submodule(layer_name)
+        layer: nn.Module = model.get_submodule(layer_name)
     except AttributeError:
         raise ValueError(f"the model has no layer {quote(layer_name)}") from None
     if not is_projection(layer) or layer is model.get_output_embeddings():

@@ -17,9 +17,8 @@ from warmroute_replica.model.cuda.compiled import CompiledLayers
 from warmroute_replica.model.runner import Forward, ModelRunner
 from warmroute_replica.model.trial import Trial, check_attention, filler
 
-if TYPE_CHECKING:  # these import triton
+if TYPE_CHECKING:  # it imports triton, which only a GPU's torch brings
     from warmroute_replica.model.cuda.attention import Card
-    from warmroute_replica.model.cuda.graphs import Capture
 
 log = logging.getLogger(__name__)
 
@@ -57,11 +56,11 @@ class FastPaths:
             ):
                 self._trial.check(runner)
 
-    def use_triton(self, card: "Card | None" = None) -> None:
+    def use_triton(self) -> None:
         with self._trying("attention_kernel"):
             from warmroute_replica.model.cuda.attention import Card
 
-            card = card or Card.of(self._runner.store.device)
+            card = Card.of(self._runner.store.device)
             check_attention(card.attention, self._runner.store)
             self._runner.attention, self._card = card.attention, card
 
@@ -86,15 +85,13 @@ class FastPaths:
                 self._trial.check(runner)
             self._compiled = compiled
 
-    def capture_graphs(
-        self, sequences: int, context: int, capture: "Capture | None" = None
-    ) -> None:
+    def capture_graphs(self, sequences: int, context: int) -> None:
         """Call last, with the runner on its real pool."""
         if self._card and self.graph_tokens:
             from warmroute_replica.model.cuda.graphs import Graphs, cuda_capture
 
             with self._trying("graphs"):
-                capture = capture or cuda_capture()
+                capture = cuda_capture()
                 graphs = Graphs(self._runner, self._card, self.graph_tokens, sequences, context)
                 graphs.capture(capture)
                 self._runner.replay = graphs.replay

@@ -68,8 +68,8 @@ def gpu_budget_bytes(
     used_bytes = torch.cuda.max_memory_reserved()
     if graph_tokens:  # graphs keep temporary memory of their own, and a buffer for logits
         _restart_peak()
-        rows = min(sequences, graph_tokens)
-        works = filler(rows, store, longest=1) + filler(graph_tokens - rows, store)
+        works = filler(graph_tokens, store, longest=1)
+        works[sequences:] = [work._replace(logit_rows=0) for work in works[sequences:]]
         buffer_bytes = runner.run(works).nbytes
         used_bytes += torch.cuda.max_memory_reserved() - resident_bytes + buffer_bytes
     _restart_peak()

@@ -16,7 +16,8 @@ from warmroute_replica.model.trial import scratch_runner
 
 log = logging.getLogger(__name__)
 
-_STEP_TOKENS = {"cpu": 512, "cuda": 2048}
+_CPU_STEP_TOKENS = 512
+_GPU_STEP_TOKENS = 2048
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,12 +32,14 @@ def start_model(config: ReplicaConfig) -> Started:
     """Blocks, and raises `StartupError` with the reason if it cannot."""
     loaded = load_model(config)
     runner = scratch_runner(loaded.model, loaded.shape, config.block_size)
-    device = runner.store.device.type
-    step_tokens = config.max_num_batched_tokens or _STEP_TOKENS[device]
+    on_gpu = is_gpu(runner.store.device)
+    step_tokens = config.max_num_batched_tokens or (
+        _GPU_STEP_TOKENS if on_gpu else _CPU_STEP_TOKENS
+    )
     context = _wanted_context(config, position_limit(loaded.model.config))
     paths = FastPaths(runner, loaded.trial)
-    captures = device == "cuda" and not config.enforce_eager
-    if device == "cuda":
+    captures = on_gpu and not config.enforce_eager
+    if on_gpu:
         paths.use_triton()
     else:
         paths.use_cpu_kernels()
@@ -52,13 +55,17 @@ def start_model(config: ReplicaConfig) -> Started:
     try:
         runner.store = runner.store.resized(blocks, config.block_size)
     except (MemoryError, ValueError, torch.OutOfMemoryError) as error:
-        remedy = "--kv-blocks" + (" or --gpu-memory-utilization" if device == "cuda" else "")
+        remedy = "--kv-blocks" + (" or --gpu-memory-utilization" if on_gpu else "")
         message = f"A KV pool of {blocks:,} blocks does not fit. Lower {remedy}: {error}"
         raise StartupError(message) from error
     context = _context_in_pool(context, blocks * config.block_size)
     if captures:
         paths.capture_graphs(config.max_num_seqs, context)
     return Started(runner, step_tokens, context, paths.tried)
+
+
+def is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 def _wanted_context(config: ReplicaConfig, model_limit: int | None) -> int | None:

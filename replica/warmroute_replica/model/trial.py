@@ -42,12 +42,12 @@ class Trial:
         """Chunked, packed and decoded. The second prompt hits the first one's first block."""
         tables = array("i", [7, 1, 9, 3, 11, 5]), array("i", [7, 10, 0, 8, 2, 6])
 
-        def run(*spans: tuple[int, int, int]) -> tuple[Tensor, ...]:
+        def run(*spans: tuple[int, int, int]) -> list[Tensor]:
             works = [
                 Work(self._prompts[which][start:end], start, tables[which], end - start)
                 for which, start, end in spans
             ]
-            return runner.run(works).cpu().split([work.logit_rows for work in works])
+            return list(runner.run(works).cpu().split([work.logit_rows for work in works]))
 
         last = len(self._prompts[0]) - 1
         with runner.using(runner.store.resized(blocks=12, block_size=4)):

@@ -47,8 +47,8 @@ class FusedDecoder:
 
 def _describe(layer: Any, settings: LayerSettings) -> DecoderLayer:
     attention, mlp = layer.self_attn, layer.mlp
-    projections = (attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj)
-    projections += (mlp.gate_proj, mlp.up_proj, mlp.down_proj)
+    projections = [attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj]
+    projections += [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
     norms = [layer.input_layernorm, layer.post_attention_layernorm]
     norms += [getattr(attention, name, None) for name in ("q_norm", "k_norm")]
     return DecoderLayer(

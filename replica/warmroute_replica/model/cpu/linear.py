@@ -14,7 +14,7 @@ from warmroute_replica.model.cpu.library import Linear
 from warmroute_replica.model.projections import matrix_of
 
 _MAX_ROWS_BESIDE_AMX = 48
-"""AMX, which only torch uses, multiplies far faster. Fewer rows than this wait for memory anyway."""
+"""AMX, which only torch uses, multiplies far faster. Few rows wait for memory either way."""
 
 
 class PackedLinear(nn.Linear):
@@ -63,7 +63,8 @@ def _pack(matrix: Tensor, library: ctypes.CDLL) -> Tensor:
     kept = narrow if torch.equal(narrow.to(matrix.dtype), matrix) else matrix
     padded = nn.functional.pad(kept, (0, -kept.shape[1] % strip, 0, -len(kept) % panel))
     lanes = padded.unflatten(1, (-1, 4 // kept.itemsize)).unflatten(0, (-1, panel))
-    return lanes.transpose(1, 2).contiguous()
+    packed: Tensor = lanes.transpose(1, 2).contiguous()
+    return packed
 
 
 @contextlib.contextmanager

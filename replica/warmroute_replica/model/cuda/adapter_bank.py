@@ -116,7 +116,8 @@ def _projections_by_input(runner: ModelRunner) -> list[list[nn.Module]]:
         for layer in runner.model.modules():
             if is_projection(layer) and layer is not head:
                 hooks.enter_context(layer.register_forward_pre_hook(note))
-        runner.run(filler(tokens, runner.store))
+        empty = Adapter("", "", "", {}, rank=0)  # compiled layers would skip the hooks
+        runner.run([work._replace(adapter=empty) for work in filler(tokens, runner.store)])
     groups: dict[int, list[nn.Module]] = {}
     for tensor, layer in calls:
         groups.setdefault(id(tensor), []).append(layer)

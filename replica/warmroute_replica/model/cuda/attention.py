@@ -1,7 +1,7 @@
 """Paged attention by the Triton kernels: the shapes of their tiles, and their launches."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -37,7 +37,7 @@ class Card:
 
     @classmethod
     def of(cls, device: torch.device) -> Self:
-        properties = torch.cuda.get_device_properties(device)
+        properties: Any = torch.cuda.get_device_properties(device)
         return cls(properties.multi_processor_count, properties.shared_memory_per_block_optin)
 
     def attention(self, store: KVStore, extents: list[Extent]) -> "TritonAttention":

@@ -38,7 +38,9 @@ def store(
 
 @triton.jit
 def _absorb(
-    state: tuple[tl.tensor, tl.tensor, tl.tensor],
+    weighted: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
     asked: tl.tensor,
     positions: tl.tensor,
     keys: tl.tensor,
@@ -56,7 +58,6 @@ def _absorb(
     MASKS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Take the keys from `start` to `end` into a running softmax, whose scores are in base 2."""
-    weighted, peak, total = state
     across = tl.arange(0, asked.shape[1])[None, :]
     for first in range(start, end, KEYS):
         seen = first + tl.arange(0, KEYS)
@@ -66,7 +67,7 @@ def _absorb(
         at = slots[:, None] * ROW + across
         some_keys = tl.load(keys + at, across < SIZE, 0.0)
         scores = tl.dot(asked, tl.trans(some_keys), input_precision="ieee")
-        if SOFTCAP:
+        if SOFTCAP > 0:
             scores = (2 * tl.sigmoid(scores * (2 * SCALE / SOFTCAP)) - 1) * (SOFTCAP * _LOG2_E)
         else:
             scores *= SCALE * _LOG2_E
@@ -134,15 +135,14 @@ def attend(
     clear = tl.maximum(tl.minimum(end, earliest + 1) - clear_start, 0)
     clear_end = clear_start + clear // KEYS * KEYS
     bounds = start, clear_start, clear_end, end
-    state = (
-        tl.zeros((QUERIES, WIDTH), tl.float32),
-        tl.full((QUERIES,), _NO_PEAK, tl.float32),
-        tl.zeros((QUERIES,), tl.float32),
-    )
+    weighted = tl.zeros((QUERIES, WIDTH), tl.float32)
+    peak, total = tl.full((QUERIES,), _NO_PEAK, tl.float32), tl.zeros((QUERIES,), tl.float32)
     table = tables + tl.load(tile + 4)
     for stretch in tl.static_range(0 if WINDOW else 1, 3):
-        state = _absorb(
-            state,
+        weighted, peak, total = _absorb(
+            weighted,
+            peak,
+            total,
             asked,
             positions,
             keys + kv_head * SIZE,
@@ -160,7 +160,6 @@ def attend(
             stretch != 1,
         )
 
-    weighted, peak, total = state
     total = tl.where(total == 0, 1.0, total)
     result = weighted / total[:, None]
     parts = tl.load(entry_parts + entry)
