@@ -11,9 +11,9 @@ from warmroute_cli.admin import AdminPort
 from warmroute_cli.drain import run_drain
 from warmroute_cli.listener import local_url
 from warmroute_cli.servers import ServerConfig, run_gateway, run_replica
-from warmroute_cli.up import DEMO_MODEL, run_up
+from warmroute_cli.up import run_up
 from warmroute_gateway.config import GatewayConfig, replica_name
-from warmroute_replica.config import ReplicaConfig
+from warmroute_replica.config import DEMO_MODEL, ReplicaConfig
 
 _DOCTOR_WAIT_S = 900.0
 

@@ -12,7 +12,7 @@ from warmroute_cli.servers import ServerConfig
 from warmroute_core.chain import BLOCK_HASHES
 from warmroute_gateway.config import GatewayConfig, replica_url, service_name
 from warmroute_gateway.routing.policies import POLICIES
-from warmroute_replica.config import ReplicaConfig
+from warmroute_replica.config import LOAD_FORMATS, ReplicaConfig
 from warmroute_replica.shapes import SHAPES
 
 _DEFAULTS = {
@@ -135,7 +135,7 @@ REPLICA = [
     option(
         "--load-format",
         f"dummy makes random weights. MODEL can then also be {', '.join(SHAPES)}.",
-        type=click.Choice(["auto", "dummy"]),
+        type=click.Choice(LOAD_FORMATS),
     ),
     option("--enforce-eager", "On a GPU, neither compile layers nor capture graphs.", is_flag=True),
     option(

@@ -24,7 +24,6 @@ from warmroute_replica.config import ReplicaConfig
 
 log = logging.getLogger(__name__)
 
-DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROGRESS_INTERVAL_S = 10.0
 
 

@@ -11,14 +11,16 @@ from typing import Any
 
 import click
 
+from warmroute_core.tokenizer import Tokenizer
 from warmroute_loadtest.chats import ANSWER_TOKENS, Turn, ask, text_of
 from warmroute_loadtest.processes import running_warmroute
+from warmroute_replica.config import DEMO_MODEL, LOAD_FORMATS, ReplicaConfig
 
-_QUESTION_TOKENS = 20
+_QUESTION_WORDS = 20
 _BLOCK_SIZE = 16
 
 
-async def measure(arguments: list[str], chats: int, turns: int, tokens: int) -> dict[str, float]:
+async def measure(arguments: list[str], chats: int, turns: int, words: int) -> dict[str, float]:
     """One request at a time. Each round visits every chat, in a new order."""
     rng = random.Random(0)
     histories: list[list[dict[str, str]]] = [[] for _ in range(chats)]
@@ -26,7 +28,7 @@ async def measure(arguments: list[str], chats: int, turns: int, tokens: int) -> 
     async with running_warmroute("up", *arguments) as fleet:
         for turn in range(turns):
             for history in rng.sample(histories, chats):
-                question = text_of(_QUESTION_TOKENS if turn else tokens, rng)
+                question = text_of(_QUESTION_WORDS if turn else words, rng)
                 history.append({"role": "user", "content": question})
                 result = await ask(fleet.http, history)
                 history.append({"role": "assistant", "content": result.answer})
@@ -42,17 +44,23 @@ async def measure(arguments: list[str], chats: int, turns: int, tokens: int) -> 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.argument("model", required=False)
+@click.option("--load-format", type=click.Choice(LOAD_FORMATS), default="auto")
 @click.option("--chats", type=click.IntRange(min=3), default=9)
 @click.option("--turns", type=click.IntRange(min=2), default=5)
 @click.option("--tokens", type=click.IntRange(min=1), default=1500, help="In each first message.")
-def main(model: str | None, chats: int, turns: int, tokens: int) -> None:
-    chat_tokens = tokens + turns * 2 * (_QUESTION_TOKENS + ANSWER_TOKENS)
+def main(model: str | None, load_format: str, chats: int, turns: int, tokens: int) -> None:
+    source = ReplicaConfig(model or DEMO_MODEL, load_format=load_format).source
+    sample = Tokenizer.load(source, None).encode(
+        text_of(1000, random.Random(0)), add_special_tokens=False
+    )
+    word_tokens = len(sample) / 1000
+    chat_tokens = tokens + turns * 2 * (round(_QUESTION_WORDS * word_tokens) + ANSWER_TOKENS)
     kv_blocks = chats * chat_tokens // 2 // _BLOCK_SIZE  # one pool holds half of the chats
     arguments = ["--replicas=3", f"--kv-blocks={kv_blocks}", f"--block-size={_BLOCK_SIZE}"]
-    arguments += [model] if model else []
+    arguments += [f"--load-format={load_format}", *([model] if model else [])]
     report: dict[str, Any] = {"kv_blocks": kv_blocks}
     for policy in ("auto", "round-robin"):
-        run = measure([*arguments, f"--policy={policy}"], chats, turns, tokens)
+        run = measure([*arguments, f"--policy={policy}"], chats, turns, round(tokens / word_tokens))
         report[policy] = asyncio.run(run)
     for figure in ("mean", "median"):
         name = f"{figure}_ttft_s"

@@ -32,6 +32,11 @@ def running_warmroute(*arguments: str) -> contextlib.AbstractAsyncContextManager
     return _running(["warmroute_cli", *arguments, *fixed], port, "/ready")
 
 
+def running_replica(*arguments: str) -> contextlib.AbstractAsyncContextManager[Server]:
+    command = ["warmroute_cli", "replica", *arguments, "--host=127.0.0.1", "--shutdown-delay=0"]
+    return _running(command, reserve_ports(1)[0], "/health")
+
+
 def running_mock(*arguments: str) -> contextlib.AbstractAsyncContextManager[Server]:
     return _running(["warmroute_loadtest.mock", *arguments], reserve_ports(1)[0], "/health")
 

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from warmroute_replica.shapes import SHAPES, shape_folder
 
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LOAD_FORMATS = ("auto", "dummy")
+
 
 @dataclass(frozen=True, slots=True)
 class ReplicaConfig:

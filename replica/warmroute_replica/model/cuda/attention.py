@@ -51,7 +51,7 @@ class Card:
         return TritonAttention(store, tiling, arrays, parts=int(plan.part_starts[-1]))
 
     def tiling(self, store: KVStore, step_tokens: int) -> "Tiling":
-        is_large = step_tokens >= _LARGE_STEP_TOKENS
+        is_large = step_tokens >= _LARGE_STEP_TOKENS and store.dtype != torch.float32
         wide = self._fit(TileShape(128, 128, 8, 3) if is_large else TileShape(64, 64, 4, 3), store)
         narrow = self._fit(TileShape(_LEAST_SIDE, 64, 4, 3), store)
         limits = TileLimits(
