@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from warmroute_core.chain import HashChain, Link, pack
+from warmroute_core.chain import TOKEN_BYTES, HashChain, Link, pack
 from warmroute_core.scope import Scope
 from warmroute_replica.cache.pool import BlockPool
 from warmroute_replica.cache.prefix import Entry, PrefixCache
@@ -51,7 +51,10 @@ class CacheManager:
     def admit(self, table: BlockTable, hits: list[Entry], length: int) -> bool:
         """Give an empty table its hits and room for `length` tokens, or change nothing."""
         references = self.pool.references
-        shared = [max(entry.copies, key=references.__getitem__) for entry in hits]
+        shared = [
+            max(entry.copies, key=references.__getitem__) if entry.copies[1:] else entry.copies[0]
+            for entry in hits
+        ]
         already_held = sum(1 for block in shared if references[block])
         if self._blocks_for(length) - already_held > self.pool.free:
             return False
@@ -73,10 +76,11 @@ class CacheManager:
 
     def commit(self, table: BlockTable, tokens: list[int], computed: int) -> None:
         """Offer for reuse the full blocks among the first `computed` tokens, now written."""
-        if table.sealed or not self.prefix_caching:
+        full = computed // self.block_size
+        if full == len(table.entries) or table.sealed or not self.prefix_caching:
             return
         self._extend_keys(table, tokens)
-        for index in range(len(table.entries), computed // self.block_size):
+        for index in range(len(table.entries), full):
             parent = table.entries[-1] if index else None
             entry = self.prefixes.store(
                 table.blocks[index], table.keys[index], table.scope, parent, table.contents[index]
@@ -104,12 +108,10 @@ class CacheManager:
         return -(-length // self.block_size)
 
     def _extend_keys(self, table: BlockTable, tokens: list[int]) -> None:
-        size = self.block_size
-        starts = range(len(table.keys) * size, len(tokens) - size + 1, size)
-        if not starts:
+        known = len(table.keys) * self.block_size
+        if len(tokens) - known < self.block_size:
             return
-        contents = [pack(tokens[start : start + size]) for start in starts]
+        packed, step = pack(tokens[known:]), self.block_size * TOKEN_BYTES
         link = Link(table.keys[-1], b"") if table.keys else self._chain.start(table.scope)
-        keys, _ = self._chain.extend(link, b"".join(contents))
-        table.keys += keys
-        table.contents += contents
+        table.keys += self._chain.extend(link, packed)[0]
+        table.contents += [packed[end - step : end] for end in range(step, len(packed) + 1, step)]

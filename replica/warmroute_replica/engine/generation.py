@@ -1,6 +1,7 @@
 """One answer in progress: what it was asked, and what each new token means for it."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -36,8 +37,7 @@ class Task:
     prompt_logprobs: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Output:
+class Output(NamedTuple):
     """What one step added to one answer."""
 
     generation: "Generation"
@@ -108,12 +108,13 @@ class Generation:
         is_stop = token in task.stop_tokens
         text = "" if is_stop and not task.include_stop else self._detokenizer.add(token)
         offset, self._text_chars = self._text_chars, self._text_chars + len(text)
-        if self.generated >= task.min_tokens:
+        generated = self.generated
+        if task.stop and generated >= task.min_tokens:
             text = self._stops.add(text)
         finish_reason = None
         if is_stop or self._stops.found is not None:
             finish_reason = "stop"
-        elif self.generated >= task.max_tokens:
+        elif generated >= task.max_tokens:
             finish_reason = "length"
         if finish_reason:
             text += self._stops.flush()

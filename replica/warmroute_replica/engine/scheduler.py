@@ -6,6 +6,7 @@ their length, which gives continuous batching, chunked prefill and prefix hits t
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from warmroute_core.scope import Scope
 from warmroute_replica.cache.manager import BlockTable, CacheManager
@@ -24,8 +25,7 @@ class Sequence:
         """Its hit when first admitted. Hits after a preemption are not counted."""
 
 
-@dataclass(frozen=True, slots=True)
-class Chunk:
+class Chunk(NamedTuple):
     """The positions of one sequence that a step computes."""
 
     sequence: Sequence

@@ -7,6 +7,7 @@ token's softmax, and the parts are merged.
 """
 
 import bisect
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from warmroute_replica.model.batch import Extent
 TILE_FIELDS = 5
 _MIN_SHARED_KEYS = 64
 """A shorter common run saves less than merging one more part costs."""
+_SPLIT_MULTIPLE = 64
 _ID_BYTES = 4
 
 Indices = NDArray[np.int32]
@@ -136,8 +138,9 @@ def _lay_out(tiles: list[_Tile], limits: TileLimits, entries: list[int]) -> Indi
     piece_keys = max(limits.min_split_keys, keys / limits.busy_tiles)
     fields: list[int] = []
     for rows, start, end, table_start in sorted(tiles, key=lambda t: t.key_start - t.key_end):
-        pieces = max(1, round((end - start) / piece_keys))
-        step = -(-(end - start) // pieces // 64) * 64 if pieces > 1 else end - start
+        step = end - start
+        if step >= 1.5 * piece_keys:
+            step = _SPLIT_MULTIPLE * math.ceil(step / round(step / piece_keys) / _SPLIT_MULTIPLE)
         for first in range(start, end, step):
             fields += len(entries), len(rows), first, min(end, first + step), table_start
             entries += rows
