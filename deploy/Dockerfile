@@ -17,6 +17,10 @@ ENV PATH=/opt/warmroute/bin:$PATH HF_HOME=/cache/huggingface WARMROUTE_HOST=0.0.
 ENTRYPOINT ["warmroute"]
 
 FROM runtime AS replica
+# The engine compiles its kernels on first use, for CPUs and GPUs alike.
+USER root
+RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
+USER 10001:10001
 COPY --from=replica-build /opt/warmroute /opt/warmroute
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 EXPOSE 8000

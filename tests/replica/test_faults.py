@@ -119,6 +119,14 @@ async def test_client_that_hangs_up_stops_its_work(servers, llama, stream, throu
         assert await client.admin.metric("warmroute_replica_requests_in_flight") == [0]
 
 
+async def test_metrics_say_which_fast_paths_failed(servers, llama):
+    with mock.patch("warmroute_replica.model.fast_paths.FusedDecoder", side_effect=ValueError):
+        replica = await servers.replica(llama, device="cpu")
+    text = await (await replica.get("/metrics")).text()
+    assert 'warmroute_engine_fast_path{path="attention_kernel"} 1.0' in text
+    assert 'warmroute_engine_fast_path{path="fused_layers"} 0.0' in text
+
+
 async def test_health_and_metrics_answer_during_a_step(servers, llama):
     replica = await servers.replica(llama)
     entered, proceed, run = threading.Event(), threading.Event(), ModelRunner.run

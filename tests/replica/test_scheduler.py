@@ -136,6 +136,18 @@ def test_siblings_compute_their_shared_prefix_once():
     assert [sibling.cached_tokens for sibling in siblings] == [0, 40, 40, 40]
 
 
+def test_running_sequences_get_a_token_in_every_step_of_a_long_prefill():
+    scheduler = make(blocks=1200, tokens=512)
+    streams = [add(scheduler, [number] * 5) for number in range(4)]
+    step(scheduler)
+    long, steps = add(scheduler, range(4000)), 0
+    while long.computed < 4000:
+        step(scheduler)
+        steps += 1
+    assert steps == 8
+    assert [len(stream.tokens) for stream in streams] == [6 + steps] * 4
+
+
 def test_sequence_that_skips_the_cache_still_fills_it():
     scheduler = make()
     assert [prefill(scheduler, range(9), reads_cache=False) for _ in range(2)] == [0, 0]
