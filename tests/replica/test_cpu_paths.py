@@ -46,10 +46,20 @@ def test_without_a_compiler_it_says_so_and_runs_plain(
 
 def test_kernels_are_compiled_once_for_later_starts(no_library_yet, tmp_path):
     library.load_library(torch.float32)
-    [file] = (tmp_path / "warmroute/kernels").iterdir()
+    [file] = (tmp_path / "warmroute/kernels").glob("*.so")
     built = file.stat()
     library.load_library(torch.float32)
-    assert file.stat().st_ino == built.st_ino
+    assert file.stat().st_mtime_ns == built.st_mtime_ns
+
+
+def test_library_that_was_cut_short_is_built_again(no_library_yet, tmp_path):
+    library.load_library(torch.float32)
+    [file] = (tmp_path / "warmroute/kernels").glob("*.so")
+    whole = file.read_bytes()
+    file.unlink()  # the loaded one must stay whole
+    file.write_bytes(whole[:9000])
+    library.load_library(torch.float32)
+    assert file.stat().st_size == len(whole)
 
 
 @pytest.mark.parametrize(

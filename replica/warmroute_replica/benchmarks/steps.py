@@ -32,6 +32,8 @@ from warmroute_replica.shapes import SHAPES
 
 _REPEATS = 7
 _ANSWER_TOKENS = 64
+_BATCH_AIM, _AIM = 1.2, 1.5
+"""A whole step over its floor, for the 8B shape on a GPU. Smaller shapes are further off."""
 
 
 class Case(NamedTuple):
@@ -78,6 +80,7 @@ def time_step(engine: Engine, case: Case, rates: Rates) -> dict[str, object]:
     with mock.patch.object(runner, "base_forward", runner.stock_forward):
         stock_s = median_seconds(launch, device)
     whole_s, floor_s = statistics.median(times_s[1:]), rates.floor_s(runner, works)
+    aim = _BATCH_AIM if case.sequences > 1 else _AIM
     return {
         "Step": str(case),
         "Stock layers": 1000 * stock_s,
@@ -86,6 +89,7 @@ def time_step(engine: Engine, case: Case, rates: Rates) -> dict[str, object]:
         "Whole step": 1000 * whole_s,
         "Floor": 1000 * floor_s,
         "Over floor": whole_s / floor_s,
+        "Aim": f"{aim}, {'met' if whole_s <= aim * floor_s else 'missed'}",
     }
 
 
@@ -102,7 +106,7 @@ def _steps_due(engine: Engine, case: Case) -> Generator[None]:
     if case.new == 1:
         streams = [add([], case.cached, engine.max_model_len) for _ in range(case.sequences)]
         try:
-            while not streams[-1].generated:
+            while not all(stream.generated for stream in streams):
                 engine.step()
             while True:
                 yield

@@ -91,13 +91,14 @@ class FastPaths:
             from warmroute_replica.model.cuda.graphs import Graphs, cuda_capture
 
             with self._trying("graphs"):
-                capture = cuda_capture()
                 graphs = Graphs(self._runner, self._card, self.graph_tokens, sequences, context)
-                graphs.capture(capture)
+                graphs.capture(cuda_capture())
                 self._runner.replay = graphs.replay
                 if self._bank:
+                    # On a stream of their own: a graph that is thrown away frees its stream's
+                    # cuBLAS workspace, which the other graphs of that stream go on using.
                     with self._trying("adapter_graphs"):
-                        graphs.capture(capture, self._bank)
+                        graphs.capture(cuda_capture(), self._bank)
             self.tried["adapter_graphs"] &= self.tried["graphs"]
         self._bank = None
         if self._compiled:

@@ -19,6 +19,7 @@ from warmroute_replica.model.admission import (
 )
 from warmroute_replica.model.store import AttentionShape
 from warmroute_replica.model.trial import Trial
+from warmroute_replica.shapes import SHAPES
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +46,9 @@ def load_model(config: ReplicaConfig) -> LoadedModel:
             "`warmroute gateway` can front another engine that runs it."
         ) from error
     except Exception as error:  # the files are the user's, and can be wrong in any way
-        raise StartupError(f"Cannot load the model {config.model!r}: {error}") from error
+        lacks_flag = config.source in SHAPES
+        reason = "it is a built-in shape, so add --load-format dummy" if lacks_flag else error
+        raise StartupError(f"Cannot load the model {config.model!r}: {reason}") from error
 
 
 def _build(config: ReplicaConfig, device: torch.device) -> Any:

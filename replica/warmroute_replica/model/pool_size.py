@@ -15,6 +15,8 @@ from warmroute_replica.model.trial import filler
 _UNSEEN_BYTES = 2**30
 """What torch does not count: the CUDA context, loaded kernels, and the graphs themselves."""
 _MAX_PROFILED_CONTEXT = 131_072
+_MAX_AUTOMATIC_BLOCKS = 2**21
+"""Each costs host memory too, and a tiny model could have tens of millions."""
 
 
 def pool_blocks(
@@ -28,13 +30,14 @@ def pool_blocks(
     if config.kv_blocks:
         return config.kv_blocks
     store = runner.store
+    block_bytes = config.block_size * store.shape.token_bytes(store.dtype)
     if config.kv_cache_memory_bytes:
         budget_bytes = config.kv_cache_memory_bytes
     elif store.device.type == "cuda":
         budget_bytes = gpu_budget_bytes(config, runner, step_tokens, graph_tokens, context)
+        budget_bytes = min(budget_bytes, _MAX_AUTOMATIC_BLOCKS * block_bytes)
     else:
         budget_bytes = default_kv_bytes()
-    block_bytes = config.block_size * store.shape.token_bytes(store.dtype)
     if budget_bytes < block_bytes:
         raise StartupError(
             f"{max(0, budget_bytes):,} bytes are left for the KV pool, and one block takes "
@@ -66,12 +69,12 @@ def gpu_budget_bytes(
     Sampler(store.device).sample(logits, [costly] * len(logits))
     del logits
     used_bytes = torch.cuda.max_memory_reserved()
-    if graph_tokens:  # graphs keep temporary memory of their own, and a buffer for logits
+    if graph_tokens:  # both sets of graphs keep temporary memory, and share a buffer for logits
         _restart_peak()
         works = filler(graph_tokens, store, longest=1)
         works[sequences:] = [work._replace(logit_rows=0) for work in works[sequences:]]
         buffer_bytes = runner.run(works).nbytes
-        used_bytes += torch.cuda.max_memory_reserved() - resident_bytes + buffer_bytes
+        used_bytes += 2 * (torch.cuda.max_memory_reserved() - resident_bytes) + buffer_bytes
     _restart_peak()
     share_bytes = int(torch.cuda.mem_get_info()[1] * config.gpu_memory_utilization)
     return share_bytes - used_bytes - _UNSEEN_BYTES

@@ -147,6 +147,7 @@ class Sampler:
         for row, history in enumerate(histories):
             if history.params.seed is not None:
                 chances[row].uniform_(generator=self._seeded.manual_seed(history.next_seed()))
+        chances.clamp_(min=1e-30)  # a draw of exactly zero would rule its token out
         return _argmax(weights.div_(chances.log_().neg_()))
 
     def _truncate(self, weights: Tensor, all_params: list[SamplingParams]) -> Tensor:

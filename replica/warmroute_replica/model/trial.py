@@ -1,6 +1,7 @@
 """A short run whose right answer is known, to try a model and each fast path at start-up."""
 
 import dataclasses
+import itertools
 from array import array
 from collections.abc import Callable
 from typing import Any
@@ -70,7 +71,7 @@ def check_attention(kernel: Callable[[KVStore, list[Extent]], Attention], like: 
     settings |= {each._replace(window=100) for each in settings if each.window}
     shape = dataclasses.replace(like.shape, layers=tuple(sorted(settings)))
     size = like.block_size
-    shared, own = 640 // size, -(-160 // size)
+    shared, own = 640 // size, -(-272 // size)
     at = shared * size
     tables = [
         array("i", [*range(shared), *range(shared + own * index, shared + own * (index + 1))])
@@ -83,15 +84,16 @@ def check_attention(kernel: Callable[[KVStore, list[Extent]], Attention], like: 
         values = torch.randn(tokens, heads, shape.head_size, generator=generator)
         return values.to(like.device, like.dtype)
 
-    extents = [
-        Extent(0, at + 3, at + 4, tables[0]),
-        Extent(1, at + 10, at + 43, tables[1]),
-        Extent(34, at + 150, at + 151, tables[2]),
-    ]
-    for layer, pools in enumerate(store.layers):
-        for pool in pools:
+    # A long step takes other tiles than a short one.
+    for layer, chunk in itertools.product(range(len(store.layers)), (33, 258)):
+        extents = [
+            Extent(0, at + 3, at + 4, tables[0]),
+            Extent(1, at + 10, at + 10 + chunk, tables[1]),
+            Extent(1 + chunk, at + 150, at + 151, tables[2]),
+        ]
+        for pool in store.layers[layer]:
             pool.copy_(noise(len(pool), shape.kv_heads))
-        inputs = [noise(35, heads) for heads in (shape.heads, shape.kv_heads, shape.kv_heads)]
+        inputs = [noise(chunk + 2, n) for n in (shape.heads, shape.kv_heads, shape.kv_heads)]
         actual = kernel(store, extents)(layer, *inputs).float().flatten(1)
         expected = PlainAttention(store, extents)(layer, *inputs).float().flatten(1)
         error = float(((actual - expected).norm(dim=1) / expected.norm(dim=1)).max())

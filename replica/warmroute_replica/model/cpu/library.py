@@ -72,16 +72,23 @@ def load_library(dtype: torch.dtype, target: tuple[str, ...] = ("-march=native",
     sources = sorted(_FOLDER.glob("*.[ch]"))
     recipe = [shlex.join(compiler).encode(), macros, *(each.read_bytes() for each in sources)]
     file = cache_folder("kernels") / f"{hashlib.sha256(b''.join(recipe)).hexdigest()[:32]}.so"
-    if not file.exists():
+    checksum = file.with_suffix(".sha256")
+    # Loading a library that a crash has cut short would kill the process, at every start.
+    if not (file.exists() and checksum.exists() and checksum.read_bytes() == _digest(file)):
         with tempfile.TemporaryDirectory(dir=file.parent) as folder:
             built = Path(folder, file.name)
             _run([*compiler, *map(str, _FOLDER.glob("*.c")), "-lm", "-o", str(built)])
+            checksum.write_bytes(_digest(built))
             built.replace(file)
     library = ctypes.CDLL(str(file))
     for name, arguments in _ARGUMENTS.items():
         function = getattr(library, name)
         function.argtypes, function.restype, function.errcheck = arguments, c_bool, _check_memory
     return library
+
+
+def _digest(file: Path) -> bytes:
+    return hashlib.sha256(file.read_bytes()).digest()
 
 
 def _check_memory(succeeded: bool, *_: object) -> None:

@@ -51,8 +51,13 @@ class Card:
         return TritonAttention(store, tiling, arrays, parts=int(plan.part_starts[-1]))
 
     def tiling(self, store: KVStore, step_tokens: int) -> "Tiling":
-        is_large = step_tokens >= _LARGE_STEP_TOKENS and store.dtype != torch.float32
-        wide = self._fit(TileShape(128, 128, 8, 3) if is_large else TileShape(64, 64, 4, 3), store)
+        if store.dtype == torch.float32:  # without tensor cores, a larger tile spills its registers
+            wide = TileShape(32, 32, 8, 3)
+        elif step_tokens >= _LARGE_STEP_TOKENS:
+            wide = TileShape(128, 128, 8, 3)
+        else:
+            wide = TileShape(64, 64, 4, 3)
+        wide = self._fit(wide, store)
         narrow = self._fit(TileShape(_LEAST_SIDE, 64, 4, 3), store)
         limits = TileLimits(
             tokens=wide.queries // store.shape.group,

@@ -6,6 +6,8 @@ for each bucket of tokens. It reads the step from one fixed buffer, padded to th
 
 import bisect
 import contextlib
+import gc
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -25,6 +27,8 @@ from warmroute_replica.model.trial import MismatchError, check_logits, filler
 
 _BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, 512, 640, 768, 1024)
 MAX_TOKENS = _BUCKETS[-1]
+_CHECKED_DEPTH = 600
+"""Of one token in each graph's check: enough for its keys to be split."""
 
 Step = Callable[[], object]
 Capture = Callable[[Step], Step]
@@ -122,7 +126,12 @@ class Graphs:
     def _check(self, bucket: _Bucket, adapter: Adapter | None) -> None:
         store = self._runner.store
         works = filler(bucket.tokens, store, self._context, distinct=True)
-        works[0] = works[0]._replace(adapter=adapter)
+        earlier = min(_CHECKED_DEPTH, self._context - 1) // store.block_size
+        store.memory[:, :, -store.block_size :].normal_()
+        table = array("i", [store.blocks - 1] * earlier) + works[0].blocks
+        works[0] = works[0]._replace(
+            start=earlier * store.block_size, blocks=table, adapter=adapter
+        )
         works[bucket.logit_rows :] = [
             work._replace(logit_rows=0) for work in works[bucket.logit_rows :]
         ]
@@ -147,7 +156,7 @@ def _bucket(tokens: int, sequences: int, blocks: int, tiling: Tiling) -> _Bucket
         "entry_parts": entries,
         "wide_tiles": wide * TILE_FIELDS,
         "narrow_tiles": narrow * TILE_FIELDS,
-        "tables": sequences * blocks,
+        "tables": sequences * blocks + tokens,
     }
     return _Bucket(tokens, sequences, entries, tiling, Layout(capacities))
 
@@ -155,6 +164,7 @@ def _bucket(tokens: int, sequences: int, blocks: int, tiling: Tiling) -> _Bucket
 def cuda_capture() -> Capture:
     """Its graphs share their temporary memory, so they must run one at a time."""
     pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+    gc.collect()  # an earlier graph that was collected during a capture would spoil it
 
     def capture(step: Step) -> Step:
         torch.cuda.synchronize()
