@@ -80,6 +80,17 @@ def hurried(monkeypatch):
 
 
 @pytest.fixture
+def compute_speed(monkeypatch):
+    """Sets what a tier must beat. At first any tier does, so that no test depends on a timing."""
+
+    def set_to(token_s):
+        monkeypatch.setattr("warmroute_replica.storage.mover.compute_token_s", lambda _: token_s)
+
+    set_to(1.0)
+    return set_to
+
+
+@pytest.fixture
 def config(tmp_path, monkeypatch):
     monkeypatch.setattr("warmroute_gateway.settings.file.POLL_S", 0.02)
     return ConfigFile(tmp_path)

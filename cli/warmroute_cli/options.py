@@ -1,6 +1,7 @@
 """Every option, declared once. Its variable, its help and its default follow from here."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,7 +14,9 @@ from warmroute_core.chain import BLOCK_HASHES
 from warmroute_gateway.config import GatewayConfig, replica_url, service_name
 from warmroute_gateway.routing.policies import POLICIES
 from warmroute_replica.config import LOAD_FORMATS, ReplicaConfig
+from warmroute_replica.engine.policies import SCHEDULING_POLICIES
 from warmroute_replica.shapes import SHAPES
+from warmroute_replica.tools.formats import CALL_FORMATS
 
 _DEFAULTS = {
     field.name: field.default
@@ -56,6 +59,14 @@ class _Parsed(click.ParamType[object]):
             self.fail(f"{error}.", param, ctx)
 
 
+class _Number(click.FloatRange):
+    def convert(self, value: Any, param: Any, ctx: Any) -> float:
+        number: float = super().convert(value, param, ctx)
+        if not math.isfinite(number):
+            self.fail(f"{value} is not a finite number.", param, ctx)
+        return number
+
+
 class _Token(click.ParamType[str]):
     name = "TOKEN"
 
@@ -65,6 +76,8 @@ class _Token(click.ParamType[str]):
             self.fail("it goes in a header, so it must be printable ASCII.", param, ctx)
         return value.strip()
 
+
+_GIB: dict[str, Any] = {"type": _Number(min=0), "metavar": "GIB"}
 
 URLS = click.Argument(["urls"], nargs=-1, type=_Parsed("URL", replica_url), envvar="WARMROUTE_URLS")
 REPLICAS = option("--replicas", "How many replicas to start.", type=_POSITIVE, default=2)
@@ -169,7 +182,30 @@ REPLICA = [
         "How blocks are looked up. A hit is verified against its tokens either way.",
         type=click.Choice(list(BLOCK_HASHES)),
     ),
+    option("--host-cache-gib", "Host memory for each replica's evicted blocks.", **_GIB),
+    option(
+        "--disk-cache",
+        "A folder that keeps blocks across restarts. Replicas can share it.",
+        type=click.Path(file_okay=False),
+    ),
+    option("--disk-cache-gib", "The most that the folder may hold.", **_GIB),
+    option(
+        "--max-retention-share",
+        "The share of the KV pool that requests can give a priority to.",
+        type=_Number(0, 1),
+        metavar="SHARE",
+    ),
+    option(
+        "--scheduling-policy",
+        "Which prompt is computed first.",
+        type=click.Choice(list(SCHEDULING_POLICIES)),
+    ),
     CHAT_TEMPLATE,
+    option(
+        "--tool-call-parser",
+        "How the model writes tool calls. auto goes by the chat template.",
+        type=click.Choice(["auto", *CALL_FORMATS]),
+    ),
 ]
 
 _C = TypeVar("_C")

@@ -42,13 +42,17 @@ class ApiError(Exception):
         }
         return msgspec.json.encode({"error": error})
 
+    def typed_body(self) -> bytes:
+        """The same, as Anthropic's API and Responses wrap it."""
+        return b'{"type":"error",' + self.body()[1:]
+
     def event(self) -> bytes:
         """The end of a stream that failed after its status was sent."""
         return b"data: %b\n\ndata: [DONE]\n\n" % self.body()
 
     def named_event(self) -> bytes:
         """The same, for the APIs whose events have names: Anthropic's, and Responses."""
-        return b'event: error\ndata: {"type":"error",%b\n\n' % self.body()[1:]
+        return b"event: error\ndata: %b\n\n" % self.typed_body()
 
 
 def quote(value: object, limit: int = 100) -> str:

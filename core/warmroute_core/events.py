@@ -4,6 +4,7 @@ On the wire they are JSON Lines, and an empty line is a heartbeat. Names follow 
 A "hash" here is an opaque handle, good only for naming a parent or a removal in the same stream.
 """
 
+import enum
 from collections.abc import Iterable
 from typing import Annotated
 
@@ -13,8 +14,27 @@ EVENTS_PATH = "/v1/kv_events"
 HEARTBEAT_S = 2.0
 
 
+class Tier(enum.StrEnum):
+    """Where a block is kept, fastest first. The KV pool is `DEVICE` on a CPU too."""
+
+    DEVICE = "GPU"
+    HOST = "CPU"
+    DISK = "STORAGE"
+
+    @property
+    def label(self) -> str:
+        """In metrics and reports."""
+        return self.name.lower()
+
+
+LOWER_TIERS = (Tier.HOST, Tier.DISK)
+
+
 class BlockStored(msgspec.Struct, tag=True, omit_defaults=True):
-    """Consecutive blocks that can now be hit. `token_ids` covers all of them."""
+    """Consecutive blocks that can now be hit. `token_ids` covers all of them.
+
+    With no `token_ids`, they are any blocks that another tier holds, and are now in this one too.
+    """
 
     block_hashes: list[int]
     parent_block_hash: int | None
@@ -22,10 +42,12 @@ class BlockStored(msgspec.Struct, tag=True, omit_defaults=True):
     block_size: Annotated[int, msgspec.Meta(ge=1, lt=2**32)]
     lora_name: str | None = None
     cache_salt: str | None = None
+    medium: Tier = Tier.DEVICE
 
 
-class BlockRemoved(msgspec.Struct, tag=True):
+class BlockRemoved(msgspec.Struct, tag=True, omit_defaults=True):
     block_hashes: list[int]
+    medium: Tier = Tier.DEVICE
 
 
 class AllBlocksCleared(msgspec.Struct, tag=True):

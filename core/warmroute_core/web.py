@@ -61,7 +61,7 @@ def new_application() -> web.Application:
         try:
             response = await handler(request)
         except Exception as raised:
-            response = error_response(as_api_error(raised, request))
+            response = error_response(as_api_error(raised, request), request.path)
         if shutdown.has_begun:
             response.force_close()
         return response
@@ -76,6 +76,14 @@ def refuse_if_stopping(request: web.Request) -> None:
         raise ApiError("This server is shutting down.", status=503)
 
 
+def resets_external(request: web.Request) -> bool:
+    """Whether a reset is to cover disk caches too, which other replicas may share."""
+    value = request.query.get("reset_external", "false")
+    if value.lower() not in ("true", "1", "false", "0"):
+        raise ApiError(f"`reset_external` is {quote(value)}. Send true or false.", "reset_external")
+    return value.lower() in ("true", "1")
+
+
 def json_response(value: object) -> web.Response:
     return web.Response(body=msgspec.json.encode(value), content_type="application/json")
 
@@ -85,13 +93,14 @@ def metrics_response(registry: CollectorRegistry) -> web.Response:
     return web.Response(body=generate_latest(registry), headers=headers)
 
 
-def error_response(error: ApiError) -> web.Response:
+def error_response(error: ApiError, path: str = "") -> web.Response:
     headers = {
         "x-request-id": request_id.get() or _ids.randbytes(16).hex(),
         **(error.headers or {}),
     }
+    body = error.typed_body() if path.startswith("/v1/messages") else error.body()
     return web.Response(
-        status=error.status, body=error.body(), content_type="application/json", headers=headers
+        status=error.status, body=body, content_type="application/json", headers=headers
     )
 
 

@@ -146,6 +146,28 @@ def _hit_rate() -> list[Any]:
     ]
 
 
+def _tiers() -> list[Any]:
+    def each_tier(expression: str, across: str = "sum") -> dict[str, str]:
+        return {"{{tier}}": f"{across} by (tier) (max by (replica, tier) ({expression}))"}
+
+    colours = {"device": "green", "host": "blue", "disk": "purple"}
+    hits = each_tier(_rate("prefix_cache_tier_hits_total"))
+    speeds = each_tier(_now("replica_tier_tokens_per_second"), "avg")
+    speeds["computing"] = f"avg({_now('replica_prefill_tokens_per_second')})"
+    return [
+        Graph("Hits by tier", "Tokens a second.", "short", hits).stacked().coloured(colours),
+        Graph(
+            "Tokens cached",
+            "A block can be in several tiers. This needs KV events.",
+            "short",
+            each_tier(_now("replica_cached_tokens")),
+        ).coloured(colours),
+        Graph(
+            "Copy speed", "Tokens a second. A tier helps if it beats computing.", "short", speeds
+        ).coloured(colours | {"computing": "orange"}),
+    ]
+
+
 def _misses() -> list[Any]:
     missed = _rate("prompt_tokens_total", _CACHED.replace("=~", "!~"))
     wrong = f"sum by (direction) ({_rate('prediction_error_tokens_total')})"
@@ -229,6 +251,7 @@ def build_dashboard() -> model.Dashboard:
     for title, panels in {
         "Is it well?": _is_it_well(),
         "Hit rate": _hit_rate(),
+        "Tiers": _tiers(),
         "Why tokens missed": _misses(),
         "Load": _load(),
     }.items():

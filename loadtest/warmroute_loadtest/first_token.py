@@ -24,7 +24,7 @@ _STREAMS = 4
 _WARM_TOKENS = 10
 
 
-def _prompt(tokens: int, rng: random.Random) -> list[int]:
+def random_prompt(tokens: int, rng: random.Random) -> list[int]:
     return rng.choices(range(32, 256), k=tokens)
 
 
@@ -40,7 +40,7 @@ async def _events(
                 yield time.perf_counter(), json.loads(line.removeprefix(b"data: "))
 
 
-async def _first_token(http: aiohttp.ClientSession, prompt: list[int]) -> tuple[float, int]:
+async def first_token(http: aiohttp.ClientSession, prompt: list[int]) -> tuple[float, int]:
     """The seconds that it took, and the cached tokens."""
     start_s = time.perf_counter()
     (first_s, _), (_, last) = [each async for each in _events(http, prompt, 1)]
@@ -53,11 +53,11 @@ async def by_cached_share(
     """Each round sends a cold prompt, and then ones that begin as it does."""
     results: dict[float, list[tuple[float, int]]] = {share: [] for share in _SHARES}
     for _ in range(rounds):
-        cold = _prompt(tokens, rng)
+        cold = random_prompt(tokens, rng)
         for share in _SHARES:
             kept = round(share * tokens)
-            prompt = cold[:kept] + _prompt(tokens - kept, rng) if share else cold
-            results[share].append(await _first_token(http, prompt))
+            prompt = cold[:kept] + random_prompt(tokens - kept, rng) if share else cold
+            results[share].append(await first_token(http, prompt))
     rows = [[*map(statistics.median, zip(*each, strict=True))] for each in results.values()]
     return [
         {
@@ -78,7 +78,7 @@ async def during_prefill(
     progress = asyncio.Condition()
 
     async def follow(times_s: list[float]) -> None:
-        async for at_s, _ in _events(http, _prompt(16, rng), tokens):
+        async for at_s, _ in _events(http, random_prompt(16, rng), tokens):
             times_s.append(at_s)
             async with progress:
                 progress.notify_all()
@@ -88,7 +88,7 @@ async def during_prefill(
         async with progress:
             await progress.wait_for(lambda: min(map(len, arrivals)) >= _WARM_TOKENS)
         start_s = time.perf_counter()
-        ttft_s, _ = await _first_token(http, _prompt(tokens, rng))
+        ttft_s, _ = await first_token(http, random_prompt(tokens, rng))
         for stream in streams:
             stream.cancel()
     end_s = start_s + ttft_s

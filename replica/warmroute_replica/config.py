@@ -32,6 +32,12 @@ class ReplicaConfig:
     max_loras: int = 8
     enable_prefix_caching: bool = True
     prefix_caching_hash_algo: str = "xxhash"
+    host_cache_gib: float = 0
+    disk_cache: str | None = None
+    disk_cache_gib: float = 10
+    max_retention_share: float = 0.5
+    scheduling_policy: str = "cheapest"
+    tool_call_parser: str = "auto"
     chat_template: str | None = None
     """The template itself, not its file."""
     secret: str | None = None

@@ -20,10 +20,13 @@ def usable_cores() -> int:
     return cores
 
 
+def available_bytes() -> int:
+    return min([psutil.virtual_memory().available, *_cgroup_limit("memory.max")])
+
+
 def default_kv_bytes(replicas: int = 1) -> int:
     """The KV pool of each CPU replica: together, a quarter of the available memory at most."""
-    available = min([psutil.virtual_memory().available, *_cgroup_limit("memory.max")])
-    return min(_MAX_DEFAULT_KV_BYTES, available // 4 // replicas)
+    return min(_MAX_DEFAULT_KV_BYTES, available_bytes() // 4 // replicas)
 
 
 def _cgroup_limit(name: str) -> list[int]:

@@ -109,12 +109,13 @@ class Prometheus:
             await eventually(is_later)
 
 
-@pytest.mark.usefixtures("hurried")
+@pytest.mark.usefixtures("hurried", "compute_speed")
 async def test_every_query_has_data_and_known_values_are_right(
     servers, llama, adapters, config, tool, tmp_path
 ):
     program, promtool = tool("prometheus"), tool("promtool")
-    replicas = [await servers.replica(llama, lora=adapters, kv_blocks=64) for _ in range(2)]
+    sizes = {"kv_blocks": 48, "host_cache_gib": 16 * 4096 / 2**30}
+    replicas = [await servers.replica(llama, lora=adapters, **sizes) for _ in range(2)]
     settings = config.write(tenants=tenants(a={}, b={}))
     gateways = [await servers.gateway(replicas, **settings) for _ in range(2)]
     clients = [
@@ -141,7 +142,7 @@ async def test_every_query_has_data_and_known_values_are_right(
     await gateways[0].admin.post("/reset_prefix_cache")
     await replicas[0].stop()
     await has_metric(gateways[0], "healthy_replicas", 1)
-    await servers.replica(llama, replicas[0].port, lora=adapters, kv_blocks=64)
+    await servers.replica(llama, replicas[0].port, lora=adapters, **sizes)
     for gateway in gateways:
         await has_metric(gateway, "healthy_replicas", 2)
     await send([1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 1])

@@ -73,7 +73,7 @@ def test_salts_adapters_digests_pairs_and_media(fields, expected):
         {"kv_cache_spec_kind": "sliding_window"},
         {"block_hashes": [7]},
         {"token_ids": []},
-        {"medium": "CPU"},
+        {"medium": "TAPE"},
         {"locality": "REMOTE"},
         {"lora_id": 3},
         {"extra_keys": [[["image", 0], "s"], None]},

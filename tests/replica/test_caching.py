@@ -92,6 +92,27 @@ async def test_generated_tokens_are_cached_too(replica):
     assert cached(await replica.complete(PROMPT + token_ids(first))) == 64
 
 
+async def test_sixteen_requests_together_compute_their_cold_prefix_once(replica):
+    prefix = tiny.tokens(2000, seed=1)
+    prompts = [[*prefix, 300 + number, 5] for number in range(16)]
+    answers = await asyncio.gather(*map(replica.complete, prompts))
+    assert sorted(map(cached, answers)) == [0] + [2000] * 15
+
+
+async def test_with_blocks_of_one_token_hits_are_exact(servers, llama):
+    replica, lengths = await servers.replica(llama, block_size=1), [1, 7, 23, 39]
+    await replica.complete(PROMPT)
+    hits = [cached(await replica.complete([*PROMPT[:each], 400, 401])) for each in lengths]
+    assert hits == lengths
+
+
+async def test_priority_is_read_under_its_policy_alone(replica, servers, llama):
+    ordering = await servers.replica(llama, scheduling_policy="priority")
+    asked = {"prompt": PROMPT, "priority": "high"}
+    statuses = [(await each.post("/v1/completions", asked)).status for each in (replica, ordering)]
+    assert statuses == [200, 400]
+
+
 async def test_prefix_caching_can_be_turned_off(servers, llama):
     replica = await servers.replica(llama, enable_prefix_caching=False)
     assert [cached(await replica.complete(PROMPT)) for _ in range(2)] == [0, 0]

@@ -111,7 +111,7 @@ def test_pool_gets_its_share_of_the_card_less_the_profiled_peaks(llama, monkeypa
     config = ReplicaConfig(llama, gpu_memory_utilization=0.45, max_num_seqs=4)
     logits_bytes = 4 * tiny.VOCABULARY * 4
     budget_bytes = pool_size.gpu_budget_bytes(config, runner, 24, graph_tokens=8, context=16)
-    assert budget_bytes == (36 - 19 - 1 - 1) * gib - logits_bytes
+    assert budget_bytes == (36 - 19 - 2 * 1 - 1) * gib - logits_bytes
 
 
 @pytest.mark.skipif(not gpu.HAS_GPU, reason="needs a GPU")

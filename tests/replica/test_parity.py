@@ -53,7 +53,7 @@ def test_cold_and_then_from_the_cache(case):
     engine = start_engine(case.model, block_size=4)
     assert engine.fast_paths["attention_kernel"]
     for task, expected in zip(case.tasks(), case.expected, strict=True):
-        engine.cache.prefixes.clear()
+        engine.cache.clear()
         cold, warm = run(engine, [task]), run(engine, [task])
         assert cold.cached == [0]
         assert warm.cached == [(len(task.prompt) - 1) // 4 * 4]

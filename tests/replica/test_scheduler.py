@@ -4,11 +4,13 @@ from warmroute_core.chain import HashChain
 from warmroute_core.events import BlockRemoved, BlockStored
 from warmroute_core.scope import Scope
 from warmroute_replica.cache.manager import CacheManager
-from warmroute_replica.engine.scheduler import Scheduler, Sequence, StepLimits
+from warmroute_replica.cache.retention import Lease
+from warmroute_replica.engine.scheduler import Scheduler, StepLimits
+from warmroute_replica.engine.sequence import Sequence
 
 
-def make(blocks=16, tokens=64, adapters=1):
-    return Scheduler(CacheManager(blocks, HashChain(4)), StepLimits(tokens, 8, adapters))
+def make(blocks=16, tokens=64, adapters=1, policy="cheapest"):
+    return Scheduler(CacheManager(blocks, HashChain(4)), StepLimits(tokens, 8, adapters), policy)
 
 
 def add(scheduler, prompt, adapter=None, **settings):
@@ -125,7 +127,7 @@ def test_eviction_takes_empty_blocks_and_then_the_oldest_tail():
     prefill(scheduler, range(20, 25))
     prefill(scheduler, range(30, 39))
     table = add(scheduler, range(13)).table
-    assert len(scheduler.cache.look_up(table, list(range(13)))) == 2
+    assert scheduler.cache.look_up(table, list(range(13))).blocks == 2
 
 
 def test_siblings_compute_their_shared_prefix_once():
@@ -152,6 +154,82 @@ def test_sequence_that_skips_the_cache_still_fills_it():
     scheduler = make()
     assert [prefill(scheduler, range(9), reads_cache=False) for _ in range(2)] == [0, 0]
     assert prefill(scheduler, range(9)) == 8
+
+
+@pytest.mark.parametrize(
+    ("policy", "order"),
+    [("fcfs", "abcd"), ("cheapest", "cbda"), ("lpm", "bcad"), ("priority", "dabc")],
+)
+def test_each_policy_has_its_order(policy, order):
+    scheduler = make(blocks=200, tokens=4, policy=policy)
+    prefill(scheduler, range(40))
+    names = {
+        add(scheduler, range(100, 160)): "a",
+        add(scheduler, range(60)): "b",
+        add(scheduler, [*range(8), 70, 71]): "c",
+        add(scheduler, range(200, 230), priority=-1): "d",
+    }
+    served = ""
+    while len(served) < 4:
+        for sequence, *_ in step(scheduler).chunks:
+            if len(sequence.tokens) > sequence.prompt_tokens:
+                scheduler.remove(sequence)
+                served += names[sequence]
+    assert served == order
+
+
+def test_short_prompt_overtakes_a_long_one_that_has_begun():
+    scheduler = make(blocks=200, tokens=16)
+    long = add(scheduler, range(400))
+    step(scheduler)
+    assert prefill(scheduler, range(500, 510)) == 0
+    assert long.computed < 32
+
+
+def test_long_prompt_is_not_starved_by_short_ones():
+    scheduler = make(blocks=2000, tokens=16)
+    long = add(scheduler, range(160))
+    for number in range(1, 400):
+        add(scheduler, [1000 + number] * 16)
+        for sequence, *_ in step(scheduler).chunks:
+            if len(sequence.tokens) > sequence.prompt_tokens:
+                scheduler.remove(sequence)
+    assert len(long.tokens) == 161
+
+
+def keep(scheduler, start, priority, tokens=8, ttl_s=60):
+    prompt = list(range(start, start + tokens + 1))
+    prefill(scheduler, prompt, leases=(Lease(tokens, priority, ttl_s),))
+    table = Sequence(prompt, Scope("m")).table
+    return lambda: scheduler.cache.look_up(table, prompt).blocks
+
+
+def test_eviction_takes_the_lowest_priority_and_then_the_least_recently_used():
+    scheduler = make(blocks=12)
+    kept = [keep(scheduler, 100 * (at + 1), each) for at, each in enumerate((90, 20, 20, 0))]
+    left = []
+    for blocks in (6, 8, 10, 12):  # the last shows that a priority keeps no request out
+        prefill(scheduler, [blocks] * (4 * blocks - 1))
+        left.append([blocks_of() for blocks_of in kept])
+    assert left == [[2, 2, 2, 0], [2, 0, 2, 0], [2, 0, 0, 0], [0, 0, 0, 0]]
+
+
+def test_priority_expires_and_a_use_renews_it():
+    scheduler = make(blocks=12)
+    renewed, expired = keep(scheduler, 100, 50), keep(scheduler, 200, 50)
+    scheduler.cache.set_time(50)
+    keep(scheduler, 100, 50)
+    scheduler.cache.set_time(70)
+    prefill(scheduler, range(39))
+    assert (renewed(), expired()) == (2, 0)
+
+
+def test_priorities_cover_half_the_pool_and_only_a_higher_one_displaces():
+    scheduler = make(blocks=16)
+    kept = [keep(scheduler, 100 * at, each, 20) for at, each in enumerate((10, 10), 1)]
+    kept.append(keep(scheduler, 300, 11))
+    prefill(scheduler, range(31))
+    assert [blocks_of() for blocks_of in kept] == [5, 1, 2]
 
 
 def test_releasing_a_free_block_is_an_error():

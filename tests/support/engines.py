@@ -1,5 +1,6 @@
 """Drives an engine with no HTTP."""
 
+import time
 from array import array
 from dataclasses import dataclass, field
 
@@ -45,6 +46,7 @@ def run(engine, tasks):
     for generation in outcome.generations:
         engine.add(generation)
     while engine.busy:
+        time.sleep(0 if engine.can_step else 0.001)
         report = engine.step()
         assert not report.failed
         outcome.preemptions += report.preemptions

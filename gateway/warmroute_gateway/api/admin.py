@@ -11,7 +11,13 @@ from msgspec import Meta
 
 from warmroute_core.bodies import read_fields, read_object
 from warmroute_core.errors import ApiError, quote
-from warmroute_core.web import guarded, json_response, metrics_response, new_application
+from warmroute_core.web import (
+    guarded,
+    json_response,
+    metrics_response,
+    new_application,
+    resets_external,
+)
 from warmroute_gateway.api.explain import explain_body, explain_request
 from warmroute_gateway.config import replica_url
 from warmroute_gateway.fleet.fleet import Fleet
@@ -63,9 +69,10 @@ def admin_application(fleet: Fleet, file: SettingsFile, recorder: Recorder) -> w
     async def doctor(_: web.Request) -> web.Response:
         return json_response({"replicas": await examine_fleet(fleet)})
 
-    async def reset(_: web.Request) -> web.Response:
-        names = list(fleet.replicas)
-        reasons = await asyncio.shield(asyncio.gather(*map(reset_cache, fleet.replicas.values())))
+    async def reset(request: web.Request) -> web.Response:
+        names, external = list(fleet.replicas), resets_external(request)
+        resets = [reset_cache(each, external=external) for each in fleet.replicas.values()]
+        reasons = await asyncio.shield(asyncio.gather(*resets))
         if failures := [f"{name}: {why}" for name, why in zip(names, reasons, strict=True) if why]:
             count = f"{len(failures)} of {len(names)} replicas were not reset"
             raise ApiError(f"{count}. {'; '.join(failures)}.", status=502)

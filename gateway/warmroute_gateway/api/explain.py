@@ -49,10 +49,12 @@ async def explain_body(request: web.Request, fleet: Fleet) -> dict[str, Any]:
             {
                 "replica": each.target.name,
                 "cached_tokens": each.cached_tokens,
+                "copied_tokens": {tier.label: n for tier, n in each.copied.items()},
                 "requests_in_flight": len(each.target.in_flight),
                 "overflow_tokens": each.overflow_tokens,
                 "wait_s": each.wait_s if is_known else None,
                 "prefill_s": each.prefill_s if is_known else None,
+                "copy_s": each.copy_s if is_known else None,
                 "cost_s": each.total_s if is_known else None,
             }
             for each in preview.estimates

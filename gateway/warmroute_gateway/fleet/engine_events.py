@@ -1,13 +1,13 @@
 """Decodes the KV events of stock vLLM and SGLang, in every encoding, into our own.
 
-Only what is sure to match a prompt's keys is kept: full-attention blocks of text on the GPU.
+Only what is sure to match a prompt's keys is kept: full-attention blocks of text.
 """
 
 from typing import Any
 
 import msgspec
 
-from warmroute_core.events import AllBlocksCleared, BlockRemoved, BlockStored, KVEvent
+from warmroute_core.events import AllBlocksCleared, BlockRemoved, BlockStored, KVEvent, Tier
 
 _ARRAY_FIELDS = {
     "BlockStored": (
@@ -24,6 +24,11 @@ _ARRAY_FIELDS = {
         "kv_cache_spec_kind",
     ),
     "BlockRemoved": ("type", "block_hashes", "medium", "group_idx"),
+}
+_TIERS: dict[str | None, Tier] = {
+    **dict.fromkeys((None, "GPU"), Tier.DEVICE),
+    **dict.fromkeys(("CPU", "CPU_PINNED"), Tier.HOST),
+    **dict.fromkeys(("STORAGE", "FS", "OBJ", "DISK", "EXTERNAL"), Tier.DISK),
 }
 _WHOLE_CONTEXT_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
 _MEDIA_PADDING = 1_000_000
@@ -51,16 +56,17 @@ class EngineEventDecoder:
         kind = fields["type"]
         if kind == "AllBlocksCleared":
             return AllBlocksCleared()
+        tier = _TIERS.get(fields.get("medium"))
         if (
-            fields.get("medium") not in (None, "GPU")
+            tier is None
             or fields.get("locality") not in (None, "LOCAL")
             or fields.get("ownership") is not None
         ):
             return None
         if kind == "BlockStored":
-            return self._stored(fields)
+            return self._stored(fields, tier)
         if kind == "BlockRemoved" and fields.get("group_idx") in (None, self._group):
-            return BlockRemoved([_handle(each) for each in fields["block_hashes"]])
+            return BlockRemoved([_handle(each) for each in fields["block_hashes"]], tier)
         return None
 
     def _from_array(self, raw: list[Any]) -> dict[str, Any]:
@@ -71,19 +77,20 @@ class EngineEventDecoder:
             self.names_scopes = False
         return fields
 
-    def _stored(self, fields: dict[str, Any]) -> BlockStored | None:
+    def _stored(self, fields: dict[str, Any], tier: Tier) -> BlockStored | None:
         if fields.get("kv_cache_spec_kind") not in _WHOLE_CONTEXT_KINDS:
             return None
-        if self._group is None:
-            self._group = fields.get("group_idx")
+        group = fields.get("group_idx")
+        if self._group is None and tier is Tier.DEVICE:
+            self._group = group
+        if group not in (None, self._group):  # a hybrid model repeats a block for each group
+            return None
         hashes, tokens, size = fields["block_hashes"], fields["token_ids"], fields["block_size"]
+        if not tokens and tier is not Tier.DEVICE:  # offloading names blocks that we know already
+            return BlockStored([_handle(each) for each in hashes], None, [], 1, medium=tier)
         adapter = fields.get("lora_name")
-        if (
-            fields.get("group_idx") != self._group  # a hybrid model repeats a block for each group
-            or not tokens
-            or len(tokens) != len(hashes) * size
-            or (fields.get("lora_id") and not adapter)
-        ):
+        is_unnamed = fields.get("lora_id") and not adapter
+        if not tokens or len(tokens) != len(hashes) * size or is_unnamed:
             return None
         if isinstance(tokens[0], list):  # speculative decoding pairs each token with the next
             tokens = [pair[0] for pair in tokens]
@@ -98,6 +105,7 @@ class EngineEventDecoder:
             "block_size": size,
             "lora_name": adapter,
             "cache_salt": extras[0][-1] if extras and extras[0] else salt,
+            "medium": tier,
         }
         return msgspec.convert(event, BlockStored) if blocks else None
 

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Iterable
 
-from warmroute_core.events import AllBlocksCleared, BlockRemoved, KVEvent
+from warmroute_core.events import AllBlocksCleared, BlockRemoved, KVEvent, Tier
 from warmroute_core.window import RollingWindow
 from warmroute_gateway.fleet.model import ServedModel
 from warmroute_gateway.fleet.scrape import Counts, Scrape
@@ -48,7 +48,7 @@ class Rank:
         now_s = time.monotonic()
         for event in events:
             self.target.apply(event, now_s, is_starting=is_starting)
-            if isinstance(event, BlockRemoved):
+            if isinstance(event, BlockRemoved) and event.medium is Tier.DEVICE:
                 self.evicted_tokens += len(event.block_hashes) * self.target.index.engine_block_size
             elif isinstance(event, AllBlocksCleared) and self.caught_up.is_set():
                 self.note_reset()
@@ -77,6 +77,9 @@ class Rank:
             self.scraped_s, target.pool_tokens = time.monotonic(), scrape.pool_tokens
             target.index.caches_prefixes = scrape.caches_prefixes
             target.index.engine_block_size = scrape.block_size or target.index.engine_block_size
+            target.index.unread_tiers = scrape.unread_tiers
+            target.copying.reported_s = scrape.tier_token_s
+            target.backlog.policy = scrape.scheduling_policy
             restarted = scrape.restarted_since(earlier)
             if scrape.counts:
                 self._count(scrape.counts_since(earlier))

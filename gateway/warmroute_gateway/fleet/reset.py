@@ -8,10 +8,14 @@ from warmroute_gateway.fleet.dialects import VLLM, WARMROUTE
 from warmroute_gateway.fleet.replica import Replica
 
 _EVENT_WAIT_S = 1.0
+_ERASE_TIMEOUT_S = 120.0
 
 
-async def reset_cache(replica: Replica) -> str | None:
-    """Gives the reason if it failed. If not, the replica's rolling windows have been cleared."""
+async def reset_cache(replica: Replica, *, external: bool) -> str | None:
+    """Gives the reason if it failed. If not, the replica's rolling windows have been cleared.
+
+    `external` covers the tiers that other replicas may share.
+    """
     if not (replica.listing and replica.health.answers_probes):
         return "it does not answer"
     dialect, ranks = replica.listing.dialect, list(replica.ranks.values())
@@ -19,9 +23,13 @@ async def reset_cache(replica: Replica) -> str | None:
         return "its engine has no route for that"
     for rank in ranks:
         rank.was_reset.clear()
+    query = "?reset_external=true" if external and dialect in (WARMROUTE, VLLM) else ""
     try:
         answer = await replica.control.ask(
-            dialect.reset_route, {}, with_secret=dialect is WARMROUTE
+            dialect.reset_route + query,
+            {},
+            timeout_s=_ERASE_TIMEOUT_S if query else PROBE_TIMEOUT_S,
+            with_secret=dialect is WARMROUTE,
         )
     except ERRORS as error:
         if dialect is VLLM and isinstance(error, StatusError) and error.status == 404:

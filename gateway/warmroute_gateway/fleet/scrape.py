@@ -5,11 +5,12 @@ import itertools
 import math
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
+from warmroute_core.events import Tier
 from warmroute_gateway.routing.target import Gauges
 
 _COUNTERS = {
@@ -43,8 +44,18 @@ _GAUGES = {
     "process_start_time_seconds": "started_s",
 }
 """Not added up: each tensor-parallel rank repeats them."""
+_BY_TIER = {
+    "vllm:prompt_tokens_cached_by_source_total": ("hits", "source"),
+    "sglang:cached_tokens_total": ("hits", "cache_source"),
+    "warmroute_engine_tier_tokens_per_second": ("speed", "tier"),
+    "warmroute_engine_tier_too_slow": ("too_slow", "tier"),
+}
+"""Each with the label that names the tier."""
+_TIERS = {tier.label: tier for tier in Tier} | {"storage": Tier.DISK}
+"""By a label's first word, since SGLang's `storage` is followed by the backend's name."""
 _SETTINGS, _ADAPTERS = "vllm:cache_config_info", "vllm:lora_requests_info"
-_WANTED = re.compile(rf"\n((?:{'|'.join([*_COUNTERS, *_GAUGES, _SETTINGS, _ADAPTERS])})[{{ ].*)")
+_NAMES = "|".join([*_COUNTERS, *_GAUGES, *_BY_TIER, _SETTINGS, _ADAPTERS])
+_WANTED = re.compile(rf"\n((?:{_NAMES})[{{ ].*)")
 """An engine's page is nearly all histograms."""
 
 
@@ -55,9 +66,12 @@ class Counts:
     requests: int | None = 0
     queries: int = 0
     hits: int = 0
+    tier_hits: dict[Tier, int] = field(default_factory=dict)
 
     def plus_tokens(self, more: "Counts") -> "Counts":
-        return Counts(None, self.queries + more.queries, self.hits + more.hits)
+        summed = {tier: self.tier_hits.get(tier, 0) + n for tier, n in more.tier_hits.items()}
+        queries, hits = self.queries + more.queries, self.hits + more.hits
+        return Counts(None, queries, hits, self.tier_hits | summed)
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +85,9 @@ class Scrape:
     caches_prefixes: bool = True
     started_s: float | None = None
     adapter_slots: int | None = None
+    scheduling_policy: str = "fcfs"
+    tier_token_s: dict[Tier, float] = field(default_factory=dict)
+    unread_tiers: frozenset[Tier] = frozenset()
 
     def restarted_since(self, earlier: "Scrape") -> bool:
         now, then = self.counts, earlier.counts
@@ -84,34 +101,52 @@ class Scrape:
         if self.restarted_since(earlier):
             return now
         requests = None if now.requests is None else max(0, now.requests - (then.requests or 0))
-        return Counts(requests, now.queries - then.queries, now.hits - then.hits)
+        tier_hits = {t: max(0, n - then.tier_hits.get(t, 0)) for t, n in now.tier_hits.items()}
+        return Counts(requests, now.queries - then.queries, now.hits - then.hits, tier_hits)
 
 
 def parse_scrape(page: str) -> dict[int, Scrape]:
     """By rank, with at least one. Raises `ValueError` if a line that matters is malformed."""
     ranks: defaultdict[int | None, dict[str, float]] = defaultdict(dict)
+    policy = "fcfs"
     lines = _WANTED.findall("\n" + page)
     for name, labels, value, *_ in itertools.chain.from_iterable(map(_parse_line, lines)):
         rank = labels.get("engine") or labels.get("dp_rank") or ""
         values = ranks[int(rank) if rank.isdecimal() else None]
         if name == _SETTINGS:
             values.update(_settings(labels))
+            policy = labels.get("scheduling_policy", policy)
         elif name == _ADAPTERS:
             if labels.get("max_lora", "").isdecimal():
                 values["adapter_slots"] = int(labels["max_lora"])
-        elif not math.isfinite(value) or value < 0:
-            continue
-        elif key := _COUNTERS.get(name):
-            values[key] = values.get(key, 0) + value
-        elif key := _GAUGES.get(name):
-            values[key] = max(values.get(key, 0), value)
+        elif math.isfinite(value) and value >= 0:
+            _take_sample(name, labels, value, values)
     shared = ranks.pop(None, {})
     scrapes = {}
     for rank_number, values in sorted(ranks.items()) or [(0, {})]:
-        scrapes[rank_number or 0] = _scrape(shared | values)
+        scrapes[rank_number or 0] = _scrape(shared | values, policy)
         # What is counted for the whole server goes to its first rank alone.
-        shared = {key: value for key, value in shared.items() if key not in _COUNTERS.values()}
+        shared = {key: value for key, value in shared.items() if not _is_count(key)}
     return scrapes
+
+
+def _take_sample(name: str, labels: dict[str, str], value: float, values: dict[str, float]) -> None:
+    if key := _COUNTERS.get(name):
+        values[key] = values.get(key, 0) + value
+    elif key := _GAUGES.get(name):
+        values[key] = max(values.get(key, 0), value)
+    if name in _BY_TIER:
+        kind, label = _BY_TIER[name]
+        if tier := _TIERS.get(labels.get(label, "").partition("_")[0]):
+            values[f"{kind} {tier}"] = values.get(f"{kind} {tier}", 0) + value
+
+
+def _is_count(key: str) -> bool:
+    return key.partition(" ")[0] in _COUNTERS.values()
+
+
+def _by_tier(kind: str, values: dict[str, float]) -> dict[Tier, float]:
+    return {tier: values[key] for tier in Tier if (key := f"{kind} {tier}") in values}
 
 
 @functools.lru_cache(4096)
@@ -129,7 +164,7 @@ def _settings(labels: dict[str, str]) -> dict[str, float]:
     return settings
 
 
-def _scrape(values: dict[str, float]) -> Scrape:
+def _scrape(values: dict[str, float], policy: str) -> Scrape:
     gauges = None
     if "running" in values:
         running, waiting = int(values["running"]), int(values.get("waiting", 0))
@@ -142,6 +177,11 @@ def _scrape(values: dict[str, float]) -> Scrape:
         caches_prefixes=bool(values.get("caches_prefixes", True)),
         started_s=values.get("started_s"),
         adapter_slots=int(values.get("adapter_slots", 0)) or None,
+        scheduling_policy=policy,
+        tier_token_s={tier: 1 / each for tier, each in _by_tier("speed", values).items() if each},
+        unread_tiers=frozenset(
+            tier for tier, is_on in _by_tier("too_slow", values).items() if is_on
+        ),
     )
 
 
@@ -157,4 +197,5 @@ def _counts(values: dict[str, float]) -> Counts | None:
     else:
         return None
     requests = values.get("requests")
-    return Counts(None if requests is None else int(requests), int(queries), int(hits))
+    tier_hits = {tier: int(tokens) for tier, tokens in _by_tier("hits", values).items()}
+    return Counts(None if requests is None else int(requests), int(queries), int(hits), tier_hits)

@@ -39,6 +39,12 @@ _BY_REPLICA = {
     "replica_metrics_age_seconds": ("metrics_age_s", "Since its own metrics were last read."),
 }
 """Each with its field of `ReplicaView`, and its meaning."""
+_BY_TIER = {
+    "prefix_cache_tier_hits_total": ("hits", "The replica's hits, by the tier that had them."),
+    "replica_cached_tokens": ("held_tokens", "What its KV events say that each tier holds."),
+    "replica_tier_tokens_per_second": ("tokens_per_second", "The speed at which hits are priced."),
+}
+"""The same, of `TierView`."""
 _HISTOGRAMS = {
     "time_to_first_token": ("first_token", "From a stream's arrival, hold included."),
     "time_per_output_token": ("output_token", "Each stream's mean, after its first token."),
@@ -70,6 +76,10 @@ class _GatewayCollector(Collector):
         for name, (field, meaning) in _BY_REPLICA.items():
             samples = ((labels, getattr(view, field)) for labels, view in views.items())
             yield _family(name, meaning, "model replica", samples)
+        tiers = {(*k, name): tier for k, v in views.items() for name, tier in v.tiers.items()}
+        for name, (field, meaning) in _BY_TIER.items():
+            by_tier = ((labels, getattr(tier, field)) for labels, tier in tiers.items())
+            yield _family(name, meaning, "model replica tier", by_tier)
         healthy = ((labels, view.state == "serving") for labels, view in views.items())
         yield _family(
             "replica_healthy", "1 if it is being sent requests.", "model replica", healthy

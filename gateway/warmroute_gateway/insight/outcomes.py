@@ -16,7 +16,7 @@ MISSES = {
     ),
     "evicted": (
         "They were seen lately, and had been evicted since.",
-        "Give the replicas a larger KV pool, or add replicas.",
+        "Give the replicas a larger KV pool or a lower tier, or add replicas.",
     ),
     "replica_lost": (
         "Their replica had restarted, been reset or left service.",

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from warmroute_core.events import Tier
 from warmroute_gateway.fleet.fleet import Fleet
 from warmroute_gateway.fleet.rank import Rank
 from warmroute_gateway.fleet.replica import Replica
@@ -21,9 +22,16 @@ DEGRADED_MODES = (
     "no_prefix_cache",
     "smaller_cache",
     "ignores_salts",
+    "slow_tier",
 )
 _STALE_S = 10.0
 _SMALLER_SHARE = 0.9
+
+
+class TierView(msgspec.Struct):
+    hits: int | None = None
+    held_tokens: int | None = None
+    tokens_per_second: float | None = None
 
 
 class ReplicaView(msgspec.Struct):
@@ -48,6 +56,7 @@ class ReplicaView(msgspec.Struct):
     rolling_hit_rate: float | None = None
     prefill_tokens_per_second: float | None = None
     metrics_age_s: float | None = None
+    tiers: dict[str, TierView] = {}
 
 
 def view_replicas(fleet: Fleet) -> Iterator[ReplicaView]:
@@ -71,6 +80,7 @@ def _view(replica: Replica, rank: Rank, now_s: float) -> ReplicaView:
         pool_tokens=target.pool_tokens,
         rolling_hit_rate=rank.window.hit_rate,
         metrics_age_s=now_s - rank.scraped_s,
+        tiers=_tiers(rank),
     )
     if rank.totals:
         view.queries, view.hits = rank.totals.queries, rank.totals.hits
@@ -89,6 +99,16 @@ def _view(replica: Replica, rank: Rank, now_s: float) -> ReplicaView:
     view.index_source = "events" if target.index.relies_on_events else inferred
     view.degraded = _degraded(rank, now_s)
     return view
+
+
+def _tiers(rank: Rank) -> dict[str, TierView]:
+    target, hits = rank.target, rank.totals.tier_hits if rank.totals else {}
+    held = target.index.tokens_by_tier() if target.index.follows_events else {}
+    views = {tier: TierView(hits.get(tier), held.get(tier)) for tier in Tier if tier in hits | held}
+    for tier in views.keys() - {Tier.DEVICE}:
+        if rank.model.router.speed.is_known and tier in held:
+            views[tier].tokens_per_second = 1 / target.copying.token_s(tier)
+    return {tier.label: view for tier, view in views.items()}
 
 
 def _state(replica: Replica) -> str:
@@ -114,5 +134,6 @@ def _degraded(rank: Rank, now_s: float) -> list[str]:
         not index.caches_prefixes,
         index.usable_share < _SMALLER_SHARE,
         Ability.SALTS not in target.abilities,
+        bool(index.unread_tiers),
     )
     return [mode for mode, is_on in zip(DEGRADED_MODES, holds, strict=True) if is_on]

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 
 import msgspec
 
+from warmroute_core import anthropic
 from warmroute_core.chain import TOKEN_BYTES, HashChain, pack
 from warmroute_core.chat import (
     VLLM_RULES,
@@ -61,7 +62,7 @@ class PromptReader:
             return await self._approximate(body, scope, lambda chat: chat)
 
     async def read_messages(self, body: Json, scope: Scope) -> Prompt:
-        return await self._approximate(body, scope, shapes.from_anthropic)
+        return await self._approximate(body, scope, anthropic.as_chat)
 
     async def read_responses(self, body: Json, scope: Scope) -> Prompt:
         return await self._approximate(body, scope, shapes.from_responses)

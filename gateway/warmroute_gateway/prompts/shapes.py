@@ -12,6 +12,8 @@ from typing import Any
 import msgspec
 import xxhash
 
+from warmroute_core.anthropic import chat_tool, tool_call, tool_result
+
 Json = dict[str, Any]
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
@@ -33,28 +35,6 @@ def without_media(body: Json) -> Json:
     return body | {"messages": messages}
 
 
-def from_anthropic(body: Json) -> Json:
-    messages = [{"role": "system", "content": body["system"]}] if body.get("system") else []
-    for message in body["messages"]:
-        if isinstance(message["content"], str):
-            messages.append(message)
-            continue
-        turn: Json = {"role": message["role"], "content": [], "tool_calls": []}
-        for block in message["content"]:
-            if block["type"] == "tool_use":
-                turn["tool_calls"].append(_tool_call(block["id"], block["name"], block["input"]))
-            elif block["type"] == "tool_result":
-                messages.append(_tool_result(block["tool_use_id"], block.get("content")))
-            elif block["type"] == "thinking":
-                turn["reasoning"] = block["thinking"]
-            else:
-                turn["content"].append(block)
-        if turn["content"] or turn["tool_calls"]:
-            messages.append(turn)
-    tools = [_tool(tool, tool.get("input_schema")) for tool in body.get("tools") or ()]
-    return _chat(body, messages, tools)
-
-
 def from_responses(body: Json) -> Json:
     instructions, items = body.get("instructions"), body["input"]
     messages = [{"role": "system", "content": instructions}] if instructions else []
@@ -63,37 +43,15 @@ def from_responses(body: Json) -> Json:
         if kind == "message":
             messages.append(item)
         elif kind == "function_call":
-            call = _tool_call(item["call_id"], item["name"], item["arguments"])
+            call = tool_call(item["call_id"], item["name"], item["arguments"])
             messages.append({"role": "assistant", "tool_calls": [call]})
         elif kind == "function_call_output":
-            messages.append(_tool_result(item["call_id"], item["output"]))
+            messages.append(tool_result(item["call_id"], item["output"]))
         elif kind != "reasoning":  # templates drop it from earlier turns
             messages.append({"role": "user", "content": [item]})
-    tools = [_tool(tool, tool.get("parameters")) for tool in body.get("tools") or ()]
-    return _chat(body, messages, tools)
-
-
-def _chat(body: Json, messages: list[Json], tools: list[Json]) -> Json:
+    tools = [chat_tool(tool, tool.get("parameters")) for tool in body.get("tools") or ()]
     variables = body.get("chat_template_kwargs")
     return {"messages": messages, "tools": tools, "chat_template_kwargs": variables}
-
-
-def _tool(tool: Json, parameters: object) -> Json:
-    name, description = tool.get("name") or tool.get("type"), tool.get("description")
-    function = {"name": name, "description": description, "parameters": parameters}
-    return {"type": "function", "function": function}
-
-
-def _tool_call(identifier: str, name: str, arguments: object) -> Json:
-    return {
-        "id": identifier,
-        "type": "function",
-        "function": {"name": name, "arguments": arguments},
-    }
-
-
-def _tool_result(identifier: str, content: object) -> Json:
-    return {"role": "tool", "tool_call_id": identifier, "content": content}
 
 
 def _as_text(part: Any, fillers: Iterator[str]) -> Any:

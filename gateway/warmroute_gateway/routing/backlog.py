@@ -1,4 +1,4 @@
-"""The prefill that one replica still has to do, which it does first come, first served."""
+"""The prefill that one replica still has to do, in the order in which it was sent."""
 
 from dataclasses import dataclass
 
@@ -29,12 +29,18 @@ class Backlog:
     def __init__(self, speed: Speed) -> None:
         self._speed = speed
         self.queue: list[Prefill] = []
+        self.policy = "fcfs"
+        """The order in which the replica computes prompts, by its own name for it."""
         self._tokens, self._depths = 0, 0.0
         self._head_since_s = 0.0
         self._period: tuple[float, int, float] | None = None
         """The busy period's start, tokens and depths, unless something has spoiled it."""
         self._slowness = 1.0
         self._sampled_s, self._recovery_s = 0.0, 1.0
+
+    @property
+    def is_first_come(self) -> bool:
+        return self.policy == "fcfs"
 
     def slowness(self, now_s: float) -> float:
         """Its prefill time over the fleet's."""
@@ -62,6 +68,12 @@ class Backlog:
             self._head_since_s += head_s
         return 0.0
 
+    def seconds_beside(self, prefill_s: float) -> float:
+        """What a prefill and this queue would cost each other, if the cheaper always goes first."""
+        speed = self._speed
+        waits = (min(prefill_s, speed.prefill_s(each.start, each.end)) for each in self.queue)
+        return speed.fixed_s + sum(waits)
+
     def add(self, prefill: Prefill, now_s: float, position: int | None = None) -> None:
         self.seconds(now_s)
         tokens, depths = prefill.end - prefill.start, depth_sum(prefill.start, prefill.end)
@@ -76,10 +88,15 @@ class Backlog:
         self._depths += depths
 
     def finish(self, prefill: Prefill, now_s: float) -> None:
-        """Its first token has come, so those sent before it are done too."""
+        """Its first token has come."""
         if prefill not in self.queue:
             return
-        for _ in range(self.queue.index(prefill) + 1):
+        if (index := self.queue.index(prefill)) and not self.is_first_come:
+            self._drop(index)
+            paused_s = self._speed.prefill_s(prefill.start, prefill.end)
+            self._head_since_s = min(now_s, self._head_since_s + paused_s)
+            return
+        for _ in range(index + 1):
             self._drop(0)
         self._head_since_s = now_s
         if self._period and not self.queue:

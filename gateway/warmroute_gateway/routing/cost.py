@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from warmroute_gateway.routing.affinity import Homes, meeting_place
+from warmroute_gateway.routing.copying import Copied
 from warmroute_gateway.routing.index import Index
 from warmroute_gateway.routing.prompt import Prompt
 from warmroute_gateway.routing.speed import Speed
@@ -49,6 +50,8 @@ class Estimate(NamedTuple):
     overflow_tokens: int
     new_tokens: int
     cached_tokens: int
+    copied: Copied
+    copy_s: float
 
 
 class CostModel:
@@ -95,11 +98,14 @@ class CostModel:
                 break  # the other terms can only add to that
             target = targets[place]
             prompt, index = ticket.prompt_for(target), target.index
-            wait_s = target.wait_s(prompt, min(hot_tokens, start), now_s)
+            wait_s = target.wait_s(prompt, min(hot_tokens, start), prefill_s, now_s)
+            copied = index.copied_tokens(prompt, hits[place], now_s)
+            copy_s = target.copying.seconds(copied) if copied else 0.0
             overflow = target.overflow_tokens(prompt, ticket.reserve_tokens)
             new_tokens = prompt.length - start
             total_s = (
                 wait_s
+                + copy_s
                 + PREFILL_WEIGHT * prefill_s
                 + self._decode_s(target, prompt, prefill_s)
                 + OVERFLOW_WEIGHT * speed.token_s * overflow
@@ -111,14 +117,13 @@ class CostModel:
             if total_s >= bound_s:
                 continue
             if not home:
-                evicted = max(0, new_tokens - index.spare_tokens())
-                total_s += speed.token_s * (
-                    FILL_WEIGHT * new_tokens * index.fill() / fullest
-                    + (self._worth_tokens(index, evicted, now_s) if evicted else 0)
-                    + (CROWDING_WEIGHT * evicted if is_crowded_out else 0)
-                )
+                total_s += speed.token_s * FILL_WEIGHT * new_tokens * index.fill() / fullest
+                if (evicted := new_tokens + sum(copied.values()) - index.spare_tokens()) > 0:
+                    lost_tokens = self._worth_tokens(index, evicted, now_s)
+                    lost_tokens += CROWDING_WEIGHT * evicted if is_crowded_out else 0
+                    total_s += speed.token_s * target.loss_share() * lost_tokens
             if total_s < bound_s:
-                parts = wait_s, prefill_s, overflow, new_tokens, hits[place]
+                parts = wait_s, prefill_s, overflow, new_tokens, hits[place], copied, copy_s
                 estimates.append(Estimate(total_s, target, *parts))
                 bound_s = total_s if is_real else math.inf
         return estimates

@@ -1,7 +1,8 @@
 """What one replica has cached, from three sources: its events, our requests, and its answers."""
 
 from warmroute_core.chain import HashChain
-from warmroute_core.events import BlockRemoved, BlockStored, KVEvent
+from warmroute_core.events import LOWER_TIERS, BlockRemoved, BlockStored, KVEvent, Tier
+from warmroute_gateway.routing.copying import Copied
 from warmroute_gateway.routing.history import History, Run, prefix_length
 from warmroute_gateway.routing.mirror import Mirror, Stored
 from warmroute_gateway.routing.prompt import Prompt
@@ -13,6 +14,8 @@ _SILENT_REQUESTS = 5
 """After so many whose blocks were never announced, the events are no longer relied on."""
 _SHRINK, _REGROW, _MIN_SHARE = 0.8, 1.02, 0.1
 _MAX_MIRROR_SHARE = 4
+_MAX_LOWER_SHARE, _LEAST_LOWER_TOKENS = 16, 4_000_000
+"""What is remembered of a lower tier, whose size is not known and whose removals may go unsaid."""
 
 
 class Index:
@@ -25,6 +28,8 @@ class Index:
         """False after joining late, until the cache is next emptied."""
         self.events_name_scopes = True
         self.mirror = Mirror(model, chain)
+        self.unread_tiers: frozenset[Tier] = frozenset()
+        """Those that the replica has found to be slower than computing."""
         self.history = History()
         self.usable_share = 1.0
         """Of its capacity, going by the hits that it reports."""
@@ -47,21 +52,39 @@ class Index:
         """What the replica would report for this prompt, once earlier ones are computed."""
         if not self.caches_prefixes:
             return 0
-        keys, runs = prompt.keys, self.history.runs
-        announced = self.mirror.copies
-        blocks = prefix_length(keys, announced.__contains__) if announced else 0
-        if blocks < len(keys) and keys[blocks] in runs:
-            if self.relies_on_events and self._is_announced(prompt):
-                blocks = prefix_length(keys, lambda key: self._is_coming(key, now_s), blocks)
-            else:
-                blocks = prefix_length(keys, runs.__contains__, blocks)
+        blocks = self._blocks_in_pool(prompt, now_s)
+        if self.mirror.lower:
+            blocks = max(self._lower_ends(prompt.keys, blocks).values(), default=blocks)
         if not blocks:
             return 0
         tokens = blocks * self.block_size
         if self._caches_answers and not self.relies_on_events:
-            tokens = max(tokens, self._through_answer(prompt, keys[blocks - 1]))
+            tokens = max(tokens, self._through_answer(prompt, prompt.keys[blocks - 1]))
         tokens = min(tokens, prompt.length - 1)
         return tokens - tokens % self.engine_block_size
+
+    def copied_tokens(self, prompt: Prompt, cached_tokens: int, now_s: float) -> Copied:
+        """The parts of its hit that would come from below the pool."""
+        copied: Copied = {}
+        if cached_tokens and self.mirror.lower:
+            start = self._blocks_in_pool(prompt, now_s)
+            for tier, end in self._lower_ends(prompt.keys, start).items():
+                tokens = min(end * self.block_size, cached_tokens) - start * self.block_size
+                if tokens > 0:
+                    copied[tier] = tokens
+                start = end
+        return copied
+
+    def tiers_in_use(self) -> list[Tier]:
+        """Of the lower ones, fastest first."""
+        lower = self.mirror.lower
+        return [tier for tier in LOWER_TIERS if tier in lower and tier not in self.unread_tiers]
+
+    def tokens_by_tier(self) -> dict[Tier, int]:
+        shelves = {Tier.DEVICE: self.mirror.pool, **self.mirror.lower}
+        return {
+            tier: len(shelves[tier].copies) * self.block_size for tier in Tier if tier in shelves
+        }
 
     def last_new_key(self, prompt: Prompt) -> int | None:
         """The last of its keys that an event will announce, unless one already has."""
@@ -119,9 +142,12 @@ class Index:
             if len(self.mirror) * event.block_size > _MAX_MIRROR_SHARE * self.capacity_tokens:
                 self.mirror.clear()  # removals are being lost
                 self.saw_every_event = False
+            if shelf := self.mirror.lower.get(event.medium):
+                most_tokens = max(_MAX_LOWER_SHARE * self.capacity_tokens, _LEAST_LOWER_TOKENS)
+                shelf.trim(most_tokens // self.block_size)
             return self._add_to_history(stored, now_s) if stored and not has_other_keys else None
         if isinstance(event, BlockRemoved):
-            for key in self.mirror.remove(event.block_hashes):
+            for key in self.mirror.remove(event.block_hashes, event.medium):
                 self.history.evict(key)
         else:
             self.clear()
@@ -153,6 +179,23 @@ class Index:
             # A miss on blocks that were only just used has another cause than the cache's size.
             if newer_share > _MIN_SHARE:
                 self.usable_share = min(1.0, _SHRINK * max(newer_share, self.usable_share))
+
+    def _blocks_in_pool(self, prompt: Prompt, now_s: float) -> int:
+        keys, runs, announced = prompt.keys, self.history.runs, self.mirror.copies
+        blocks = prefix_length(keys, announced.__contains__) if announced else 0
+        if blocks == len(keys) or keys[blocks] not in runs:
+            return blocks
+        if self.relies_on_events and self._is_announced(prompt):
+            return prefix_length(keys, lambda key: self._is_coming(key, now_s), blocks)
+        return prefix_length(keys, runs.__contains__, blocks)
+
+    def _lower_ends(self, keys: list[int], blocks: int) -> dict[Tier, int]:
+        """How far each tier carries on a hit, from where the one above it stops."""
+        ends = {}
+        for tier in self.tiers_in_use():
+            held = self.mirror.lower[tier].copies
+            blocks = ends[tier] = prefix_length(keys, held.__contains__, blocks)
+        return ends
 
     def _held_tokens(self) -> int:
         sent, announced = len(self.history.runs), len(self.mirror.copies)

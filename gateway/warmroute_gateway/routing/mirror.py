@@ -1,9 +1,10 @@
 """What a replica's KV events say it holds, in the gateway's own keys."""
 
+import itertools
 from typing import NamedTuple
 
 from warmroute_core.chain import TOKEN_BYTES, HashChain, Link, pack
-from warmroute_core.events import BlockStored
+from warmroute_core.events import BlockStored, Tier
 from warmroute_core.scope import Scope
 
 _Block = tuple[int, bytes, *tuple[int, ...]]
@@ -19,58 +20,98 @@ class Stored(NamedTuple):
     keys: list[int]
 
 
+class Shelf:
+    """The blocks of one tier, oldest first."""
+
+    def __init__(self) -> None:
+        self.blocks: dict[int, _Block] = {}
+        self.copies: dict[int, int] = {}
+        """For each key held, how many of the engine's blocks complete it."""
+
+    def put(self, handle: int, block: _Block) -> None:
+        if self.blocks.pop(handle, None) is None:
+            copies = self.copies
+            for key in block[2:]:
+                copies[key] = copies.get(key, 0) + 1
+        self.blocks[handle] = block
+
+    def remove(self, handles: list[int]) -> list[int]:
+        """Gives the keys that are no longer held."""
+        gone, copies = [], self.copies
+        for handle in handles:
+            for key in reversed(self.blocks.pop(handle, ())[2:]):
+                copies[key] -= 1
+                if not copies[key]:
+                    del copies[key]
+                    gone.append(key)
+        return gone
+
+    def trim(self, most_keys: int) -> None:
+        while len(self.copies) > most_keys:
+            self.remove(list(itertools.islice(self.blocks, 1 + len(self.blocks) // 64)))
+
+
 class Mirror:
     def __init__(self, model: str, chain: HashChain) -> None:
         self._model = model
         self._chain = chain
-        self._blocks: dict[int, _Block] = {}
+        self.pool = Shelf()
         self._twins: dict[int, int] = {}
-        """Further copies of a block. vLLM announces each copy, and each one's removal."""
-        self.copies: dict[int, int] = {}
-        """For each key held, how many of the engine's blocks complete it."""
+        """Further copies of a block in the pool. vLLM announces each, and each one's removal."""
+        self.copies = self.pool.copies
+        self.lower: dict[Tier, Shelf] = {}
+        """The tiers below the pool that have been heard of."""
 
     def __len__(self) -> int:
-        return len(self._blocks)
+        return len(self.pool.blocks)
 
     def store(self, event: BlockStored) -> Stored | None:
-        """None if the blocks cannot be placed, because their parent was never announced."""
+        """None unless it adds to the pool, after a parent that has been announced."""
+        is_pool = event.medium is Tier.DEVICE
+        shelf = self.pool if is_pool else self.lower.setdefault(event.medium, Shelf())
+        if not event.token_ids:
+            for handle in event.block_hashes:
+                if block := self._find(handle):
+                    shelf.put(handle, block)
+            return None
         if event.parent_block_hash is None:
             link = self._chain.start(Scope(self._model, event.lora_name, event.cache_salt))
             parent_key = None
-        elif parent := self._blocks.get(event.parent_block_hash):
+        elif parent := self._find(event.parent_block_hash):
             link = Link(*parent[:2])
             parent_key = link.key if link.key in self.copies else None
         else:
             return None
         stored = Stored(parent_key, [])
-        packed, step, copies = pack(event.token_ids), event.block_size * TOKEN_BYTES, self.copies
+        packed, step = pack(event.token_ids), event.block_size * TOKEN_BYTES
         for index, handle in enumerate(event.block_hashes):
             keys, link = self._chain.extend(link, packed[index * step : (index + 1) * step])
             stored.keys.extend(keys)
-            if handle in self._blocks:
+            if handle not in shelf.blocks:
+                shelf.put(handle, (link.key, link.tail, *keys))
+            elif is_pool:
                 self._twins[handle] = self._twins.get(handle, 0) + 1
-                continue
-            self._blocks[handle] = (link.key, link.tail, *keys)
-            for key in keys:
-                copies[key] = copies.get(key, 0) + 1
-        return stored
+        return stored if is_pool else None
 
-    def remove(self, handles: list[int]) -> list[int]:
-        """Gives the keys that are no longer held."""
-        gone = []
-        for handle in handles:
-            if twins := self._twins.pop(handle, 0):
-                if twins > 1:
-                    self._twins[handle] = twins - 1
-            elif block := self._blocks.pop(handle, None):
-                for key in reversed(block[2:]):
-                    self.copies[key] -= 1
-                    if not self.copies[key]:
-                        del self.copies[key]
-                        gone.append(key)
-        return gone
+    def remove(self, handles: list[int], tier: Tier) -> list[int]:
+        """Gives the keys that have left the pool."""
+        if tier is not Tier.DEVICE:
+            if shelf := self.lower.get(tier):
+                shelf.remove(handles)
+            return []
+        if self._twins:
+            handles = [handle for handle in handles if not self._drop_twin(handle)]
+        return self.pool.remove(handles)
 
     def clear(self) -> None:
-        self._blocks.clear()
-        self._twins.clear()
-        self.copies.clear()
+        for table in (self.pool.blocks, self.copies, self._twins, self.lower):
+            table.clear()
+
+    def _find(self, handle: int) -> _Block | None:
+        shelves = (self.pool, *self.lower.values())
+        return next((each.blocks[handle] for each in shelves if handle in each.blocks), None)
+
+    def _drop_twin(self, handle: int) -> bool:
+        if (twins := self._twins.pop(handle, 0)) > 1:
+            self._twins[handle] = twins - 1
+        return bool(twins)

@@ -157,7 +157,8 @@ class Router:
         reviews = _REVIEWS_PER_OPENING * len(self._was_busy - busy)
         is_contested = self._fairness.is_contested
         for ticket in self._fairness.in_turn(self.held) if is_contested else self.held:
-            is_stuck = ticket.awaited in busy or ticket.awaited in reserved
+            awaited = ticket.awaited
+            is_stuck = awaited in reserved or (awaited in busy and _waits_here(ticket, awaited))
             if is_stuck:
                 is_due = reviews > 0 or now_s >= ticket.review_s
                 if not is_due or estimates >= _MAX_ESTIMATES:
@@ -227,7 +228,7 @@ class Router:
             return True
         if self._is_careful(ticket) and _shows_prefill(target):
             return False
-        if not best.overflow_tokens and best.wait_s <= lead_s:
+        if not best.overflow_tokens and (best.wait_s <= lead_s or not _waits_here(ticket, target)):
             return True
         # Other senders may never leave a gap, so in the end it queues with them.
         if not target.foreign_sequences:
@@ -301,6 +302,11 @@ class Router:
             return able
         needed = min(needed, max(limits))
         return [target for target, limit in zip(able, limits, strict=True) if limit >= needed]
+
+
+def _waits_here(ticket: Ticket, target: Target) -> bool:
+    """A replica that orders its own queue does that better, but knows nothing of tenants."""
+    return target.backlog.is_first_come or ticket.share is not None
 
 
 def _shows_prefill(target: Target) -> bool:

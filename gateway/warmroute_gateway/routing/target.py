@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from warmroute_core.chain import HashChain
 from warmroute_core.events import KVEvent
 from warmroute_gateway.routing.backlog import Backlog, Prefill
+from warmroute_gateway.routing.copying import Copied, CopySpeed
 from warmroute_gateway.routing.history import Run
 from warmroute_gateway.routing.index import UNKNOWN_CAPACITY_TOKENS, Index
 from warmroute_gateway.routing.prompt import Prompt, Usage
@@ -36,6 +37,9 @@ class Dispatch:
     """When the last of those was last used. None if they are in use, and perhaps not computed."""
     tip: Run | None
     prefill: Prefill
+    copied: Copied
+    unhindered_since_s: float | None
+    """When it was sent, if no other prefill was queued then."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +67,7 @@ class Target:
         """Of KV, as the replica reports it. Nothing is held for room without it."""
         self.index = Index(model, chain)
         self.backlog = Backlog(speed)
+        self.copying = CopySpeed(speed)
         self.in_flight: set[Dispatch] = set()
         self.sequences = self.prompt_tokens = 0
         """In flight from this gateway."""
@@ -86,7 +91,12 @@ class Target:
         over = needed - self.index.capacity_tokens
         return max(0, over - self.index.tokens_in_use(prompt)) if over > 0 else 0
 
-    def wait_s(self, prompt: Prompt, free_tokens: int, now_s: float) -> float:
+    def loss_share(self) -> float:
+        """What it costs to get back an evicted block, as a share of computing it."""
+        tiers = self.index.tiers_in_use() if self.index.mirror.lower else None
+        return min(1.0, self.copying.token_s(tiers[0]) / self._speed.token_s) if tiers else 1.0
+
+    def wait_s(self, prompt: Prompt, free_tokens: int, prefill_s: float, now_s: float) -> float:
         """The prefill queued here, leaving out any of the prompt's own first `free_tokens`."""
         seconds, speed = self.backlog.seconds(now_s), self._speed
         blocks = free_tokens // self.index.block_size
@@ -99,6 +109,10 @@ class Target:
             length = int(self._traffic.prompt_tokens.value)
             cached = int(self._traffic.cached_tokens.value)
             seconds += self.foreign_waiting * speed.prefill_s(cached, length)
+        if seconds and self.backlog.policy == "cheapest":
+            return min(
+                seconds, self.backlog.seconds_beside(prefill_s) + self.foreign_waiting * prefill_s
+            )
         return seconds
 
     def begin(
@@ -106,6 +120,7 @@ class Target:
     ) -> Dispatch:
         index, reserve_tokens = self.index, self._rounded(reserve_tokens)
         cached = index.cached_tokens(prompt, now_s)
+        copied = index.copied_tokens(prompt, cached, now_s)
         blocks = min(cached // index.block_size, index.history.match(prompt.keys))
         run = index.history.runs.get(prompt.keys[blocks - 1]) if blocks else None
         used_s = run.used_s if run and not run.users else None
@@ -118,7 +133,12 @@ class Target:
             prefill.last_key = index.last_new_key(prompt)
             prefill.shows_first_token = prefill.last_key is not None
         self.backlog.add(prefill, now_s)
-        dispatch = Dispatch(self, prompt, sequences, reserve_tokens, cached, used_s, tip, prefill)
+        if copied:
+            self.backlog.spoil_period()
+        since_s = now_s if len(self.backlog.queue) == 1 and not self.foreign_waiting else None
+        dispatch = Dispatch(
+            self, prompt, sequences, reserve_tokens, cached, used_s, tip, prefill, copied, since_s
+        )
         self.in_flight.add(dispatch)
         self._count(dispatch, 1)
         self._peak_sequences = max(self._peak_sequences, self.sequences)
@@ -131,7 +151,12 @@ class Target:
         return int(dispatch.cached_tokens * scale)
 
     def first_token(self, dispatch: Dispatch, now_s: float) -> None:
-        self.backlog.finish(dispatch.prefill, now_s)
+        prefill, speed = dispatch.prefill, self._speed
+        self.backlog.finish(prefill, now_s)
+        if dispatch.copied and dispatch.unhindered_since_s is not None and speed.is_known:
+            work_s = self.backlog.slowness(now_s) * speed.prefill_s(prefill.start, prefill.end)
+            seconds = now_s - dispatch.unhindered_since_s
+            self.copying.learn(dispatch.copied, seconds, speed.fixed_s + work_s)
 
     def end(
         self, dispatch: Dispatch, now_s: float, *, served: bool, usage: Usage | None = None

@@ -6,7 +6,8 @@ Each is either acted on, or known not to change the answer. Any other is refused
 import difflib
 import functools
 import json
-from typing import Annotated, Any
+from collections.abc import Collection
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
@@ -14,6 +15,7 @@ from msgspec import Meta
 from warmroute_core.chat import Chat, Message
 from warmroute_core.errors import ApiError, quote
 from warmroute_core.resume import Resume
+from warmroute_replica.cache.retention import MAX_PRIORITY
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
@@ -23,6 +25,8 @@ _Length = Annotated[int, Meta(ge=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
+Stops = Annotated[list[_Stop], Meta(max_length=64)]
+_DAY_S = 86_400
 
 _HARMLESS = frozenset(
     {
@@ -30,7 +34,6 @@ _HARMLESS = frozenset(
         "metadata",
         "parallel_tool_calls",
         "prediction",
-        "priority",
         "prompt_cache_key",
         "prompt_cache_options",
         "prompt_cache_retention",
@@ -55,13 +58,11 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "functions": ([],),
     "length_penalty": (1,),
     "modalities": (["text"],),
-    "response_format": ({"type": "text"},),
     "spaces_between_special_tokens": (True,),
     "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
     "use_beam_search": (False,),
 }
+_NO_TOOLS: dict[str, tuple[Any, ...]] = {"tool_choice": ("none", "auto"), "tools": ([],)}
 
 
 class StreamOptions(msgspec.Struct):
@@ -69,11 +70,38 @@ class StreamOptions(msgspec.Struct):
     continuous_usage_stats: bool | None = None
 
 
+class CacheRetention(msgspec.Struct, forbid_unknown_fields=True):
+    priority: Annotated[int, Meta(ge=0, le=MAX_PRIORITY)]
+    ttl_s: Annotated[float, Meta(gt=0, le=_DAY_S)] = 300
+    tokens: _Length | None = None
+    """None is the prompt and its answer."""
+
+
+class _NamedSchema(msgspec.Struct):
+    schema: dict[str, Any] = {}
+
+
+class ResponseFormat(msgspec.Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _NamedSchema | None = None
+
+    def as_schema(self) -> dict[str, Any] | None:
+        if self.type != "json_schema":
+            return {"type": "object"} if self.type == "json_object" else None
+        if not self.json_schema:
+            raise ApiError("`response_format` has no `json_schema`.", "response_format")
+        return self.json_schema.schema
+
+
 class GenerationFields(msgspec.Struct, kw_only=True):
     """What chat and completions share. A sampling field left at None takes the model's default."""
 
     model: str | None = None
     cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
+    cache_retention: CacheRetention | None = None
+    priority: Any = 0
+    """Checked only under the policy that reads it."""
+    response_format: ResponseFormat | None = None
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     max_tokens: _Length | None = None
     max_completion_tokens: _Length | None = None
@@ -87,7 +115,7 @@ class GenerationFields(msgspec.Struct, kw_only=True):
     frequency_penalty: _Penalty = 0.0
     logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] = {}
     seed: int | None = None
-    stop: _Stop | Annotated[list[_Stop], Meta(max_length=64)] = []
+    stop: _Stop | Stops = []
     stop_token_ids: list[int] = []
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
@@ -105,6 +133,7 @@ class ChatFields(GenerationFields, kw_only=True):
     add_special_tokens: bool = False
     logprobs: bool = False
     top_logprobs: _TopCount = 0
+    parallel_tool_calls: Any = True
 
 
 class CompletionFields(GenerationFields, kw_only=True):
@@ -128,16 +157,18 @@ class AdapterFields(msgspec.Struct):
 
 def refuse_others(body: dict[str, Any], fields: type[GenerationFields]) -> None:
     """Refuse whatever would otherwise be ignored, and might have changed the answer."""
-    known = _known_names(fields)
+    unsupported = _UNSUPPORTED if fields is ChatFields else _UNSUPPORTED | _NO_TOOLS
+    for name, values in unsupported.items():
+        if body.get(name) not in (None, *values):
+            harmless = "".join(f", or send {json.dumps(each)}" for each in values)
+            raise ApiError(f"This replica does not support `{name}`. Leave it out{harmless}.", name)
+    others = {name: value for name, value in body.items() if name not in unsupported}
+    refuse_unknown(others, _known_names(fields))
+
+
+def refuse_unknown(body: dict[str, Any], known: Collection[str]) -> None:
     for name, value in body.items():
-        if value is None:
-            continue
-        if name in _UNSUPPORTED:
-            if value not in _UNSUPPORTED[name]:
-                harmless = "".join(f", or send {json.dumps(each)}" for each in _UNSUPPORTED[name])
-                message = f"This replica does not support `{name}`. Leave it out{harmless}."
-                raise ApiError(message, name)
-        elif name not in known:
+        if value is not None and name not in known:
             similar = difflib.get_close_matches(name[:100], known, n=1, cutoff=0.8)
             hint = f"Did you mean `{similar[0]}`?" if similar else "Leave it out."
             message = f"This replica does not support the field {quote(name)}. {hint}"

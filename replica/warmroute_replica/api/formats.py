@@ -1,11 +1,15 @@
 """The JSON of an answer, in the two shapes that OpenAI gives it."""
 
+import os
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from typing import Any, ClassVar
 
 from warmroute_replica.engine.generation import Generation, Output
 from warmroute_replica.engine.text import Vocabulary
 from warmroute_replica.model.logprobs import Candidate
+from warmroute_replica.tools.formats import ToolUse
+from warmroute_replica.tools.reader import CallPiece, CallReader
 
 Json = dict[str, Any]
 
@@ -25,10 +29,10 @@ class Format(ABC):
         self._vocabulary = vocabulary
 
     @abstractmethod
-    def whole(self, text: str) -> Json: ...
+    def whole(self, outputs: list[Output]) -> Json: ...
 
     @abstractmethod
-    def piece(self, text: str) -> Json: ...
+    def piece(self, output: Output) -> Json: ...
 
     @abstractmethod
     def logprobs(self, outputs: list[Output]) -> Json: ...
@@ -55,11 +59,11 @@ class ChatFormat(Format):
     has_one_prompt = True
     opening: ClassVar[Json] = {"delta": {"role": "assistant", "content": ""}}
 
-    def whole(self, text: str) -> Json:
-        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+    def whole(self, outputs: list[Output]) -> Json:
+        return {"message": {"role": "assistant", "content": _text(outputs), "refusal": None}}
 
-    def piece(self, text: str) -> Json:
-        return {"delta": {"content": text}}
+    def piece(self, output: Output) -> Json:
+        return {"delta": {"content": output.text}}
 
     def logprobs(self, outputs: list[Output]) -> Json:
         content = [
@@ -76,16 +80,52 @@ class ChatFormat(Format):
         return {"token": token, "logprob": candidate.logprob, "bytes": list(data)}
 
 
+class ToolChatFormat(ChatFormat):
+    def __init__(self, vocabulary: Vocabulary, use: ToolUse) -> None:
+        super().__init__(vocabulary)
+        self._readers: dict[Generation, CallReader] = defaultdict(lambda: CallReader(use))
+
+    def whole(self, outputs: list[Output]) -> Json:
+        text, calls, ending = self._read(outputs)
+        message: Json = {"role": "assistant", "content": text, "refusal": None}
+        if calls:
+            message |= {"content": text or None, "tool_calls": list(calls.values())}
+        return {"message": message, **ending}
+
+    def piece(self, output: Output) -> Json:
+        text, calls, ending = self._read([output])
+        delta: Json = {"content": text} if text else {}
+        if calls:
+            delta["tool_calls"] = [{"index": index, **call} for index, call in calls.items()]
+        return {"delta": delta, **ending}
+
+    def _read(self, outputs: list[Output]) -> tuple[str, dict[int, Json], Json]:
+        """Their text, what they add to each call, and any change to the reason for ending."""
+        last, calls = outputs[-1], dict[int, Json]()
+        reader = self._readers[last.generation]
+        pieces = reader.add(_text(outputs), is_last=bool(last.finish_reason))
+        for piece in pieces:
+            if isinstance(piece, CallPiece):
+                call = calls.setdefault(piece.number, {"function": {"arguments": ""}})
+                call["function"]["arguments"] += piece.arguments
+                if piece.name is not None:
+                    call |= {"id": f"call_{os.urandom(12).hex()}", "type": "function"}
+                    call["function"]["name"] = piece.name
+        text = "".join(piece for piece in pieces if isinstance(piece, str))
+        ends_in_calls = reader.calls and last.finish_reason == "stop"
+        return text, calls, {"finish_reason": "tool_calls"} if ends_in_calls else {}
+
+
 class CompletionFormat(Format):
     id_prefix = "cmpl"
     whole_object = piece_object = "text_completion"
     has_one_prompt = False
 
-    def whole(self, text: str) -> Json:
-        return {"text": text}
+    def whole(self, outputs: list[Output]) -> Json:
+        return {"text": _text(outputs)}
 
-    def piece(self, text: str) -> Json:
-        return {"text": text}
+    def piece(self, output: Output) -> Json:
+        return {"text": output.text}
 
     def logprobs(self, outputs: list[Output]) -> Json:
         positions = [output.logprobs for output in outputs if output.logprobs]
@@ -106,3 +146,7 @@ class CompletionFormat(Format):
             return data.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def _text(outputs: list[Output]) -> str:
+    return "".join(output.text for output in outputs)

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from warmroute_core.events import Tier
 from warmroute_core.window import RollingWindow
 from warmroute_replica.config import ReplicaConfig
-from warmroute_replica.engine.engine import StepReport
+from warmroute_replica.engine.engine import Engine, StepReport
 from warmroute_replica.engine.loop import EngineLoop
 
 log = logging.getLogger(__name__)
@@ -61,6 +62,18 @@ class ReplicaMetrics(Collector):
         self._finished = {
             reason: finished.labels(*labels.values(), reason) for reason in ("stop", "length")
         }
+        by_source = Counter(
+            "vllm:prompt_tokens_cached_by_source",
+            "Prompt tokens not computed, by the tier that had them.",
+            [*labels, "source"],
+            registry=self.registry,
+        )
+        cache = loop.engine.cache
+        self._by_tier = {
+            tier: by_source.labels(*labels.values(), tier.label)
+            for tier, is_on in zip(Tier, (True, cache.host, cache.disk), strict=True)
+            if is_on
+        }
         for name, meaning, read in (
             ("num_requests_running", "Sequences in the batch.", self._running),
             ("num_requests_waiting", "Sequences not in the batch yet.", self._waiting),
@@ -76,8 +89,9 @@ class ReplicaMetrics(Collector):
         for name, is_on in loop.engine.fast_paths.items():
             fast_paths.labels(name).set(is_on)
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def collect(self) -> Iterator[Metric]:
         config, engine = self._config, self._loop.engine
+        yield from _cache_metrics(engine)
         yield _info(
             "cache_config_info",
             1,
@@ -85,6 +99,7 @@ class ReplicaMetrics(Collector):
             num_gpu_blocks=engine.cache.pool.size,
             enable_prefix_caching=config.enable_prefix_caching,
             prefix_caching_hash_algo=config.prefix_caching_hash_algo,
+            scheduling_policy=config.scheduling_policy,
             engine=0,
         )
         running, waiting = (
@@ -131,6 +146,9 @@ class ReplicaMetrics(Collector):
                 self._hits.inc(hits)
                 self._cached.inc(hits)
                 self._window.add(now_s, 1, queries, hits)
+                for tier, tokens in generation.sequence.cached_by_tier.items():
+                    if tokens:
+                        self._by_tier[tier].inc(tokens)
         self._preemptions.inc(report.preemptions)
         self._generated.inc(len(report.outputs))
         self._computed_since_log += report.prefill_tokens
@@ -158,6 +176,36 @@ class ReplicaMetrics(Collector):
     def _kv_usage(self) -> float:
         pool = self._loop.engine.cache.pool
         return 1 - pool.free / pool.size
+
+
+def _cache_metrics(engine: Engine) -> Iterator[Metric]:
+    def gauge(name: str, meaning: str, value: float | None = None) -> GaugeMetricFamily:
+        labels = ["tier"] if value is None else None
+        return GaugeMetricFamily(f"warmroute_engine_{name}", meaning, value, labels)
+
+    cache = engine.cache
+    retained = len(cache.retention) / cache.pool.size
+    yield gauge("retained_ratio", "The share of the KV pool that has a priority.", retained)
+    if not engine.mover:
+        return
+    speeds = gauge("tier_tokens_per_second", "How fast its latest reads were.")
+    skipped = gauge("tier_too_slow", "1 while it is not read, because computing is faster.")
+    for tier, kept in ((Tier.HOST, cache.host), (Tier.DISK, cache.disk)):
+        if kept:
+            skipped.add_metric([tier.label], kept.speed.is_too_slow)
+            if token_s := kept.speed.token_s:
+                speeds.add_metric([tier.label], 1 / token_s)
+    yield from (speeds, skipped)
+    compute_speed = 1 / engine.mover.compute_token_s
+    yield gauge("compute_tokens_per_second", "The speed that a tier must beat.", compute_speed)
+    if disk := engine.disk:
+        yield gauge("disk_cache_bytes", "The size of the whole folder.", disk.keeper.used_bytes)
+        faults = CounterMetricFamily(
+            "warmroute_engine_disk_faults", "Reads and writes that failed.", labels=["kind"]
+        )
+        for kind, count in disk.faults.items():
+            faults.add_metric([kind], count)
+        yield faults
 
 
 def _info(name: str, value: float, **labels: object) -> GaugeMetricFamily:

@@ -36,6 +36,11 @@ class Reply:
             self._completion_tokens = len(resume.token_ids)
             self._started.update(generations)
 
+    def catch_up(self, tokens: list[int]) -> None:
+        """Go through what another replica has sent of a resumed answer."""
+        for output in self._generations[0].replay(tokens):
+            self._format.piece(output)
+
     async def send(
         self, request: web.Request, outputs: AsyncIterable[Output]
     ) -> web.StreamResponse:
@@ -47,23 +52,15 @@ class Reply:
             self._completion_tokens += 1
         body: Json = {**self._head, "choices": [], "usage": self._usage()}
         for generation, answer in answers.items():
-            choice = self._choice(answer) | self._format.whole("".join(o.text for o in answer))
+            choice = self._choice(answer) | self._format.whole(answer)
             self._describe_prompt(generation, body, choice)
             body["choices"].append(choice)
-        response = json_response(body)
-        response.headers["x-request-id"] = request_id.get()
-        return response
+        return whole_response(body)
 
     async def _stream(
         self, request: web.Request, outputs: AsyncIterable[Output]
     ) -> web.StreamResponse:
-        headers = {
-            "Content-Type": "text/event-stream; charset=utf-8",
-            "Cache-Control": "no-cache",
-            "x-request-id": request_id.get(),
-        }
-        response = web.StreamResponse(headers=headers)
-        await response.prepare(request)
+        response = await open_stream(request)
         options = self._fields.stream_options
         try:
             async for output in outputs:
@@ -78,7 +75,7 @@ class Reply:
 
     def _events(self, output: Output) -> bytes:
         """Nothing is sent before the first token, so a gateway can take any byte for it."""
-        choices = [self._choice([output]) | self._format.piece(output.text)]
+        choices = [self._choice([output]) | self._format.piece(output)]
         options, head = self._fields.stream_options, dict(self._head)
         if options.include_usage:
             head["usage"] = self._usage() if options.continuous_usage_stats else None
@@ -124,6 +121,23 @@ class Reply:
             "total_tokens": prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": cached_tokens},
         }
+
+
+def whole_response(body: Json) -> web.Response:
+    response = json_response(body)
+    response.headers["x-request-id"] = request_id.get()
+    return response
+
+
+async def open_stream(request: web.Request) -> web.StreamResponse:
+    headers = {
+        "Content-Type": "text/event-stream; charset=utf-8",
+        "Cache-Control": "no-cache",
+        "x-request-id": request_id.get(),
+    }
+    response = web.StreamResponse(headers=headers)
+    await response.prepare(request)
+    return response
 
 
 def _event(body: Json) -> bytes:

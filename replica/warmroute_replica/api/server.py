@@ -4,35 +4,32 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator
-from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from warmroute_core.bodies import read_fields, read_object
-from warmroute_core.chat import Chat
-from warmroute_core.errors import ApiError, StartupError, too_busy
+from warmroute_core.errors import ApiError, StartupError
 from warmroute_core.events import EVENTS_PATH
 from warmroute_core.web import (
-    SHUTDOWN,
     guarded,
     json_response,
     metrics_response,
     new_application,
     refuse_if_stopping,
+    resets_external,
 )
 from warmroute_replica.api import fields
 from warmroute_replica.api.catalog import Catalog
 from warmroute_replica.api.event_stream import EventStream
-from warmroute_replica.api.formats import ChatFormat, CompletionFormat, Format
 from warmroute_replica.api.metrics import ReplicaMetrics
-from warmroute_replica.api.reply import Reply
-from warmroute_replica.api.tasks import TaskMaker
+from warmroute_replica.api.prompts import PromptRoutes
 from warmroute_replica.config import ReplicaConfig
-from warmroute_replica.engine.generation import Task
 from warmroute_replica.engine.loop import EngineLoop
 
 log = logging.getLogger(__name__)
+
+_FLUSH_TIMEOUT_S = 5.0
 
 
 @contextlib.asynccontextmanager
@@ -63,13 +60,14 @@ async def open_replica(config: ReplicaConfig) -> AsyncIterator[web.Application]:
     finally:
         logging_task.cancel()
         loop.stop()
+        if disk := loop.engine.disk:
+            await asyncio.wait([asyncio.wrap_future(disk.flush())], timeout=_FLUSH_TIMEOUT_S)
 
 
 class Routes:
     def __init__(self, config: ReplicaConfig, loop: EngineLoop) -> None:
         self._config = config
         self._loop = loop
-        self._tasks = TaskMaker(loop.engine, config.name)
         self._events = EventStream(loop)
         self.catalog = Catalog(config, loop)
         self.metrics = ReplicaMetrics(config, loop)
@@ -78,9 +76,7 @@ class Routes:
         app = new_application()
         app.add_routes(
             [
-                web.post("/v1/chat/completions", self._chat),
-                web.post("/v1/completions", self._completion),
-                web.post("/tokenize", self._tokenize),
+                *PromptRoutes(self._config, self._loop, self.catalog).routes(),
                 web.get("/v1/models", self._models),
                 web.get("/health", self._health),
                 web.get("/metrics", self._metrics),
@@ -91,55 +87,6 @@ class Routes:
             ]
         )
         return app
-
-    async def _chat(self, request: web.Request) -> web.StreamResponse:
-        body = await self._read_if_room(request)
-        asked, chat = read_fields(body, fields.ChatFields), read_fields(body, Chat)
-        adapter = self.catalog.resolve(asked.model)
-        fields.refuse_others(body, fields.ChatFields)
-        fields.refuse_others_in_messages(body["messages"])
-        tasks = await asyncio.to_thread(self._tasks.for_chat, asked, chat, adapter)
-        return await self._answer(request, asked, tasks, ChatFormat)
-
-    async def _completion(self, request: web.Request) -> web.StreamResponse:
-        body = await self._read_if_room(request)
-        asked = read_fields(body, fields.CompletionFields)
-        adapter = self.catalog.resolve(asked.model)
-        fields.refuse_others(body, fields.CompletionFields)
-        tasks = await asyncio.to_thread(self._tasks.for_completion, asked, adapter)
-        return await self._answer(request, asked, tasks, CompletionFormat)
-
-    async def _answer(
-        self,
-        request: web.Request,
-        asked: fields.GenerationFields,
-        tasks: list[Task],
-        format: type[Format],
-    ) -> web.StreamResponse:
-        engine = self._loop.engine
-        generations = [engine.prepare(task, choice) for task in tasks for choice in range(asked.n)]
-        name = asked.model or self._config.name
-        reply = Reply(name, asked, format(engine.vocabulary), generations)
-        if resume := asked.warmroute_resume:
-            await asyncio.to_thread(generations[0].replay, resume.token_ids)
-        with self._loop.run([each for each in generations if not each.has_ended]) as answers:
-            return await reply.send(request, answers)
-
-    async def _tokenize(self, request: web.Request) -> web.Response:
-        body = await read_object(request)
-        asked = read_fields(body, fields.TokenizeFields)
-        self.catalog.resolve(asked.model)
-        engine = self._loop.engine
-        tokenizer = engine.vocabulary.tokenizer
-        text, special = asked.prompt, asked.add_special_tokens
-        if special is None:
-            special = text is not None  # a chat template writes its own
-        if text is None:
-            text = await asyncio.to_thread(tokenizer.render, read_fields(body, Chat))
-        tokens = await asyncio.to_thread(self._tasks.encode, text, special, "prompt")
-        result: dict[str, Any] = {"count": len(tokens), "max_model_len": engine.max_model_len}
-        names = [*map(tokenizer.backend.id_to_token, tokens)] if asked.return_token_strs else None
-        return json_response(result | {"tokens": tokens, "token_strs": names})
 
     async def _models(self, _: web.Request) -> web.Response:
         return json_response(self.catalog.listing())
@@ -153,8 +100,11 @@ class Routes:
     async def _metrics(self, _: web.Request) -> web.Response:
         return metrics_response(self.metrics.registry)
 
-    async def _reset(self, _: web.Request) -> web.Response:
-        await self._loop.call(self._loop.engine.cache.prefixes.clear)
+    async def _reset(self, request: web.Request) -> web.Response:
+        engine = self._loop.engine
+        await self._loop.call(engine.cache.clear)
+        if resets_external(request) and engine.disk:
+            await asyncio.wrap_future(engine.disk.erase())
         self.metrics.clear_window()
         return json_response({"success": True})
 
@@ -169,14 +119,6 @@ class Routes:
         asked = read_fields(await read_object(request), fields.AdapterFields)
         self.catalog.unload(asked.lora_name)
         return web.Response(text=f"Unloaded adapter {asked.lora_name}.")
-
-    async def _read_if_room(self, request: web.Request) -> dict[str, Any]:
-        """Those that are still being read and tokenised have a place in the queue too."""
-        under_way = max(len(self._loop.live), len(request.app[SHUTDOWN].requests) - 1)
-        limit = self._config.max_num_queued_reqs
-        if under_way - len(self._loop.engine.scheduler.running) >= limit:
-            raise too_busy(f"This replica's queue is full: --max-num-queued-reqs is {limit}.", 1)
-        return await read_object(request)
 
     def _guarded(self, handler: Handler) -> Handler:
         return guarded(handler, self._config.secret, "the replica's --secret")

@@ -1,28 +1,45 @@
 """Turns a checked request into the engine's tasks, or says what the model cannot do with it."""
 
-from typing import Any
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from warmroute_core.chat import Chat
-from warmroute_core.errors import ApiError
+from warmroute_core.errors import ApiError, quote
 from warmroute_core.resume import RESUME_FIELD
 from warmroute_core.scope import Scope
 from warmroute_replica.api.fields import ChatFields, CompletionFields, GenerationFields
+from warmroute_replica.cache.retention import Lease
+from warmroute_replica.config import ReplicaConfig
 from warmroute_replica.engine.engine import Engine
 from warmroute_replica.engine.generation import Task
+from warmroute_replica.engine.grammar import Constraint, Grammars
 from warmroute_replica.model.adapter import Adapter
 from warmroute_replica.model.sampler import SamplingParams
+from warmroute_replica.tools.formats import ToolUse
 
 MAX_SEQUENCES = 1024
 """In one request: its prompts times `n`."""
 _DEFAULT_COMPLETION_TOKENS = 16
+_BREAKPOINT_PRIORITY = 50
 _MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+class Breakpoint(NamedTuple):
+    """A prefix that a client has marked for keeping."""
+
+    chat: Chat
+    """The request, cut off at the mark."""
+    ttl_s: float
 
 
 class TaskMaker:
     """Its methods tokenise, so they belong off the event loop."""
 
-    def __init__(self, engine: Engine, model_name: str) -> None:
-        self._model_name = model_name
+    def __init__(self, engine: Engine, config: ReplicaConfig) -> None:
+        self._model_name = config.name
+        self._reads_priority = config.scheduling_policy == "priority"
         self._tokenizer = engine.vocabulary.tokenizer
         self._max_model_len = engine.max_model_len
         self._vocabulary_size: int = engine.model.get_input_embeddings().num_embeddings
@@ -33,23 +50,41 @@ class TaskMaker:
         self._eos_tokens = frozenset(
             token for token in eos_tokens if token is not None and token < self._vocabulary_size
         )
+        self._grammars = Grammars(self._tokenizer, self._vocabulary_size, self._eos_tokens)
 
-    def for_chat(self, fields: ChatFields, chat: Chat, adapter: Adapter | None) -> list[Task]:
+    def for_chat(
+        self,
+        fields: ChatFields,
+        chat: Chat,
+        adapter: Adapter | None,
+        use: ToolUse | None,
+        breakpoints: Sequence[Breakpoint] = (),
+    ) -> Task:
         if fields.top_logprobs and not fields.logprobs:
             raise ApiError("`top_logprobs` needs `logprobs` set to true.", "top_logprobs")
         if chat.documents and "documents" not in self._tokenizer.control_text:
             raise ApiError("This model's chat template does not use `documents`.", "documents")
-        prompt = self.encode(self._tokenizer.render(chat), fields.add_special_tokens, "messages")
+        text = self._tokenizer.render(chat)
+        prompt = self.encode(text, fields.add_special_tokens, "messages")
         task = self._task(
             fields,
             prompt,
             adapter,
+            self._constraint(fields, use),
             param="messages",
             default_max_tokens=self._max_model_len,
             logprobs=fields.top_logprobs if fields.logprobs else None,
             opens_text=not chat.continue_final_message,
         )
-        return [task]
+        leases = [
+            Lease(self._tokens_before(mark, text, len(prompt)), _BREAKPOINT_PRIORITY, mark.ttl_s)
+            for mark in breakpoints
+        ]
+        return dataclasses.replace(
+            task,
+            leases=(*task.leases, *leases),
+            skip_special_tokens=task.skip_special_tokens and not self._has_special_marker(use),
+        )
 
     def for_completion(self, fields: CompletionFields, adapter: Adapter | None) -> list[Task]:
         prompts = _each_prompt(fields.prompt)
@@ -61,12 +96,13 @@ class TaskMaker:
             )
         if fields.warmroute_resume and len(prompts) > 1:
             raise _cannot_resume()
-        special = fields.add_special_tokens
+        special, constraint = fields.add_special_tokens, self._constraint(fields, None)
         return [
             self._task(
                 fields,
                 self.encode(prompt, special, "prompt") if isinstance(prompt, str) else prompt,
                 adapter,
+                constraint,
                 param="prompt",
                 default_max_tokens=_DEFAULT_COMPLETION_TOKENS,
                 logprobs=fields.logprobs,
@@ -80,11 +116,43 @@ class TaskMaker:
             raise self._too_long(f"the prompt has {len(text)} characters", param)
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
+    def _tokens_before(self, mark: Breakpoint, text: str, tokens: int) -> int:
+        """Where the prompt parts from the one that ends at the mark, to within a token."""
+        try:
+            cut = self._tokenizer.render(mark.chat)
+        except ApiError:  # the template does not allow a chat to end there
+            return tokens
+        chars = len(os.path.commonprefix([text, cut]))  # noqa: RUF071
+        if 2 * chars < len(text):  # whichever side is less to tokenise
+            return len(self._tokenizer.encode(text[:chars], add_special_tokens=False))
+        return max(0, tokens - len(self._tokenizer.encode(text[chars:], add_special_tokens=False)))
+
+    def _has_special_marker(self, use: ToolUse | None) -> bool:
+        marker = use.format.opening if use else ""
+        tokens = self._tokenizer.encode(marker, add_special_tokens=False) if marker else []
+        return len(tokens) == 1 and not self._tokenizer.decode(tokens, skip_special_tokens=True)
+
+    def _constraint(self, fields: GenerationFields, use: ToolUse | None) -> Constraint | None:
+        schema = fields.response_format.as_schema() if fields.response_format else None
+        constraint = self._grammars.constrain(schema, use)
+        if constraint and fields.min_tokens:
+            raise ApiError("`min_tokens` cannot be used with structured output.", "min_tokens")
+        return constraint
+
+    def _priority(self, fields: GenerationFields) -> int:
+        if not self._reads_priority:
+            return 0
+        if type(fields.priority) is not int:
+            message = f"`priority` is {quote(fields.priority)}. Send a whole number."
+            raise ApiError(message, "priority")
+        return fields.priority
+
     def _task(
         self,
         fields: GenerationFields,
         prompt: list[int],
         adapter: Adapter | None,
+        constraint: Constraint | None,
         *,
         param: str,
         default_max_tokens: int,
@@ -111,6 +179,9 @@ class TaskMaker:
         )
         name, digest = (adapter.name, adapter.digest) if adapter else (None, None)
         eos_tokens = frozenset() if fields.ignore_eos else self._eos_tokens
+        leases: tuple[Lease, ...] = ()
+        if kept := fields.cache_retention:
+            leases = (Lease(kept.tokens or self._max_model_len, kept.priority, kept.ttl_s),)
         return Task(
             prompt=prompt,
             scope=Scope(self._model_name, name, fields.cache_salt, digest),
@@ -125,6 +196,9 @@ class TaskMaker:
             opens_text=opens_text,
             logprobs=logprobs,
             prompt_logprobs=fields.prompt_logprobs,
+            priority=self._priority(fields),
+            leases=leases,
+            constraint=constraint,
         )
 
     def _max_tokens(self, fields: GenerationFields, length: int, default: int, param: str) -> int:

@@ -1,41 +1,29 @@
 """The prefix cache: a tree of computed content, found by key and verified by value."""
 
+import bisect
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
 
-from warmroute_core.chain import unpack
-from warmroute_core.events import AllBlocksCleared, BlockRemoved, BlockStored, KVEvent
+from warmroute_core.events import AllBlocksCleared, KVEvent, Tier
 from warmroute_core.scope import Scope
-
-_MAX_EVENT_TOKENS = 4096
-
-
-@dataclass(eq=False, slots=True)
-class Entry:
-    """One block's worth of tokens, after one exact prefix."""
-
-    handle: int
-    key: int
-    scope: Scope
-    parent: "Entry | None" = field(repr=False)
-    tokens: bytes
-    copies: list[int]
-    """Blocks that hold it. Requests that compute it side by side each make one. Empty once gone."""
+from warmroute_replica.cache.entry import Entry, Journal
 
 
 class PrefixCache:
-    """Callers evict children before parents, so every entry's ancestors are present too."""
+    """An entry stays while any tier holds it and its parent stays.
+
+    Callers evict children from the pool before parents, so what is in the pool is a tree too.
+    """
 
     def __init__(self, block_size: int) -> None:
+        self.by_block: dict[int, Entry] = {}
+        self.by_slot: dict[int, Entry] = {}
+        self.by_name: dict[int, Entry] = {}
+        self.on_slot_emptied: Callable[[int], None] = lambda _: None
         self._block_size = block_size
         self._by_key: dict[int, Entry] = {}  # in order of arrival, so parents come first
-        self._by_block: dict[int, Entry] = {}
         self._handles = itertools.count()
-        self._events: list[KVEvent] = []
-
-    def __contains__(self, block: int) -> bool:
-        return block in self._by_block
+        self._journal = Journal(block_size)
 
     def find(self, key: int, scope: Scope, parent: Entry | None, tokens: bytes) -> Entry | None:
         """The entry with exactly this content. The key only says where to look."""
@@ -44,70 +32,115 @@ class PrefixCache:
             return None
         return entry if parent is not None or entry.scope == scope else None
 
+    def known_blocks(self, keys: list[int]) -> int:
+        """How many leading keys have an entry. It is quick because nothing is verified."""
+        return bisect.bisect_left(keys, True, key=lambda key: key not in self._by_key)
+
     def store(
         self, block: int, key: int, scope: Scope, parent: Entry | None, tokens: bytes
     ) -> Entry | None:
-        """Record a computed block. None if its parent has gone or other content has its key."""
+        """Record a filled block. None if its parent has gone or other content has its key."""
         if parent is not None and not parent.copies:
             return None
         entry = self.find(key, scope, parent, tokens)
         if entry is None:
             if key in self._by_key:
                 return None
-            entry = self._by_key[key] = Entry(next(self._handles), key, scope, parent, tokens, [])
-            self._append_store(self._events, entry)
+            entry = Entry(next(self._handles), key, scope, parent, tokens, [], [])
+            self._by_key[key] = entry
+            if parent:
+                parent.children.append(entry)
+        if not entry.copies:
+            self._journal.stored(entry, Tier.DEVICE)
         entry.copies.append(block)
-        self._by_block[block] = entry
+        self.by_block[block] = entry
         return entry
 
-    def evict(self, block: int) -> None:
-        """Forget what a block holds, if anything."""
-        entry = self._by_block.pop(block, None)
-        if entry is None:
-            return
-        entry.copies.remove(block)
-        if entry.copies:
-            return
-        del self._by_key[entry.key]
-        if self._events and isinstance(last := self._events[-1], BlockRemoved):
-            last.block_hashes.append(entry.handle)
-        else:
-            self._events.append(BlockRemoved([entry.handle]))
+    def store_in_host(self, entry: Entry, slot: int) -> None:
+        entry.slot, self.by_slot[slot] = slot, entry
+        self._journal.copied(entry, Tier.HOST)
 
-    def blocks_in(self, is_wanted: Callable[[Scope], bool]) -> list[int]:
-        """The blocks of some scopes, children first."""
-        entries = reversed(self._by_key.values())
-        return [block for entry in entries if is_wanted(entry.scope) for block in entry.copies]
+    def store_on_disk(self, entry: Entry, name: int) -> None:
+        entry.name, self.by_name[name] = name, entry
+        self._journal.copied(entry, Tier.DISK)
+
+    def evict(self, block: int) -> None:
+        """Forget what a block of the pool holds, if anything."""
+        if entry := self.by_block.pop(block, None):
+            entry.copies.remove(block)
+            if not entry.copies:
+                self._leave(entry, Tier.DEVICE)
+
+    def evict_from_host(self, slot: int) -> None:
+        if entry := self.by_slot.pop(slot, None):
+            entry.slot = None
+            self._leave(entry, Tier.HOST)
+
+    def evict_from_disk(self, names: Iterable[int]) -> None:
+        for name in names:
+            if entry := self.by_name.pop(name, None):
+                entry.name = None
+                self._leave(entry, Tier.DISK)
+
+    def entries_in(self, is_wanted: Callable[[Scope], bool]) -> list[Entry]:
+        """Children first."""
+        return [entry for entry in reversed(self._by_key.values()) if is_wanted(entry.scope)]
+
+    def remove(self, entry: Entry) -> None:
+        """Forget an entry and all that follows it, in every tier."""
+        doomed = [entry]
+        for each in doomed:
+            doomed += each.children
+        for each in reversed(doomed):
+            for tier in each.tiers:
+                self._journal.removed(each, tier)
+            self._unplace(each)
+            del self._by_key[each.key]
+        if entry.parent:
+            entry.parent.children.remove(entry)
 
     def clear(self) -> None:
         for entry in self._by_key.values():
-            entry.copies.clear()
+            self._unplace(entry)
         self._by_key.clear()
-        self._by_block.clear()
-        self._events.append(AllBlocksCleared())
+        self._journal.events.append(AllBlocksCleared())
 
     def take_events(self) -> list[KVEvent]:
-        """What has changed since the last call: only first copies and last removals."""
-        events, self._events = self._events, []
+        """What has changed since the last call: in each tier, first copies and last removals."""
+        events, self._journal.events = self._journal.events, []
         return events
 
     def snapshot(self) -> list[KVEvent]:
         """Events that build the present content from nothing."""
-        events: list[KVEvent] = []
+        journal = Journal(self._block_size)
+        copies: dict[Tier, list[Entry]] = {tier: [] for tier in Tier}
         for entry in self._by_key.values():
-            self._append_store(events, entry)
-        return events
+            first, *others = entry.tiers
+            journal.stored(entry, first)
+            for tier in others:
+                copies[tier].append(entry)
+        for tier, entries in copies.items():
+            for entry in entries:
+                journal.copied(entry, tier)
+        return journal.events
 
-    def _append_store(self, events: list[KVEvent], entry: Entry) -> None:
-        parent = entry.parent.handle if entry.parent else None
-        last = events[-1] if events else None
-        if not (
-            isinstance(last, BlockStored)
-            and last.block_hashes[-1] == parent
-            and len(last.token_ids) < _MAX_EVENT_TOKENS
-        ):
-            scope = entry.scope
-            last = BlockStored([], parent, [], self._block_size, scope.adapter, scope.salt)
-            events.append(last)
-        last.block_hashes.append(entry.handle)
-        last.token_ids += unpack(entry.tokens)
+    def _leave(self, entry: Entry, tier: Tier) -> None:
+        self._journal.removed(entry, tier)
+        if entry.copies or entry.slot is not None or entry.name is not None:
+            return
+        if entry.children:
+            self.remove(entry)
+            return
+        del self._by_key[entry.key]
+        if entry.parent:
+            entry.parent.children.remove(entry)
+
+    def _unplace(self, entry: Entry) -> None:
+        for block in entry.copies:
+            del self.by_block[block]
+        if entry.slot is not None:
+            del self.by_slot[entry.slot]
+            self.on_slot_emptied(entry.slot)
+        if entry.name is not None:
+            del self.by_name[entry.name]
+        entry.copies, entry.children, entry.slot, entry.name = [], [], None, None

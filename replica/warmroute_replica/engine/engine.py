@@ -1,22 +1,28 @@
 """The engine: a scheduler, a model, and the answers in progress. One thread drives it."""
 
 import logging
+import queue
+import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 
 from warmroute_core.chain import BLOCK_HASHES, HashChain
+from warmroute_core.errors import StartupError
 from warmroute_core.tokenizer import Tokenizer
 from warmroute_replica.cache.manager import CacheManager
 from warmroute_replica.config import ReplicaConfig
 from warmroute_replica.engine.generation import Generation, Output, Task
-from warmroute_replica.engine.scheduler import Chunk, Scheduler, Sequence, StepLimits
+from warmroute_replica.engine.scheduler import Scheduler, StepLimits
+from warmroute_replica.engine.sequence import Chunk, Sequence
 from warmroute_replica.engine.text import Vocabulary
 from warmroute_replica.host import usable_cores
 from warmroute_replica.model.adapter import Adapter
 from warmroute_replica.model.sampler import Sampler
 from warmroute_replica.model.startup import start_model
 from warmroute_replica.model.transfer import to_device
+from warmroute_replica.storage.mover import Mover
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +39,9 @@ class StepReport:
 class Engine:
     def __init__(self, config: ReplicaConfig) -> None:
         """Load the model. Blocks, and raises `StartupError` with the reason if it cannot."""
+        has_tiers = bool(config.host_cache_gib or config.disk_cache)
+        if has_tiers and not config.enable_prefix_caching:
+            raise StartupError("--host-cache-gib and --disk-cache need prefix caching to be on.")
         torch.set_num_threads(config.threads or usable_cores())
         started = start_model(config)
         self.runner = started.runner
@@ -43,27 +52,49 @@ class Engine:
         self._sampler = Sampler(self.runner.store.device)
         blocks = self.runner.store.blocks
         chain = HashChain(config.block_size, BLOCK_HASHES[config.prefix_caching_hash_algo])
-        self.cache = CacheManager(blocks, chain, prefix_caching=config.enable_prefix_caching)
+        self.cache = CacheManager(
+            blocks,
+            chain,
+            prefix_caching=config.enable_prefix_caching,
+            retention_share=config.max_retention_share,
+        )
         limits = StepLimits(started.step_tokens, config.max_num_seqs, config.max_loras)
-        self.scheduler = Scheduler(self.cache, limits)
+        self.scheduler = Scheduler(self.cache, limits, config.scheduling_policy)
+        self.wake: Callable[[], None] = lambda: None
+        """Called on another thread when `can_step` may have become true."""
         self._generations: dict[Sequence, Generation] = {}
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._awaits_transfer = False
+        self.mover = Mover(config, started, self.scheduler, self._post) if has_tiers else None
+        self.disk = self.mover.disk if self.mover else None
 
     @property
     def busy(self) -> bool:
-        return bool(self._generations)
+        return bool(self._generations or self.scheduler.transfers)
+
+    @property
+    def can_step(self) -> bool:
+        """Whether a step would get anything done."""
+        return not self._inbox.empty() or (bool(self._generations) and not self._awaits_transfer)
 
     def prepare(self, task: Task, choice: int = 0) -> Generation:
-        """An answer that is ready for `add`. Any thread may call this."""
-        return Generation(task, choice, self.vocabulary)
+        """An answer that is ready for `add`. It may look at the disk, on any thread."""
+        generation = Generation(task, choice, self.vocabulary)
+        if self.mover:
+            self.mover.look_on_disk(generation.sequence)
+        return generation
 
     def add(self, generation: Generation) -> None:
         self._generations[generation.sequence] = generation
         self.scheduler.add(generation.sequence)
+        self._awaits_transfer = False
 
     def remove(self, generation: Generation) -> None:
         """Stop an answer. Does nothing if it has already ended."""
         if self._generations.pop(generation.sequence, None):
+            self.cache.set_time(time.monotonic())
             self.scheduler.remove(generation.sequence)
+            self._awaits_transfer = False
 
     def retire_older_weights(self, adapter: Adapter) -> None:
         """Drop what other weights cached under this name: gateways know adapters by name alone."""
@@ -73,7 +104,13 @@ class Engine:
 
     def step(self) -> StepReport:
         """Run the model once. If that fails, its batch fails and the engine goes on."""
+        self.cache.set_time(time.monotonic())
+        while not self._inbox.empty():
+            self._inbox.get()()
         plan = self.scheduler.plan()
+        self._awaits_transfer = bool(self.scheduler.transfers) and not plan.chunks
+        if self.mover:
+            self.mover.before_step(plan)
         batch = [(self._generations[chunk.sequence], chunk) for chunk in plan.chunks]
         admitted = [self._generations[sequence] for sequence in plan.admitted]
         report = StepReport(admitted=admitted, preemptions=plan.preemptions)
@@ -88,10 +125,18 @@ class Engine:
             if self.model.device.type == "cuda":
                 torch.cuda.synchronize()  # raises again if the GPU is lost for good
             report.failed = [generation for generation, _ in batch]
+        report.failed += [each.generation for each in report.outputs if each.generation.failure]
+        report.outputs = [each for each in report.outputs if not each.generation.failure]
+        if self.mover:
+            self.mover.save()
         finished = [output.generation for output in report.outputs if output.finish_reason]
         for generation in (*finished, *report.failed):
             self.remove(generation)
         return report
+
+    def _post(self, action: Callable[[], None]) -> None:
+        self._inbox.put(action)
+        self.wake()
 
     @torch.inference_mode()
     def _run(self, batch: list[tuple[Generation, Chunk]]) -> list[Output]:

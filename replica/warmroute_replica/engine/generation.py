@@ -8,7 +8,9 @@ from torch import Tensor
 from warmroute_core.errors import ApiError
 from warmroute_core.resume import RESUME_FIELD
 from warmroute_core.scope import Scope
-from warmroute_replica.engine.scheduler import Chunk, Sequence
+from warmroute_replica.cache.retention import Lease
+from warmroute_replica.engine.grammar import Constraint
+from warmroute_replica.engine.sequence import Chunk, Sequence
 from warmroute_replica.engine.text import Detokenizer, StopScanner, Vocabulary
 from warmroute_replica.model.adapter import Adapter
 from warmroute_replica.model.batch import Work
@@ -35,6 +37,10 @@ class Task:
     """A chat's answer is a text of its own; a completion carries on the prompt's."""
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    priority: int = 0
+    leases: tuple[Lease, ...] = ()
+    constraint: Constraint | None = None
+    """Before its first token. Each answer takes a copy."""
 
 
 class Output(NamedTuple):
@@ -56,7 +62,14 @@ class Generation:
         self.choice = choice
         self._scores_prompt = task.prompt_logprobs is not None and choice == 0
         # Logits are not cached, so scoring a prompt means computing all of it.
-        self.sequence = Sequence(task.prompt, task.scope, reads_cache=not self._scores_prompt)
+        self.sequence = Sequence(
+            task.prompt,
+            task.scope,
+            reads_cache=not self._scores_prompt,
+            priority=task.priority,
+            leases=task.leases,
+        )
+        self._constraint = task.constraint.copy() if task.constraint else None
         self.prompt_logprobs: list[Logprobs] = []
         """For each prompt token but the first. Complete by the first output of choice 0."""
         self._history = History(task.sampling, choice, task.prompt)
@@ -70,6 +83,11 @@ class Generation:
     @property
     def generated(self) -> int:
         return len(self.sequence.tokens) - self.sequence.prompt_tokens
+
+    @property
+    def failure(self) -> str | None:
+        """Why it cannot go on, if its grammar has given up."""
+        return self._constraint.failure if self._constraint else None
 
     @property
     def is_scoring_prompt(self) -> bool:
@@ -92,20 +110,27 @@ class Generation:
     def draw(self) -> Draw:
         task = self.task
         banned = task.stop_tokens if self.generated < task.min_tokens else ()
-        return Draw(self._history, banned, task.logprobs)
+        allowed = self._constraint.allowed() if self._constraint else None
+        return Draw(self._history, banned, task.logprobs, allowed)
 
-    def replay(self, tokens: list[int]) -> None:
+    def replay(self, tokens: list[int]) -> list[Output]:
         """Take up an answer that began elsewhere, with any text that it was still holding back."""
+        outputs = []
         for token in tokens:
             if self.has_ended:
                 raise ApiError("These tokens go on past the end of the answer.", RESUME_FIELD)
-            self.accept(token, None)
+            outputs.append(self.accept(token, None))
+            if self.failure:
+                raise ApiError("These tokens do not fit the format asked for.", RESUME_FIELD)
+        return outputs
 
     def accept(self, token: int, logprobs: Logprobs | None) -> Output:
         task = self.task
         self.sequence.tokens.append(token)
         self._history.add(token)
         is_stop = token in task.stop_tokens
+        if self._constraint:
+            is_stop |= self._constraint.take(token)
         text = "" if is_stop and not task.include_stop else self._detokenizer.add(token)
         offset, self._text_chars = self._text_chars, self._text_chars + len(text)
         generated = self.generated

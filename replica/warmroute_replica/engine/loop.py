@@ -121,8 +121,7 @@ class EngineLoop:
                     del self.live[output.generation]
         for generation in report.failed:
             if answers := self.live.pop(generation, None):
-                message = "The model failed on this request. The replica's log has the cause."
-                answers.queue.put_nowait(ApiError(message, status=500))
+                answers.queue.put_nowait(_error_of(generation))
 
     # What follows runs on the engine's thread.
 
@@ -133,6 +132,7 @@ class EngineLoop:
         except Exception as error:
             loaded.set_exception(error)
             return
+        self.engine.wake = lambda: self._commands.put(lambda: None)
         loaded.set_result(None)
         while self._obey_commands():
             report = self.engine.step()
@@ -141,7 +141,7 @@ class EngineLoop:
 
     def _obey_commands(self) -> bool:
         """Returns when there is a step to run, or False when told to stop."""
-        while not (self.engine.busy and self._commands.empty()):
+        while not (self.engine.can_step and self._commands.empty()):
             command = self._commands.get()
             if command is None:
                 return False
@@ -151,3 +151,10 @@ class EngineLoop:
     def _pass_on_events(self) -> None:
         if events := self.engine.cache.prefixes.take_events():
             self._loop.call_soon_threadsafe(self.on_events, events)
+
+
+def _error_of(generation: Generation) -> ApiError:
+    if reason := generation.failure:
+        return ApiError(f"The answer could not be held to its schema: {reason}")
+    message = "The model failed on this request. The replica's log has the cause."
+    return ApiError(message, status=500)

@@ -1,51 +1,29 @@
 """Decides what each step computes.
 
 There are no phases. A step spends a budget of tokens on sequences whose computed count trails
-their length, which gives continuous batching, chunked prefill and prefix hits together.
+their length, which gives continuous batching, chunked prefill and prefix hits together. Those that
+need one token get it first. The rest of the budget goes to prompts, in the policy's order, so a
+new one can overtake one that is half done.
 """
 
+import bisect
+import heapq
+import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass
+from operator import attrgetter
 
+from warmroute_core.events import Tier
 from warmroute_core.scope import Scope
-from warmroute_replica.cache.manager import BlockTable, CacheManager
+from warmroute_replica.cache.manager import CacheManager
+from warmroute_replica.cache.table import Hit, Transfer
+from warmroute_replica.engine.policies import SCHEDULING_POLICIES
+from warmroute_replica.engine.sequence import Chunk, Plan, Sequence
 
+_RERANKED_PER_STEP = 64
+"""Of the waiting sequences, in turn, so that a long queue does not slow every step."""
 
-class Sequence:
-    """The tokens of one answer, prompt included, and how many of them have KV."""
-
-    def __init__(self, prompt: list[int], scope: Scope, *, reads_cache: bool = True) -> None:
-        self.tokens = list(prompt)
-        self.prompt_tokens = len(prompt)
-        self.table = BlockTable(scope)
-        self.reads_cache = reads_cache
-        self.computed = 0
-        self.cached_tokens: int | None = None
-        """Its hit when first admitted. Hits after a preemption are not counted."""
-
-
-class Chunk(NamedTuple):
-    """The positions of one sequence that a step computes."""
-
-    sequence: Sequence
-    start: int
-    end: int
-
-
-@dataclass(slots=True)
-class Plan:
-    budget_tokens: int
-    """What is left to spend."""
-    chunks: list[Chunk] = field(default_factory=list)
-    admitted: list[Sequence] = field(default_factory=list)
-    """Those that run for the first time."""
-    preemptions: int = 0
-
-    def spend_on(self, sequence: Sequence) -> None:
-        end = min(len(sequence.tokens), sequence.computed + self.budget_tokens)
-        self.chunks.append(Chunk(sequence, sequence.computed, end))
-        self.budget_tokens -= end - sequence.computed
+_by_rank, _by_priority = attrgetter("rank"), attrgetter("priority")
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,15 +34,23 @@ class StepLimits:
 
 
 class Scheduler:
-    """First come, first served. Every sequence must fit in the pool by itself."""
+    """Every sequence must fit in the pool by itself."""
 
-    def __init__(self, cache: CacheManager, limits: StepLimits) -> None:
+    def __init__(self, cache: CacheManager, limits: StepLimits, policy: str = "cheapest") -> None:
         self.cache = cache
         self.limits = limits
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
+        """By priority and then by admission. The last is the first to be preempted."""
+        self.transfers: dict[Transfer, Sequence] = {}
+        """Those under way, even if their sequences have been removed."""
+        self._score = SCHEDULING_POLICIES[policy]
+        self._arrivals = itertools.count()
+        self._steps = 0
 
     def add(self, sequence: Sequence) -> None:
+        sequence.arrival, sequence.arrival_step = next(self._arrivals), self._steps
+        self._rank(sequence)
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -73,14 +59,16 @@ class Scheduler:
             if sequence in queue:
                 queue.remove(sequence)
                 break
-        self.cache.release(sequence.table)
+        if not sequence.is_in_transfer:
+            self.cache.release(sequence.table)
 
     def plan(self) -> Plan:
         """Choose the next step and reserve its blocks. Nothing is cached until `complete`."""
         plan = Plan(self.limits.tokens)
-        self._continue_running(plan)
-        if not plan.preemptions:
-            self._admit_waiting(plan)
+        has_room = self._continue_answers(plan)
+        self._compute_prompts(plan, may_admit=has_room)
+        plan.spills = self.cache.take_spills()
+        self._steps += bool(plan.chunks)
         return plan
 
     def complete(self, chunk: Chunk) -> bool:
@@ -92,70 +80,144 @@ class Scheduler:
         self.cache.commit(sequence.table, sequence.tokens, chunk.end)
         return chunk.end == len(sequence.tokens)
 
+    def finish(self, transfer: Transfer, disk_blocks: int) -> None:
+        """Record that a transfer has ended, with so many of its blocks from disk."""
+        sequence = self.transfers.pop(transfer)
+        sequence.is_in_transfer = False
+        sequence.computed = self.cache.finish(transfer, sequence.tokens, disk_blocks)
+        sequence.hit_ends[Tier.HOST] = sequence.computed - disk_blocks * self.cache.block_size
+        sequence.hit_ends[Tier.DISK] = sequence.computed
+        if sequence not in self.running:
+            self.cache.release(sequence.table)
+
     def retire(self, is_stale: Callable[[Scope], bool]) -> None:
         """Drop some scopes from the cache, and keep their live sequences from adding to it."""
         self.cache.forget(is_stale)
-        for sequence in (*self.running, *self.waiting):
+        for sequence in (*self.running, *self.waiting, *self.transfers.values()):
             sequence.table.sealed |= is_stale(sequence.table.scope)
 
-    def _continue_running(self, plan: Plan) -> None:
-        while plan.budget_tokens and len(plan.chunks) < len(self.running):
-            sequence = self.running[len(plan.chunks)]
-            if self.cache.grow(sequence.table, len(sequence.tokens)):
-                plan.spend_on(sequence)
-            else:
-                self._preempt_newest()
-                plan.preemptions += 1
+    def _continue_answers(self, plan: Plan) -> bool:
+        """False if the pool could not hold them all."""
+        has_room, index = True, 0
+        while plan.budget_tokens and index < len(self.running):
+            sequence = self.running[index]
+            if _is_answering(sequence):
+                if self.cache.grow(sequence.table, len(sequence.tokens)):
+                    self._spend(plan, sequence)
+                else:
+                    has_room = False
+                    if not self.transfers:  # whose blocks cannot be taken away, so it waits
+                        self._preempt_last(plan)
+                        continue
+            index += 1
+        return has_room
 
-    def _preempt_newest(self) -> None:
+    def _preempt_last(self, plan: Plan) -> None:
         sequence = self.running.pop()
         self.cache.release(sequence.table)
         sequence.computed = 0
-        self.waiting.insert(0, sequence)
+        self._rank(sequence)
+        self.waiting.append(sequence)
+        plan.preemptions += 1
 
-    def _admit_waiting(self, plan: Plan) -> None:
-        if not self.waiting:
-            return
-        adapters = {_adapter(sequence) for sequence in self.running} - {None}
+    def _compute_prompts(self, plan: Plan, *, may_admit: bool) -> None:
+        begun = [each for each in self.running if not _is_answering(each)]
+        for sequence in begun:
+            self._rank(sequence)
+        begun.sort(key=_by_rank)
+        served: set[Sequence] = set()
+
+        def serve(sequence: Sequence) -> None:
+            if plan.budget_tokens and not (sequence in served or sequence.is_in_transfer):
+                served.add(sequence)
+                self._spend(plan, sequence)
+
+        waiting = self._waiting_in_order() if may_admit else []
+        adapters = {_adapter(each) for each in self.running} - {None} if waiting else set()
         slot_awaited = False
-        for sequence in list(self.waiting):
-            if not plan.budget_tokens or len(self.running) >= self.limits.sequences:
-                return
+        for sequence in heapq.merge(list(begun), waiting, key=_by_rank) if waiting else ():
+            if not plan.budget_tokens:
+                break
+            if sequence.table.blocks:
+                serve(sequence)
+                continue
             if adapter := _adapter(sequence):
                 # Once one waits for a slot, later adapters wait too, or no slot might ever empty.
                 slot_awaited |= len(adapters | {adapter}) > self.limits.adapters
                 if slot_awaited:
                     continue
-            table, tokens = sequence.table, sequence.tokens
-            hits = self.cache.look_up(table, tokens) if sequence.reads_cache else []
-            if self._would_repeat_work(sequence, len(hits), plan):
+            hit = self._look_up(sequence)
+            if sibling := self._sibling_ahead(sequence, hit, begun):
+                serve(sibling)  # it takes this one's turn, since it does this one's work
                 continue
-            if not self.cache.admit(table, hits, len(tokens)):
-                return
-            sequence.computed = len(hits) * self.cache.block_size
-            if sequence.cached_tokens is None:
-                # A resumed answer can hit its own tokens too, and those are not the prompt's.
-                size = self.cache.block_size
-                most = (sequence.prompt_tokens - 1) // size * size
-                sequence.cached_tokens = min(sequence.computed, most)
-                plan.admitted.append(sequence)
-            self.waiting.remove(sequence)
-            self.running.append(sequence)
-            if adapter:
-                adapters.add(adapter)
-            plan.spend_on(sequence)
+            if len(self.running) >= self.limits.sequences or not self._admit(sequence, hit, plan):
+                break
+            adapters |= {adapter} - {None}
+            begun.append(sequence)
+            serve(sequence)
+        for sequence in begun:
+            serve(sequence)
 
-    def _would_repeat_work(self, sequence: Sequence, hit_blocks: int, plan: Plan) -> bool:
-        """Whether this very step computes the next block that the sequence could hit."""
-        keys, size = sequence.table.keys, self.cache.block_size
-        block_end = (hit_blocks + 1) * size
-        if hit_blocks >= len(keys) or block_end >= len(sequence.tokens):
+    def _waiting_in_order(self) -> list[Sequence]:
+        waiting = self.waiting
+        if not waiting or len(self.running) >= self.limits.sequences:
+            return []
+        stride = -(-len(waiting) // _RERANKED_PER_STEP)
+        for sequence in waiting[self._steps % stride :: stride]:
+            self._rank(sequence)
+        self.waiting = sorted(waiting, key=_by_rank)
+        return list(self.waiting)
+
+    def _rank(self, sequence: Sequence) -> None:
+        done = sequence.computed
+        if sequence.reads_cache and not sequence.table.blocks:
+            done = self.cache.guess_hit_tokens(sequence.table, sequence.tokens)
+        sequence.rank = (self._score(sequence, done, self.limits.tokens), sequence.arrival)
+
+    def _look_up(self, sequence: Sequence) -> Hit:
+        if not sequence.reads_cache:
+            return Hit([], [], 0)
+        return self.cache.look_up(sequence.table, sequence.tokens)
+
+    def _sibling_ahead(self, new: Sequence, hit: Hit, begun: list[Sequence]) -> Sequence | None:
+        """One that is about to bring into the pool the next block that `new` could hit."""
+        keys, index = new.table.keys, len(hit.entries)
+        block_end = (index + 1) * self.cache.block_size
+        if not new.reads_cache or index >= len(keys) or block_end >= len(new.tokens):
+            return None
+        for other in begun:
+            if other.computed < block_end and other.table.keys[index : index + 1] == [keys[index]]:
+                return other
+        return None
+
+    def _admit(self, sequence: Sequence, hit: Hit, plan: Plan) -> bool:
+        if not (transfer := self.cache.admit(sequence.table, sequence.tokens, hit)):
             return False
-        return any(
-            chunk.start < block_end <= chunk.end
-            and chunk.sequence.table.keys[hit_blocks : hit_blocks + 1] == [keys[hit_blocks]]
-            for chunk in plan.chunks
-        )
+        self.waiting.remove(sequence)
+        bisect.insort(self.running, sequence, key=_by_priority)
+        size = self.cache.block_size
+        sequence.computed = len(hit.entries) * size
+        sequence.hit_ends = {Tier.DEVICE: sequence.computed}
+        is_large = len(transfer.spills) * size > self.limits.tokens
+        if transfer.from_host or transfer.from_disk or is_large:
+            sequence.is_in_transfer = True
+            self.transfers[transfer] = sequence
+            plan.transfers.append(transfer)
+        else:
+            self.cache.spill_before_step(transfer)
+        return True
+
+    def _spend(self, plan: Plan, sequence: Sequence) -> None:
+        if sequence.cached_tokens is None:
+            sequence.count_hit(self.cache.block_size)
+            plan.admitted.append(sequence)
+        end = min(len(sequence.tokens), sequence.computed + plan.budget_tokens)
+        plan.chunks.append(Chunk(sequence, sequence.computed, end))
+        plan.budget_tokens -= end - sequence.computed
+
+
+def _is_answering(sequence: Sequence) -> bool:
+    return sequence.computed + 1 == len(sequence.tokens) and not sequence.is_in_transfer
 
 
 def _adapter(sequence: Sequence) -> tuple[str, str | None] | None:

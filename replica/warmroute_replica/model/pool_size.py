@@ -30,7 +30,7 @@ def pool_blocks(
     if config.kv_blocks:
         return config.kv_blocks
     store = runner.store
-    block_bytes = config.block_size * store.shape.token_bytes(store.dtype)
+    block_bytes = store.block_bytes
     if config.kv_cache_memory_bytes:
         budget_bytes = config.kv_cache_memory_bytes
     elif store.device.type == "cuda":

@@ -63,6 +63,8 @@ class Draw(NamedTuple):
     banned: Collection[int] = ()
     top_logprobs: int | None = None
     """None if no log-probabilities are wanted."""
+    allowed: bytes | None = None
+    """A bit for each token, the lowest first. None allows them all."""
 
 
 class Pick(NamedTuple):
@@ -78,7 +80,7 @@ class Sampler:
 
     def sample(self, logits: Tensor, draws: list[Draw]) -> list[Pick]:
         """Waits for the device once, to copy the result. `logits` is not changed."""
-        scores = self._adjusted(logits, draws)
+        scores = self._constrained(self._adjusted(logits, draws), draws)
         histories = [draw.history for draw in draws]
         rows = [row for row, h in enumerate(histories) if h.params.temperature >= _GREEDY_BELOW]
         if len(rows) == len(draws):
@@ -122,6 +124,16 @@ class Sampler:
             )
         self._add(scores, offsets)
         return scores.view(logits.shape)
+
+    def _constrained(self, scores: Tensor, draws: list[Draw]) -> Tensor:
+        if not (rows := [row for row, draw in enumerate(draws) if draw.allowed is not None]):
+            return scores
+        masks = np.frombuffer(bytearray().join(draws[row].allowed or b"" for row in rows), np.uint8)
+        bits = to_device(masks, self._device, np.uint8).view(len(rows), -1, 1)
+        places = to_device(1 << np.arange(8), self._device, np.uint8)
+        is_barred = (bits & places).flatten(1)[:, : scores.shape[1]] == 0
+        at = to_device(rows, self._device)
+        return scores.index_copy(0, at, scores[at].masked_fill_(is_barred, -torch.inf))
 
     def _add(self, scores: Tensor, amounts: dict[int, float]) -> None:
         if amounts:

@@ -1,6 +1,7 @@
 """From a replica's settings to a runner that is ready: loaded, sped up, and with its pool."""
 
 import logging
+import timeit
 from dataclasses import dataclass
 
 import torch
@@ -9,15 +10,17 @@ from warmroute_core.errors import StartupError
 from warmroute_replica.config import ReplicaConfig
 from warmroute_replica.model.admission import position_limit
 from warmroute_replica.model.fast_paths import FastPaths
+from warmroute_replica.model.identity import model_identity
 from warmroute_replica.model.loader import load_model
 from warmroute_replica.model.pool_size import pool_blocks
 from warmroute_replica.model.runner import ModelRunner
-from warmroute_replica.model.trial import scratch_runner
+from warmroute_replica.model.trial import filler, scratch_runner
 
 log = logging.getLogger(__name__)
 
 _CPU_STEP_TOKENS = 512
 _GPU_STEP_TOKENS = 2048
+_CPU_TIMED_TOKENS = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,11 +29,16 @@ class Started:
     step_tokens: int
     max_model_len: int
     fast_paths: dict[str, bool]
+    identity: int | None
+    """Of the model, if there is a disk cache to name entries in."""
 
 
 def start_model(config: ReplicaConfig) -> Started:
     """Blocks, and raises `StartupError` with the reason if it cannot."""
     loaded = load_model(config)
+    identity = None
+    if config.disk_cache:
+        identity = model_identity(config.source, loaded.model, config.block_size)
     runner = scratch_runner(loaded.model, loaded.shape, config.block_size)
     on_gpu = is_gpu(runner.store.device)
     step_tokens = config.max_num_batched_tokens or (
@@ -61,7 +69,16 @@ def start_model(config: ReplicaConfig) -> Started:
     context = _context_in_pool(context, blocks * config.block_size)
     if captures:
         paths.capture_graphs(config.max_num_seqs, context)
-    return Started(runner, step_tokens, context, paths.tried)
+    return Started(runner, step_tokens, context, paths.tried, identity)
+
+
+def compute_token_s(started: Started) -> float:
+    """What a prompt's token costs at its cheapest. It overwrites a block of the pool."""
+    runner = started.runner
+    most = _GPU_STEP_TOKENS if is_gpu(runner.store.device) else _CPU_TIMED_TOKENS
+    tokens = min(most, started.step_tokens, started.max_model_len)
+    works = filler(tokens, runner.store, longest=tokens)
+    return min(timeit.repeat(lambda: runner.run(works).cpu(), number=1, repeat=2)) / tokens
 
 
 def is_gpu(device: torch.device) -> bool:

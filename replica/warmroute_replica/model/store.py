@@ -48,7 +48,8 @@ class KVStore:
         self.block_size = block_size
         self.dtype = dtype
         self.device = device
-        memory = zero_bytes(blocks * block_size * shape.token_bytes(dtype), device)
+        self.block_bytes = block_size * shape.token_bytes(dtype)
+        memory = zero_bytes(blocks * self.block_bytes, device)
         self.memory = memory.view(dtype).view(
             len(shape.layers), 2, -1, shape.kv_heads, shape.head_size
         )

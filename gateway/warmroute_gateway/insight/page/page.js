@@ -78,6 +78,11 @@ function showCauses({ recent }) {
   byId("causes").replaceChildren(...(rows.length ? rows : [element("p", "soft", "No token has missed.")]));
 }
 
+function lowerTiers({ tiers, hits }) {
+  const inUse = Object.entries(tiers).filter(([name, tier]) => name !== "device" && (tier.hits || tier.held_tokens));
+  return inUse.map(([name, tier]) => `${name} ${percent(hits && tier.hits !== null ? tier.hits / hits : null)}`).join(", ");
+}
+
 function showReplicas(replicas) {
   const gauge = (hue, value) => element("div", "gauge", bar(hue, value), element("span", "", percent(value)));
   const columns = [
@@ -86,6 +91,7 @@ function showReplicas(replicas) {
     ["Engine", "", (each) => each.engine ?? "–"],
     ["Rolling hit rate", "", (each) => gauge("rate", each.rolling_hit_rate)],
     ["KV in use", "", (each) => gauge("rolling", each.kv_usage)],
+    ...(replicas.some((each) => lowerTiers(each)) ? [["Hits from below", "", (each) => lowerTiers(each) || "–"]] : []),
     ["Running", "number", (each) => count(each.running_requests)],
     ["Waiting", "number", (each) => count(each.waiting_requests)],
     ["Prefill tokens/s", "number", (each) => count(each.prefill_tokens_per_second)],

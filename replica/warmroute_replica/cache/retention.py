@@ -1,0 +1,83 @@
+"""Priorities that requests give to prefixes, so that the pool evicts other blocks first.
+
+A lease always covers a whole prefix, so a parent never ranks below its child. A priority only
+orders the free blocks: it takes none of them away from a request.
+"""
+
+import math
+from typing import NamedTuple
+
+from warmroute_replica.cache.entry import Entry
+from warmroute_replica.cache.pool import BlockPool
+
+MAX_PRIORITY = 100
+
+
+class Lease(NamedTuple):
+    tokens: int
+    priority: int
+    ttl_s: float
+
+
+class Retention:
+    def __init__(self, pool: BlockPool, share: float) -> None:
+        """`share` is the most of the pool that may have a priority."""
+        self._pool = pool
+        self._most = int(pool.size * share)
+        self._terms: dict[Entry, dict[int, int]] = {}
+        """The second in which each of an entry's priorities ends. Parents come first."""
+        self._next_end_s = math.inf
+
+    def __len__(self) -> int:
+        return len(self._terms)
+
+    def grant(self, prefix: list[Entry], priority: int, until_s: float) -> None:
+        """At the limit it takes the place of lower priorities, or covers less of the prefix."""
+        if not priority:
+            return
+        end_s = math.ceil(until_s)  # so that `expire` has work once a second at most
+        self._next_end_s = min(self._next_end_s, end_s)
+        held = sum(entry in self._terms for entry in prefix)
+        for entry in prefix[:held]:
+            self._extend(entry, priority, end_s)
+        self._make_room(len(prefix) - held, priority)
+        for entry in prefix[held : held + self._most - len(self._terms)]:
+            self._terms[entry] = {}
+            self._extend(entry, priority, end_s)
+
+    def expire(self, now_s: float) -> None:
+        if now_s < self._next_end_s:
+            return
+        ends = {entry: min(terms.values()) for entry, terms in self._terms.items()}
+        for entry in [entry for entry, end_s in ends.items() if end_s <= now_s]:
+            terms = {each: end_s for each, end_s in self._terms[entry].items() if end_s > now_s}
+            self._terms[entry] = terms
+            ends[entry] = min(terms.values(), default=0)
+            self.review(entry)
+        self._next_end_s = min(filter(None, ends.values()), default=math.inf)
+
+    def review(self, entry: Entry) -> None:
+        """Call when an entry's copies have changed. Only the last of them has its priority."""
+        if (terms := self._terms.get(entry)) is None:
+            return
+        for block in entry.copies:
+            self._pool.prioritise(block, max(terms, default=0) if block == entry.copies[-1] else 0)
+        if not terms:
+            del self._terms[entry]
+
+    def revoke(self, entry: Entry) -> None:
+        if entry in self._terms:
+            self._terms[entry] = {}
+            self.review(entry)
+
+    def _extend(self, entry: Entry, priority: int, end_s: int) -> None:
+        terms = self._terms[entry]
+        terms[priority] = max(end_s, terms.get(priority, end_s))
+        self.review(entry)
+
+    def _make_room(self, wanted: int, priority: int) -> None:
+        if (excess := len(self._terms) + wanted - self._most) <= 0:
+            return
+        lower = [entry for entry, terms in reversed(self._terms.items()) if max(terms) < priority]
+        for entry in sorted(lower, key=lambda entry: max(self._terms[entry]))[:excess]:
+            self.revoke(entry)

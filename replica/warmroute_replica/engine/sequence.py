@@ -1,0 +1,69 @@
+"""What the scheduler deals in: sequences, and the parts of them that one step computes."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from warmroute_core.events import Tier
+from warmroute_core.scope import Scope
+from warmroute_replica.cache.retention import Lease
+from warmroute_replica.cache.table import BlockTable, Copy, Transfer
+
+
+class Sequence:
+    """The tokens of one answer, prompt included, and how many of them have KV."""
+
+    def __init__(
+        self,
+        prompt: list[int],
+        scope: Scope,
+        *,
+        reads_cache: bool = True,
+        priority: int = 0,
+        leases: tuple[Lease, ...] = (),
+    ) -> None:
+        self.tokens = list(prompt)
+        self.prompt_tokens = len(prompt)
+        self.table = BlockTable(scope, leases)
+        self.reads_cache = reads_cache
+        self.priority = priority
+        """Lower goes first."""
+        self.computed = 0
+        self.is_in_transfer = False
+        self.hit_ends: dict[Tier, int] = {}
+        """Where each tier's part of its hit ends."""
+        self.cached_tokens: int | None = None
+        """Its hit when it first ran. Hits after a preemption are not counted."""
+        self.cached_by_tier: dict[Tier, int] = {}
+        self.arrival = self.arrival_step = 0
+        """How many sequences came before it, and how many steps."""
+        self.rank: tuple[float, int] = (0, 0)
+
+    def count_hit(self, block_size: int) -> None:
+        # A resumed answer can hit its own tokens too, and those are not the prompt's.
+        most, start = (self.prompt_tokens - 1) // block_size * block_size, 0
+        for tier, end in self.hit_ends.items():
+            self.cached_by_tier[tier] = min(end, most) - start
+            start = min(end, most)
+        self.cached_tokens = start
+
+
+class Chunk(NamedTuple):
+    """The positions of one sequence that a step computes."""
+
+    sequence: Sequence
+    start: int
+    end: int
+
+
+@dataclass(slots=True)
+class Plan:
+    """To be carried out in this order: spills, the start of each transfer, chunks."""
+
+    budget_tokens: int
+    """What is left to spend."""
+    spills: list[Copy] = field(default_factory=list)
+    transfers: list[Transfer] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
+    admitted: list[Sequence] = field(default_factory=list)
+    """Those that run for the first time."""
+    preemptions: int = 0

@@ -1,0 +1,36 @@
+"""One digest for all that decides a block's KV, apart from its tokens and its scope."""
+
+import hashlib
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PretrainedConfig
+
+_NO_EFFECT = ("_commit_hash", "_name_or_path", "transformers_version")
+_THREADS = 4
+
+
+def model_identity(source: str, model: Any, block_size: int) -> int:
+    """Call before a fast path has changed the weights' layout."""
+    # As its file has it, since the parsed one gains keys with each release of transformers.
+    written, _ = PretrainedConfig.get_config_dict(source)
+    config = {key: each for key, each in written.items() if key not in _NO_EFFECT}
+    tensors = dict(sorted(model.state_dict().items()))
+    with ThreadPoolExecutor(_THREADS) as threads:
+        digests = [*threads.map(_digest, tensors.values())]
+    weights = [
+        (name, str(tensor.dtype), list(tensor.shape), digest)
+        for (name, tensor), digest in zip(tensors.items(), digests, strict=True)
+    ]
+    facts = [config, weights, str(model.dtype), block_size, sys.byteorder]
+    text = json.dumps(facts, sort_keys=True, default=str)
+    return int.from_bytes(hashlib.sha256(text.encode()).digest())
+
+
+def _digest(tensor: Tensor) -> str:
+    data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    return hashlib.sha256(data.data).hexdigest()

@@ -1,0 +1,1 @@
+"""Moves KV between the pool, host memory and disk. `cache` decides what moves."""

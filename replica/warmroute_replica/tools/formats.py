@@ -1,0 +1,63 @@
+"""The ways in which models write a tool call. Needs no torch."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from warmroute_core.chat import Chat, Message
+from warmroute_core.errors import ApiError
+from warmroute_core.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, slots=True)
+class CallFormat:
+    """A call is a JSON object with a name and arguments."""
+
+    arguments_key: str
+    opening: str = ""
+    """With none, an answer is calls or text, and never both."""
+    closing: str = ""
+    has_several: bool = False
+    """Whether its templates can print more than one call in a message."""
+
+
+CALL_FORMATS = {
+    "hermes": CallFormat("arguments", "<tool_call>", "</tool_call>", has_several=True),
+    "llama3_json": CallFormat("parameters"),
+}
+"""By vLLM's names."""
+
+
+@dataclass(frozen=True, slots=True)
+class ToolUse:
+    """What one request lets the model call."""
+
+    format: CallFormat
+    schemas: dict[str, dict[str, Any]]
+    """Of each tool's arguments."""
+    is_required: bool
+    allows_several: bool
+
+
+def template_format(tokenizer: Tokenizer) -> CallFormat | None:
+    """How its chat template prints a call: None if in another way, and Hermes's if not at all."""
+    function = {
+        "name": "probe",
+        "description": "",
+        "parameters": {"type": "object", "properties": {}},
+    }
+    call = {
+        "id": "123456789",
+        "type": "function",
+        "function": {"name": "probe", "arguments": {"a": "xyzzy"}},
+    }
+    messages = [Message("user", "a"), Message("assistant", "", tool_calls=[call])]
+    try:
+        text = tokenizer.render(Chat(messages, [{"function": function}]))
+    except ApiError:
+        return None
+    for format in CALL_FORMATS.values():
+        head = rf'{format.opening}\s*\{{"name": ?"probe", ?"{format.arguments_key}": ?\{{"a"'
+        if re.search(head, text):
+            return format
+    return None if "xyzzy" in text else CALL_FORMATS["hermes"]

@@ -1,0 +1,11 @@
+import json
+
+from click.testing import CliRunner
+
+from warmroute_loadtest.tiers import main
+
+
+def test_benchmark_hits_in_each_tier():
+    arguments = ["tiny", "--load-format=dummy", "--threads=1", "--rounds=1", "--tokens=500"]
+    report = json.loads(CliRunner().invoke(main, arguments, catch_exceptions=False).stdout)
+    assert [row["cached_tokens"] for row in report.values()] == [0, 496, 496, 0, 496, 496]

@@ -1,0 +1,266 @@
+"""The scheduler and the cache under random traffic, over a model of the tensors.
+
+Each slot of the modelled KV holds the scope and the exact prefix it was computed from, in every
+tier. Any read of a slot that is unwritten, overwritten or another's is then visible.
+"""
+
+import random
+from collections import Counter, deque
+
+from warmroute_core.chain import BLOCK_HASHES, HashChain, pack, unpack
+from warmroute_core.events import BlockRemoved, BlockStored, EventDecoder, Tier, encode_events
+from warmroute_core.scope import Scope
+from warmroute_gateway.routing.index import Index
+from warmroute_replica.cache.manager import CacheManager
+from warmroute_replica.cache.retention import Lease
+from warmroute_replica.cache.tiers import DiskTier, HostTier
+from warmroute_replica.engine.policies import SCHEDULING_POLICIES
+from warmroute_replica.engine.scheduler import Scheduler, StepLimits
+from warmroute_replica.engine.sequence import Sequence
+
+
+class World:
+    def __init__(self, seed, block_hash, tiers):
+        self.random = rng = random.Random(seed)
+        self.block_size = size = rng.choice([1, 2, 3, 4, 8])
+        self.share = rng.choice([0.25, 0.5, 1])
+        self.cache = cache = CacheManager(
+            rng.randint(48, 120) // size, HashChain(size, block_hash), retention_share=self.share
+        )
+        if Tier.HOST in tiers:
+            cache.host = HostTier(cache.prefixes, rng.randint(8, 300) // size, 1.0)
+        if Tier.DISK in tiers:
+            cache.disk = DiskTier(cache.prefixes, HashChain(size, BLOCK_HASHES["sha256"], 1), 1.0)
+        self.limits = StepLimits(rng.randint(3, 40), rng.randint(2, 8), rng.randint(1, 2))
+        self.policy = rng.choice(list(SCHEDULING_POLICIES))
+        self.scheduler = Scheduler(cache, self.limits, self.policy)
+        self.pool, self.host, self.disk = {}, {}, {}
+        """From a block, a slot or a name to the content of each of its positions."""
+        self.copying, self.reading = deque(), deque()
+        """Transfers on the host's thread, and then on the disk's."""
+        self.goals = {}
+        self.past = [[]]
+        self.digests = {"a": "0", "b": "0", "c": "0"}
+        self.admitted = set()
+        self.seen = Counter()
+        self.gateway_chain = HashChain(rng.choice([size, 1, 4, 5]))
+        self.indexes = [Index("m", self.gateway_chain)]
+        self.announced = {tier: set() for tier in Tier}
+        self._take, cache.pool.take = cache.pool.take, self.take_block
+
+    def take_block(self):
+        pool = self.cache.pool
+        free = {b: pool.priorities.get(b, 0) for b in range(pool.size) if not pool.references[b]}
+        block = self._take()
+        assert free[block] == min(free.values()), "a lower priority was spared"
+        self.seen["retained blocks given to requests"] += bool(free[block])
+        return block
+
+    def arrive(self):
+        rng = self.random
+        adapter = rng.choice([None, None, None, *self.digests])
+        scope = Scope("m", adapter, rng.choice([None, None, None, "a"]), self.digests.get(adapter))
+        old = rng.choice(self.past[-rng.choice([6, 40]) :])
+        prompt = old[: rng.randint(0, 30)] + rng.choices([0, 1], k=rng.randint(0, 8)) or [1]
+        leases = tuple(
+            Lease(rng.randint(1, 40), rng.choice([0, 10, 50, 100]), rng.uniform(1, 40))
+            for _ in range(rng.choice([0, 0, 0, 1, 2]))
+        )
+        for _ in range(rng.choice([1, 1, 3])):
+            priority = rng.randint(0, 2) if self.policy == "priority" else 0
+            sequence = Sequence(
+                prompt, scope, reads_cache=rng.random() > 0.1, priority=priority, leases=leases
+            )
+            if self.cache.disk and sequence.reads_cache:
+                self.cache.disk.name_blocks(table := sequence.table, prompt)
+                table.found_on_disk = sum(name in self.disk for name in table.names)
+            self.goals[sequence] = len(prompt) + rng.randint(1, 10)
+            self.scheduler.add(sequence)
+        self.past.append(sequence.tokens)
+
+    def end(self, sequence):
+        self.scheduler.remove(sequence)
+        if self.random.random() < 0.2:
+            self.scheduler.remove(sequence)
+        del self.goals[sequence]
+
+    def maybe_abort(self):
+        moving = [each for each in self.goals if each.is_in_transfer]
+        if moving and self.random.random() < 0.1:
+            self.end(self.random.choice(moving))
+            self.seen["aborts in transfer"] += 1
+        elif self.goals and self.random.random() < 0.06:
+            self.end(self.random.choice(list(self.goals)))
+            self.seen["aborts"] += 1
+
+    def disturb(self):
+        roll = self.random.random()
+        if roll < 0.01:
+            self.cache.clear()
+        elif roll < 0.03:
+            new = self.digests["a"] = str(self.random.random())
+            self.scheduler.retire(lambda s: s.adapter == "a" and s.adapter_digest != new)
+        elif roll < 0.05:
+            self.sync()
+            self.indexes = [self.indexes[0], late := Index("m", self.gateway_chain)]
+            for event in self.cache.prefixes.snapshot():
+                late.apply(event, 0)
+        elif roll < 0.15 and self.disk:
+            del self.disk[name := self.random.choice(list(self.disk))]
+            if self.random.random() < 0.5:  # else another replica deleted it, and said nothing
+                self.cache.prefixes.evict_from_disk([name])
+
+    def step(self):
+        self.cache.set_time(self.cache.now_s + self.random.random())
+        self.transfer()
+        plan = self.scheduler.plan()
+        self.check_plan(plan)
+        self.spill(plan.spills)
+        self.copying += plan.transfers
+        self.maybe_abort()  # between scheduling and the forward pass, which then skips it
+        for chunk in plan.chunks:
+            if chunk.sequence in self.goals:
+                self.forward(chunk)
+        self.maybe_abort()  # during the step, which may be its last
+        ended = []
+        for chunk in plan.chunks:
+            sequence = chunk.sequence
+            if self.scheduler.complete(chunk):
+                sequence.tokens.append(sum(sequence.tokens[-3:]) % 2)
+                ended += [sequence] * (len(sequence.tokens) == self.goals[sequence])
+        self.save()
+        for sequence in ended:
+            self.end(sequence)
+
+    def spill(self, copies):
+        for block, slot in copies:
+            self.host[slot] = list(self.pool[block])
+
+    def transfer(self):
+        """Each takes any number of steps."""
+        while self.copying and self.random.random() < 0.5:
+            transfer = self.copying.popleft()
+            self.spill(transfer.spills)
+            for block, slot in transfer.from_host:
+                self.pool[block] = list(self.host[slot])
+            if transfer.from_disk:
+                self.reading.append(transfer)
+            else:
+                self.scheduler.finish(transfer, 0)
+                self.save()
+        while self.reading and self.random.random() < 0.4:
+            transfer, count = self.reading.popleft(), 0
+            for block, name in transfer.from_disk:
+                if name not in self.disk:
+                    self.seen["failed reads"] += 1
+                    break
+                self.pool[block], count = list(self.disk[name]), count + 1
+            self.scheduler.finish(transfer, count)
+            self.save()
+
+    def save(self):
+        for save in self.cache.disk.take_saves() if self.cache.disk else ():
+            for index, block in save.missing.items():
+                self.disk[save.names[index]] = list(self.pool[block])
+
+    def forward(self, chunk):
+        table, tokens = chunk.sequence.table, chunk.sequence.tokens
+        assert chunk.start < chunk.end
+        assert not chunk.sequence.is_in_transfer
+        for position in range(chunk.end):
+            block, offset = table.blocks[position // self.block_size], position % self.block_size
+            slots = self.pool.setdefault(block, [None] * self.block_size)
+            content = (table.scope, tokens[: position + 1])
+            if position < chunk.start:
+                assert slots[offset] == content, "read KV that is unwritten or foreign"
+            else:
+                assert self.cache.pool.references[block] == 1, "wrote to a shared block"
+                assert block not in self.cache.prefixes.by_block, "wrote to a cached block"
+                slots[offset] = content
+
+    def sync(self):
+        announced = self.announced
+        for event in EventDecoder().feed(encode_events(self.cache.prefixes.take_events())):
+            if isinstance(event, BlockStored):
+                known = set().union(*announced.values())
+                assert event.parent_block_hash in known | {None}
+                assert event.token_ids or known.issuperset(event.block_hashes)
+                assert announced[event.medium].isdisjoint(event.block_hashes)
+                announced[event.medium].update(event.block_hashes)
+            elif isinstance(event, BlockRemoved):
+                assert announced[event.medium].issuperset(event.block_hashes)
+                announced[event.medium].difference_update(event.block_hashes)
+                self.seen[f"{event.medium.label} evictions"] += 1
+            else:
+                announced = self.announced = {tier: set() for tier in Tier}
+            for index in self.indexes:
+                index.apply(event, 0)
+
+    def check_plan(self, plan):
+        is_going = plan.chunks or self.scheduler.transfers or plan.preemptions
+        assert is_going or not self.goals, "work is waiting, and nothing was scheduled"
+        assert sum(chunk.end - chunk.start for chunk in plan.chunks) <= self.limits.tokens
+        assert len({chunk.sequence for chunk in plan.chunks}) == len(plan.chunks)
+        assert len(plan.chunks) <= self.limits.sequences
+        scopes = [chunk.sequence.table.scope for chunk in plan.chunks]
+        adapters = {(scope.adapter, scope.adapter_digest) for scope in scopes if scope.adapter}
+        assert len(adapters) <= self.limits.adapters
+        for sequence in plan.admitted:
+            assert sequence not in self.admitted, "a hit was counted twice"
+            assert sequence.cached_tokens < (sequence.prompt_tokens if sequence.reads_cache else 1)
+            assert sequence.cached_tokens == sum(sequence.cached_by_tier.values())
+            self.admitted.add(sequence)
+            for tier, tokens in sequence.cached_by_tier.items():
+                assert tokens >= 0
+                self.seen[f"{tier.label} hits"] += tokens
+        self.seen["preemptions"] += plan.preemptions
+
+    def check(self):
+        self.check_references()
+        self.check_retention()
+        self.sync()
+
+    def check_references(self):
+        pool, transfers = self.cache.pool, self.scheduler.transfers
+        sequences = {*self.goals, *transfers.values()}
+        held = Counter(block for sequence in sequences for block in sequence.table.blocks)
+        assert pool.references == [held[block] for block in range(pool.size)]
+        assert pool.free == pool.size - len(held)
+        if host := self.cache.host:
+            due = Counter(c.place for each in transfers for c in (*each.spills, *each.from_host))
+            assert host.slots.references == [due[slot] for slot in range(host.slots.size)]
+
+    def check_retention(self):
+        pool, by_block = self.cache.pool, self.cache.prefixes.by_block
+
+        def priority(entry):
+            return max(pool.priorities.get(block, 0) for block in entry.copies)
+
+        assert len(pool.priorities) <= self.share * pool.size
+        assert pool.priorities.keys() <= by_block.keys()
+        for entry in by_block.values():
+            if entry.parent:
+                assert entry.parent.copies, "a block outlived its parent in the pool"
+                assert priority(entry.parent) >= priority(entry)
+
+    def check_content(self):
+        expected = {tier: set() for tier in Tier}
+        unwritten = {copy.place for each in self.copying for copy in each.spills}
+        for entry in self.cache.prefixes._by_key.values():
+            prefix, ancestor = [], entry
+            while ancestor:
+                assert ancestor.tiers, "an entry outlived its ancestor"
+                prefix, ancestor = unpack(ancestor.tokens) + prefix, ancestor.parent
+            copies = [self.pool[block] for block in entry.copies]
+            copies += [self.host[entry.slot]] if entry.slot not in (None, *unwritten) else []
+            copies += [self.disk[entry.name]] if entry.name in self.disk else []
+            assert all(copy[-1] == (entry.scope, prefix) for copy in copies)
+            self.seen["twins"] += len(entry.copies) > 1
+            chain, scope = self.gateway_chain, entry.scope
+            keys = chain.extend(chain.start(Scope("m", scope.adapter, scope.salt)), pack(prefix))[0]
+            for tier in entry.tiers:
+                expected[tier].update(keys[(len(prefix) - self.block_size) // chain.block_size :])
+        self.sync()
+        for index in self.indexes:
+            shelves = {Tier.DEVICE: index.mirror.pool, **index.mirror.lower}
+            assert {t: set(shelves[t].copies) if t in shelves else set() for t in Tier} == expected
