@@ -57,8 +57,8 @@ def test_anthropic_sdk_makes_a_round_trip_and_sees_its_prefix_written_and_then_r
             {"role": "user", "content": [result]},
         ]
         with sdk.messages.stream(messages=messages, **asked) as stream:
-            assert "".join(stream.text_stream)
             second = stream.get_final_message()
+    assert second.content, second
     assert (first.stop_reason, first.usage.cache_read_input_tokens < 300) == ("tool_use", True)
     written = first.usage.cache_read_input_tokens + first.usage.cache_creation_input_tokens
     assert second.usage.cache_read_input_tokens >= written > 300

@@ -11,7 +11,7 @@ from tests.support.servers import cached, eventually, has_metric
 from warmroute_core.events import BlockRemoved, BlockStored, Tier
 from warmroute_gateway.fleet.engine_events import EngineEventDecoder
 from warmroute_gateway.fleet.scrape import parse_scrape
-from warmroute_gateway.routing.ticket import Share
+from warmroute_gateway.routing.ticket import Share, Ticket
 
 CHAT = tiny.tokens(3201, seed=0)
 
@@ -27,9 +27,7 @@ def bench_with(*tiers):
 
 
 def ranked(bench, ids=CHAT):
-    ticket = bench.submit(ids)
-    bench.finish(ticket.dispatch, served=False)
-    return bench.router.preview(ticket, bench.now_s).estimates
+    return bench.router.preview(Ticket(bench.prompt(ids), bench.now_s), bench.now_s).estimates
 
 
 def test_hit_costs_more_the_lower_its_tier_and_less_than_computing():
@@ -57,16 +55,17 @@ def test_copy_time_is_learned_from_first_tokens_unless_the_replica_reports_it():
     assert bench.router.speed.token_s == pytest.approx(0.001, rel=0.05)
     target.copying.reported_s = {Tier.DISK: 0.0001}
     assert ranked(bench)[0].copy_s == pytest.approx(0.32)
-    target.index.unread_tiers = frozenset({Tier.DISK})
+    target.index.reads_tier = {Tier.DISK: False}
     assert bench.predicted(CHAT) == 0
 
 
 def test_evicting_is_cheap_where_a_tier_catches_the_blocks():
     bench = Bench(replicas=2, capacity=4000).teach()
     for _ in range(5):
+        bench.now_s += 100
         for seed, target in enumerate(bench.targets):
             bench.ask(tiny.tokens(3900, seed), only=target)
-    bench.targets[1].apply(BlockStored([1], None, [7] * 16, 16, medium=Tier.HOST), 0)
+    bench.targets[1].index.reads_tier = {Tier.HOST: True}
     first, second = ranked(bench, tiny.tokens(2000, seed=9))
     assert first.target is bench.targets[1]
     assert first.total_s < second.total_s / 2

@@ -77,7 +77,7 @@ class Rank:
             self.scraped_s, target.pool_tokens = time.monotonic(), scrape.pool_tokens
             target.index.caches_prefixes = scrape.caches_prefixes
             target.index.engine_block_size = scrape.block_size or target.index.engine_block_size
-            target.index.unread_tiers = scrape.unread_tiers
+            target.index.reads_tier = scrape.reads_tier
             target.copying.reported_s = scrape.tier_token_s
             target.backlog.policy = scrape.scheduling_policy
             restarted = scrape.restarted_since(earlier)

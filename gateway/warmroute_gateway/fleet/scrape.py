@@ -87,7 +87,7 @@ class Scrape:
     adapter_slots: int | None = None
     scheduling_policy: str = "fcfs"
     tier_token_s: dict[Tier, float] = field(default_factory=dict)
-    unread_tiers: frozenset[Tier] = frozenset()
+    reads_tier: dict[Tier, bool] = field(default_factory=dict)
 
     def restarted_since(self, earlier: "Scrape") -> bool:
         now, then = self.counts, earlier.counts
@@ -179,9 +179,7 @@ def _scrape(values: dict[str, float], policy: str) -> Scrape:
         adapter_slots=int(values.get("adapter_slots", 0)) or None,
         scheduling_policy=policy,
         tier_token_s={tier: 1 / each for tier, each in _by_tier("speed", values).items() if each},
-        unread_tiers=frozenset(
-            tier for tier, is_on in _by_tier("too_slow", values).items() if is_on
-        ),
+        reads_tier={tier: not is_slow for tier, is_slow in _by_tier("too_slow", values).items()},
     )
 
 

@@ -134,6 +134,6 @@ def _degraded(rank: Rank, now_s: float) -> list[str]:
         not index.caches_prefixes,
         index.usable_share < _SMALLER_SHARE,
         Ability.SALTS not in target.abilities,
-        bool(index.unread_tiers),
+        not all(index.reads_tier.values()),
     )
     return [mode for mode, is_on in zip(DEGRADED_MODES, holds, strict=True) if is_on]

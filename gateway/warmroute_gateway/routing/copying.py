@@ -3,8 +3,8 @@
 from warmroute_core.events import Tier
 from warmroute_gateway.routing.speed import Speed
 
-_FIRST_GUESSES = {Tier.HOST: 0.1, Tier.DISK: 0.5}
-"""As shares of computing. For an 8B model on an H100, pinned memory was measured at 0.08."""
+TYPICAL_SHARES = {Tier.HOST: 0.1, Tier.DISK: 0.5}
+"""Of computing. For an 8B model on an H100, pinned memory was measured at 0.08."""
 _SHARE_LIMITS = (0.001, 10.0)
 _STEP = 0.3
 
@@ -17,7 +17,7 @@ class CopySpeed:
         self.reported_s: dict[Tier, float] = {}
         """For a token, where the replica has timed its own copies."""
         self._speed = speed
-        self._shares = dict(_FIRST_GUESSES)
+        self._shares = dict(TYPICAL_SHARES)
 
     def token_s(self, tier: Tier) -> float:
         if self._speed.is_known and tier in self.reported_s:

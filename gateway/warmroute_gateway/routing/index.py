@@ -28,8 +28,8 @@ class Index:
         """False after joining late, until the cache is next emptied."""
         self.events_name_scopes = True
         self.mirror = Mirror(model, chain)
-        self.unread_tiers: frozenset[Tier] = frozenset()
-        """Those that the replica has found to be slower than computing."""
+        self.reads_tier: dict[Tier, bool] = {}
+        """The lower tiers that the replica says it has, and whether each beats computing."""
         self.history = History()
         self.usable_share = 1.0
         """Of its capacity, going by the hits that it reports."""
@@ -77,8 +77,9 @@ class Index:
 
     def tiers_in_use(self) -> list[Tier]:
         """Of the lower ones, fastest first."""
-        lower = self.mirror.lower
-        return [tier for tier in LOWER_TIERS if tier in lower and tier not in self.unread_tiers]
+        return [
+            tier for tier in LOWER_TIERS if self.reads_tier.get(tier, tier in self.mirror.lower)
+        ]
 
     def tokens_by_tier(self) -> dict[Tier, int]:
         shelves = {Tier.DEVICE: self.mirror.pool, **self.mirror.lower}
@@ -193,8 +194,8 @@ class Index:
         """How far each tier carries on a hit, from where the one above it stops."""
         ends = {}
         for tier in self.tiers_in_use():
-            held = self.mirror.lower[tier].copies
-            blocks = ends[tier] = prefix_length(keys, held.__contains__, blocks)
+            if shelf := self.mirror.lower.get(tier):
+                blocks = ends[tier] = prefix_length(keys, shelf.copies.__contains__, blocks)
         return ends
 
     def _held_tokens(self) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from warmroute_core.chain import HashChain
 from warmroute_core.events import KVEvent
 from warmroute_gateway.routing.backlog import Backlog, Prefill
-from warmroute_gateway.routing.copying import Copied, CopySpeed
+from warmroute_gateway.routing.copying import TYPICAL_SHARES, Copied, CopySpeed
 from warmroute_gateway.routing.history import Run
 from warmroute_gateway.routing.index import UNKNOWN_CAPACITY_TOKENS, Index
 from warmroute_gateway.routing.prompt import Prompt, Usage
@@ -92,9 +92,12 @@ class Target:
         return max(0, over - self.index.tokens_in_use(prompt)) if over > 0 else 0
 
     def loss_share(self) -> float:
-        """What it costs to get back an evicted block, as a share of computing it."""
-        tiers = self.index.tiers_in_use() if self.index.mirror.lower else None
-        return min(1.0, self.copying.token_s(tiers[0]) / self._speed.token_s) if tiers else 1.0
+        """What it costs to get back an evicted block, as a share of computing it.
+
+        Not as measured: noise in that would send every new chat to one replica.
+        """
+        tiers = self.index.tiers_in_use()
+        return TYPICAL_SHARES[tiers[0]] if tiers else 1.0
 
     def wait_s(self, prompt: Prompt, free_tokens: int, prefill_s: float, now_s: float) -> float:
         """The prefill queued here, leaving out any of the prompt's own first `free_tokens`."""

@@ -122,6 +122,7 @@ def _host_rows(store: KVStore, size_bytes: int) -> Tensor:
         raise StartupError(f"--host-cache-gib is over the {free_bytes / 2**30:.1f} GiB available.")
     slots = size_bytes // store.block_bytes
     rows = zero_bytes(slots * store.block_bytes, torch.device("cpu")).view(slots, -1)
+    rows.numpy().fill(0)  # a page's first write takes longer than a copy to it
     if store.device.type == "cuda":
         # In place: torch's pinned allocator would round the size up to a power of two.
         try:
