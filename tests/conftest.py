@@ -8,13 +8,14 @@ import pytest
 import torch
 import uvloop
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported, which these do
+
 from tests.support import tiny
 from tests.support.config_file import ConfigFile
 from tests.support.servers import Servers
 
 torch.set_num_threads(1)
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported
 
 
 def pytest_addoption(parser):

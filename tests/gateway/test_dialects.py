@@ -11,6 +11,7 @@ from aiohttp import web
 
 from tests.support import tiny
 from tests.support.servers import eventually, has_metric
+from warmroute_core.events import Tier
 
 HELLO = [{"role": "user", "content": "the river"}]
 
@@ -76,7 +77,7 @@ async def test_late_gateway_and_a_gap_are_made_good_by_replay_and_nothing_counts
     await publisher.store(3)
     await eventually(lambda: held(target) == 4)
     assert target.index.relies_on_events
-    assert len(target.index.mirror.remove([0, 1, 2, 3])) == 4
+    assert len(target.index.mirror.remove([0, 1, 2, 3], Tier.DEVICE)) == 4
 
 
 async def test_gap_that_cannot_be_filled_falls_back_on_our_own_requests(servers, llama, caplog):

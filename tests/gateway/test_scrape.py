@@ -1,5 +1,6 @@
 from pathlib import Path
 
+from warmroute_core.events import Tier
 from warmroute_gateway.fleet.scrape import Counts, Scrape, parse_scrape
 from warmroute_gateway.routing.target import Gauges
 
@@ -8,7 +9,8 @@ CAPTURES = Path(__file__).with_name("captures")
 
 def test_recorded_vllm_page():
     [scrape] = parse_scrape((CAPTURES / "vllm-metrics.txt").read_text()).values()
-    assert (scrape.counts, scrape.gauges) == (Counts(3, 150, 48), Gauges(0, 0, 0))
+    by_tier = {Tier.DEVICE: 48, Tier.HOST: 0, Tier.DISK: 0}
+    assert (scrape.counts, scrape.gauges) == (Counts(3, 150, 48, by_tier), Gauges(0, 0, 0))
     assert (scrape.block_size, scrape.pool_tokens) == (16, 1024)
 
 
@@ -56,7 +58,8 @@ sglang:prompt_tokens_total{is_streaming="true"} 70
 sglang:prompt_tokens_total{is_streaming="false"} 30
 sglang:cached_tokens_total{cache_source="device"} 40
 """
-    assert parse_scrape(page) == {0: Scrape(Counts(None, 100, 40), Gauges(3, 0, 0.5), 1, 9000)}
+    counts = Counts(None, 100, 40, {Tier.DEVICE: 40})
+    assert parse_scrape(page) == {0: Scrape(counts, Gauges(3, 0, 0.5), 1, 9000)}
 
 
 def test_restart_is_seen_by_a_fall_or_by_the_start_time():
