@@ -15,9 +15,9 @@ from tests.support.commands import Command
 from tests.support.config_file import tenants
 from tests.support.servers import Client, eventually, has_metric
 from warmroute_gateway.config import replica_name
-from warmroute_loadtest.mock import answer_to, spell
+from warmroute_loadtest.benchmarks.mock import answer_to, spell
 
-MOCK = [sys.executable, "-m", "warmroute_loadtest.mock"]
+MOCK = [sys.executable, "-m", "warmroute_loadtest.benchmarks.mock"]
 PATH, ANSWER_TOKENS = "/v1/completions", 8
 
 

@@ -9,7 +9,7 @@ from aiohttp import web
 from tests.support import tiny
 from tests.support.servers import error_of, eventually, has_metric
 from tests.support.stand_ins import BODY, PATH, Gate, echo, failing, gateway_for, send_raw
-from warmroute_loadtest.oversized import send
+from warmroute_loadtest.benchmarks.oversized import send
 
 pytestmark = pytest.mark.usefixtures("no_tokenizer", "hurried")
 

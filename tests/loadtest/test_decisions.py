@@ -1,4 +1,4 @@
-from warmroute_loadtest.decisions import Fleet, measure_size, measure_stall
+from warmroute_loadtest.benchmarks.decisions import Fleet, measure_size, measure_stall
 
 
 def test_benchmark_routes_turns_to_their_caches_and_reports_its_figures():

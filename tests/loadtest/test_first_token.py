@@ -2,7 +2,7 @@ import json
 
 from click.testing import CliRunner
 
-from warmroute_loadtest.first_token import main
+from warmroute_loadtest.benchmarks.first_token import main
 
 
 def test_benchmark_hits_the_shares_that_it_names():

@@ -2,7 +2,7 @@ import json
 
 from click.testing import CliRunner
 
-from warmroute_loadtest.follow_ups import main
+from warmroute_loadtest.benchmarks.follow_ups import main
 
 
 def test_benchmark_runs_and_auto_hits_where_round_robin_misses():

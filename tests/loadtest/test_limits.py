@@ -2,7 +2,7 @@ import json
 
 from click.testing import CliRunner
 
-from warmroute_loadtest import fairness, limits
+from warmroute_loadtest.benchmarks import fairness, limits
 
 
 async def test_input_past_each_limit_is_refused_with_its_cause_under_a_memory_cap(llama):

@@ -2,7 +2,7 @@ import json
 
 from click.testing import CliRunner
 
-from warmroute_loadtest.tiers import main
+from warmroute_loadtest.benchmarks.tiers import main
 
 
 def test_benchmark_hits_in_each_tier():

@@ -14,7 +14,7 @@ from warmroute_cli.servers import GatewayPorts, serving_gateway
 from warmroute_core.ports import bind
 from warmroute_gateway.config import GatewayConfig
 from warmroute_gateway.fleet.dialects import WARMROUTE
-from warmroute_loadtest.mock import MockReplica
+from warmroute_loadtest.benchmarks.mock import MockReplica
 from warmroute_replica.api.server import open_replica
 from warmroute_replica.config import ReplicaConfig
 

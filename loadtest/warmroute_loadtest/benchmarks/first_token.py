@@ -1,7 +1,7 @@
 """Two things about one real replica: how a cached share of the prompt shortens the time to first
 token, and how long running streams wait while a long prompt is computed.
 
-Run `python -m warmroute_loadtest.first_token` with nothing else running.
+Run `python -m warmroute_loadtest.benchmarks.first_token` with nothing else running.
 """
 
 import asyncio
@@ -16,7 +16,7 @@ from typing import Any
 import aiohttp
 import click
 
-from warmroute_loadtest.processes import running_replica
+from warmroute_loadtest.benchmarks.processes import running_replica
 from warmroute_replica.config import DEMO_MODEL
 
 _SHARES = (0, 0.25, 0.5, 0.75, 0.9, 0.95)

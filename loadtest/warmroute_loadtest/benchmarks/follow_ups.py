@@ -1,6 +1,6 @@
 """How much sooner follow-up turns start under `auto` than under round robin, on real replicas.
 
-Run `python -m warmroute_loadtest.follow_ups` with nothing else running.
+Run `python -m warmroute_loadtest.benchmarks.follow_ups` with nothing else running.
 """
 
 import asyncio
@@ -12,8 +12,8 @@ from typing import Any
 import click
 
 from warmroute_core.tokenizer import Tokenizer
-from warmroute_loadtest.chats import ANSWER_TOKENS, Turn, ask, text_of
-from warmroute_loadtest.processes import running_warmroute
+from warmroute_loadtest.benchmarks.chats import ANSWER_TOKENS, Turn, ask, text_of
+from warmroute_loadtest.benchmarks.processes import running_warmroute
 from warmroute_replica.config import DEMO_MODEL, LOAD_FORMATS, ReplicaConfig
 
 _QUESTION_WORDS = 20

@@ -1,6 +1,6 @@
 """The time to first token of one long prompt on real replicas: computed, and from each tier.
 
-Run `python -m warmroute_loadtest.tiers` with nothing else running.
+Run `python -m warmroute_loadtest.benchmarks.tiers` with nothing else running.
 """
 
 import asyncio
@@ -15,8 +15,8 @@ from typing import Any
 
 import click
 
-from warmroute_loadtest.first_token import first_token, random_prompt
-from warmroute_loadtest.processes import running_replica
+from warmroute_loadtest.benchmarks.first_token import first_token, random_prompt
+from warmroute_loadtest.benchmarks.processes import running_replica
 from warmroute_replica.config import DEMO_MODEL
 
 _BLOCK_SIZE = 16

@@ -1,6 +1,6 @@
 """What oversized, large and endless traffic costs a gateway, over two mock replicas.
 
-Run `python -m warmroute_loadtest.limits` with nothing else running. It needs Linux.
+Run `python -m warmroute_loadtest.benchmarks.limits` with nothing else running. It needs Linux.
 """
 
 import asyncio
@@ -15,9 +15,9 @@ from typing import Any
 import click
 import uvloop
 
-from warmroute_loadtest.chats import text_of
-from warmroute_loadtest.oversized import oversized_requests, send
-from warmroute_loadtest.processes import Server, running_mock, running_warmroute
+from warmroute_loadtest.benchmarks.chats import text_of
+from warmroute_loadtest.benchmarks.oversized import oversized_requests, send
+from warmroute_loadtest.benchmarks.processes import Server, running_mock, running_warmroute
 
 _MIB = 2**20
 CAP_MIB = 512

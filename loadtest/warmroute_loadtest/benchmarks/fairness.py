@@ -1,6 +1,6 @@
 """One tenant's time to first token, alone and while another floods two real replicas.
 
-Run `python -m warmroute_loadtest.fairness` with nothing else running.
+Run `python -m warmroute_loadtest.benchmarks.fairness` with nothing else running.
 """
 
 import asyncio
@@ -14,8 +14,8 @@ from pathlib import Path
 import aiohttp
 import click
 
-from warmroute_loadtest.chats import ask, text_of
-from warmroute_loadtest.processes import running_warmroute
+from warmroute_loadtest.benchmarks.chats import ask, text_of
+from warmroute_loadtest.benchmarks.processes import running_warmroute
 
 _FLOODER, _QUIET = "flooder", "quiet"
 """Each is a tenant's name and its key."""
