@@ -1,3 +1,4 @@
 from warmroute_cli.main import main
 
-main(prog_name="warmroute")
+if __name__ == "__main__":  # and not a worker of `simulate`
+    main(prog_name="warmroute")

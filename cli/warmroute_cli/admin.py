@@ -12,6 +12,8 @@ import click
 class AdminPort:
     url: str
     token: str | None
+    flags: str = "--host and --admin-port"
+    """That gave the URL."""
 
     def ask(self, method: str, path: str, timeout_s: float = 10, **fields: str) -> Any:
         """`fields` are the query of a GET, or the body of a POST."""
@@ -31,6 +33,6 @@ class AdminPort:
         except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
             raise click.ClickException(
                 f"No gateway's admin port answers at {self.url} ({str(error) or 'timed out'}). "
-                "Check --host and --admin-port."
+                f"Check {self.flags}."
             ) from None
         return answer

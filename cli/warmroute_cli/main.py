@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from warmroute_cli import options, process, reports
+from warmroute_cli import options, planning, process, reports
 from warmroute_cli.admin import AdminPort
 from warmroute_cli.drain import run_drain
 from warmroute_cli.listener import local_url
@@ -95,7 +95,7 @@ def replica(**values: Any) -> None:
 def status(**values: Any) -> None:
     """Show a gateway's hit rates and replicas. Fails if no replica is serving."""
     stats = _admin(values).ask("GET", "/stats")
-    reports.show_status(stats)
+    (reports.show_json if values["json"] else reports.show_status)(stats)
     if not any(each["state"] == "serving" for each in stats["replicas"]):
         sys.exit(1)
 
@@ -103,7 +103,7 @@ def status(**values: Any) -> None:
 @main.command(params=options.OPERATOR)
 def why(**values: Any) -> None:
     """Show why prompt tokens have lately missed the cache, and what to do about it."""
-    reports.show_why(_admin(values).ask("GET", "/stats"))
+    (reports.show_json if values["json"] else reports.show_why)(_admin(values).ask("GET", "/stats"))
 
 
 @main.command(params=options.OPERATOR)
@@ -113,14 +113,22 @@ def doctor(**values: Any) -> None:
     answer = _admin(values).ask("POST", "/doctor", timeout_s=_DOCTOR_WAIT_S)
     if not answer["replicas"]:
         raise click.ClickException("The gateway has no replicas.")
-    if failures := reports.show_doctor(answer):
+    (reports.show_json if values["json"] else reports.show_doctor)(answer)
+    statuses = [each["status"] for report in answer["replicas"] for each in report["findings"]]
+    if failures := statuses.count("failed"):
         raise click.ClickException(f"{failures} check(s) failed.")
 
 
 @main.command(params=[click.Argument(["replica"]), options.UNDO, *options.OPERATOR])
 def drain(replica: str, undo: bool, **values: Any) -> None:
     """Have a gateway stop sending to REPLICA, a name or a URL, and wait until it is empty."""
-    run_drain(_admin(values), replica, undo=undo)
+    state = run_drain(_admin(values), replica, undo=undo, is_quiet=values["json"])
+    if values["json"]:
+        reports.show_json(state)
+
+
+for command in (planning.analyze, planning.simulate, planning.replay):
+    main.add_command(command)
 
 
 def _admin(values: dict[str, Any]) -> AdminPort:

@@ -1,7 +1,6 @@
-"""Every option, declared once. Its variable, its help and its default follow from here."""
+"""The options of the servers and the operator's commands. Each is declared once, here."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,6 +9,7 @@ import click
 
 from warmroute_cli.logs import FORMATS
 from warmroute_cli.servers import ServerConfig
+from warmroute_cli.values import PORT, POSITIVE, AdapterSpec, Number, Options, Parsed, Token
 from warmroute_core.chain import BLOCK_HASHES
 from warmroute_gateway.config import GatewayConfig, replica_url, service_name
 from warmroute_gateway.routing.policies import POLICIES
@@ -18,75 +18,18 @@ from warmroute_replica.engine.policies import SCHEDULING_POLICIES
 from warmroute_replica.shapes import SHAPES
 from warmroute_replica.tools.formats import CALL_FORMATS
 
-_DEFAULTS = {
-    field.name: field.default
-    for config in (GatewayConfig, ReplicaConfig, ServerConfig)
-    for field in dataclasses.fields(config)
-    if field.default is not dataclasses.MISSING
-}
-_POSITIVE = click.IntRange(min=1)
-_PORT = click.IntRange(1, 65535)
-_SECONDS: dict[str, Any] = {"type": click.FloatRange(min=0), "metavar": "SECONDS"}
+option = Options(GatewayConfig, ReplicaConfig, ServerConfig)
+_SECONDS: dict[str, Any] = {"type": Number(min=0), "metavar": "SECONDS"}
+_GIB: dict[str, Any] = {"type": Number(min=0), "metavar": "GIB"}
 
-
-def option(flag: str, help: str, **settings: Any) -> click.Option:
-    name = flag.partition("/")[0].removeprefix("--").replace("-", "_")
-    if settings.get("type") is _POSITIVE or settings.get("type") is _PORT:
-        settings["metavar"] = "N"
-    settings.setdefault("default", _DEFAULTS.get(name))
-    variable = f"WARMROUTE_{name.upper()}"
-    return click.Option([flag], help=help, envvar=variable, show_default=True, **settings)
-
-
-class _AdapterSpec(click.ParamType[tuple[str, str]]):
-    name = "NAME=PATH"
-
-    def convert(self, value: str, param: Any, ctx: Any) -> tuple[str, str]:
-        name, _, path = value.partition("=")
-        if not (name and path):
-            self.fail(f"{value!r} is not NAME=PATH.", param, ctx)
-        return name, path
-
-
-class _Parsed(click.ParamType[object]):
-    def __init__(self, name: str, parse: Callable[[str], object]) -> None:
-        self.name, self._parse = name, parse
-
-    def convert(self, value: str, param: Any, ctx: Any) -> object:
-        try:
-            return self._parse(value)
-        except ValueError as error:
-            self.fail(f"{error}.", param, ctx)
-
-
-class _Number(click.FloatRange):
-    def convert(self, value: Any, param: Any, ctx: Any) -> float:
-        number: float = super().convert(value, param, ctx)
-        if not math.isfinite(number):
-            self.fail(f"{value} is not a finite number.", param, ctx)
-        return number
-
-
-class _Token(click.ParamType[str]):
-    name = "TOKEN"
-
-    def convert(self, value: str, param: Any, ctx: Any) -> str:
-        """A value that came from a file often ends with a newline."""
-        if not (value.strip().isascii() and value.strip().isprintable()):
-            self.fail("it goes in a header, so it must be printable ASCII.", param, ctx)
-        return value.strip()
-
-
-_GIB: dict[str, Any] = {"type": _Number(min=0), "metavar": "GIB"}
-
-URLS = click.Argument(["urls"], nargs=-1, type=_Parsed("URL", replica_url), envvar="WARMROUTE_URLS")
-REPLICAS = option("--replicas", "How many replicas to start.", type=_POSITIVE, default=2)
+URLS = click.Argument(["urls"], nargs=-1, type=Parsed("URL", replica_url), envvar="WARMROUTE_URLS")
+REPLICAS = option("--replicas", "How many replicas to start.", type=POSITIVE, default=2)
 SUPERVISED_AS = click.Option(["--supervised-as"], hidden=True)
 
 HOST = option("--host", "The server's address.")
 SERVER = [
     HOST,
-    option("--port", "The port that serves the API.", type=_PORT),
+    option("--port", "The port that serves the API.", type=PORT),
     option(
         "--shutdown-delay",
         "After SIGTERM, how long it is unready and still takes new connections.",
@@ -103,7 +46,7 @@ CHAT_TEMPLATE = option(
 SECRET = option(
     "--secret",
     "Shared by a deployment. Makes tenants' salts, and guards a replica's events and admin routes.",
-    type=_Token(),
+    type=Token(),
 )
 TOKENIZER = option(
     "--tokenizer", "A name or folder, for every model. By default, each replica's own model's."
@@ -111,15 +54,17 @@ TOKENIZER = option(
 K8S_SERVICE = option(
     "--k8s-service",
     "Route over the pods of a Kubernetes Service. Repeatable.",
-    type=_Parsed("[NS/]NAME[:PORT]", service_name),
+    type=Parsed("[NS/]NAME[:PORT]", service_name),
     multiple=True,
 )
 
+JSON = option("--json", "Print one JSON object.", is_flag=True)
+ADMIN_TOKEN = option("--admin-token", "Needed on that port from other machines.", type=Token())
 ADMIN = [
-    option("--admin-port", "The port for /metrics and operators.", type=_PORT, default=8001),
-    option("--admin-token", "Needed on that port from other machines.", type=_Token()),
+    option("--admin-port", "The port for /metrics and operators.", type=PORT, default=8001),
+    ADMIN_TOKEN,
 ]
-OPERATOR: list[click.Parameter] = [HOST, *ADMIN]
+OPERATOR: list[click.Parameter] = [HOST, *ADMIN, JSON]
 UNDO = click.Option(["--undo"], is_flag=True, help="Send it requests again.")
 
 GATEWAY = [
@@ -129,10 +74,15 @@ GATEWAY = [
         "A YAML file of tenants, adapters, replicas and limits. Changes apply at once.",
         type=click.Path(exists=True, dir_okay=False),
     ),
-    option("--upstream-key", "A bearer token for every request to a replica.", type=_Token()),
+    option("--upstream-key", "A bearer token for every request to a replica.", type=Token()),
     option("--enable-log-requests", "Log a line for each request.", is_flag=True),
+    option(
+        "--record",
+        "Add a line to this trace for each prompt served. It has no text.",
+        type=click.Path(dir_okay=False),
+    ),
     option("--policy", "How a replica is chosen.", type=click.Choice(POLICIES)),
-    option("--rolling-window", "Requests that the rolling hit rate covers.", type=_POSITIVE),
+    option("--rolling-window", "Requests that the rolling hit rate covers.", type=POSITIVE),
 ]
 
 REPLICA = [
@@ -158,24 +108,24 @@ REPLICA = [
         metavar="N",
     ),
     option("--block-size", "Tokens in a KV block.", type=click.IntRange(1, 128), metavar="N"),
-    option("--kv-blocks", "Blocks in each replica's KV pool.", type=_POSITIVE),
-    option("--kv-cache-memory-bytes", "The same, in bytes.", type=_POSITIVE),
+    option("--kv-blocks", "Blocks in each replica's KV pool.", type=POSITIVE),
+    option("--kv-cache-memory-bytes", "The same, in bytes.", type=POSITIVE),
     option(
         "--gpu-memory-utilization",
         "The share of each GPU to fill, if neither of the two above is given.",
         type=click.FloatRange(0, 1, min_open=True),
         metavar="SHARE",
     ),
-    option("--max-model-len", "The longest prompt and answer, in tokens.", type=_POSITIVE),
+    option("--max-model-len", "The longest prompt and answer, in tokens.", type=POSITIVE),
     option(
         "--max-num-batched-tokens",
         "Tokens computed in one step. By default, 512 on a CPU and 2048 on a GPU.",
-        type=_POSITIVE,
+        type=POSITIVE,
     ),
-    option("--max-num-seqs", "Sequences in one step.", type=_POSITIVE),
-    option("--max-num-queued-reqs", "Sequences that may wait. More get a 429.", type=_POSITIVE),
-    option("--lora", "Serve a PEFT folder. Repeatable.", type=_AdapterSpec(), multiple=True),
-    option("--max-loras", "Different adapters in one step.", type=_POSITIVE),
+    option("--max-num-seqs", "Sequences in one step.", type=POSITIVE),
+    option("--max-num-queued-reqs", "Sequences that may wait. More get a 429.", type=POSITIVE),
+    option("--lora", "Serve a PEFT folder. Repeatable.", type=AdapterSpec(), multiple=True),
+    option("--max-loras", "Different adapters in one step.", type=POSITIVE),
     option("--enable-prefix-caching/--no-enable-prefix-caching", "Reuse computed KV blocks."),
     option(
         "--prefix-caching-hash-algo",
@@ -192,7 +142,7 @@ REPLICA = [
     option(
         "--max-retention-share",
         "The share of the KV pool that requests can give a priority to.",
-        type=_Number(0, 1),
+        type=Number(0, 1),
         metavar="SHARE",
     ),
     option(

@@ -28,6 +28,10 @@ _YOUNG_OBJECTS = 10_000
 def set_up(name: str, log_format: str) -> None:
     """Call first."""
     logs.set_up(name, log_format)
+    prepare_libraries()
+
+
+def prepare_libraries() -> None:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # "PyTorch was not found"
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     prometheus_client.disable_created_metrics()

@@ -1,16 +1,23 @@
 """`warmroute status`, `why` and `doctor`: a gateway's answers, as text for a terminal."""
 
+import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import click
 from tabulate import tabulate
 
+from warmroute_loadtest.reports.units import printable
+
 Json = dict[str, Any]
 
 _COLOURS = {"ok": "green", "failed": "red"}
 _LEADING_SHARE = 0.02
 """Of the missed tokens. A smaller cause gets no advice."""
+
+
+def show_json(found: Json) -> None:
+    click.echo(json.dumps(found))
 
 
 def show_status(stats: Json) -> None:
@@ -65,19 +72,15 @@ def show_why(stats: Json) -> None:
     _show_warnings(stats)
 
 
-def show_doctor(answer: Json) -> int:
-    """Gives the number of checks that failed."""
-    failures = 0
+def show_doctor(answer: Json) -> None:
     for report in answer["replicas"]:
         _say(report["replica"] + (f" ({report['engine']})" if report["engine"] else ""), bold=True)
         for finding in report["findings"]:
             status = finding["status"]
-            failures += status == "failed"
             click.secho(f"  {status:<9}", fg=_COLOURS.get(status), nl=False)
             _say(f"{finding['check']:<15}{finding['detail']}")
             if finding["remedy"]:
                 _say(" " * 26 + finding["remedy"])
-    return failures
 
 
 def _describe_parting(parting: Json) -> str:
@@ -92,7 +95,7 @@ def _describe_parting(parting: Json) -> str:
 def _show_replicas(replicas: Iterable[Json]) -> None:
     rows = [
         [
-            _printable(each["name"]),
+            printable(each["name"]),
             each["state"],
             each["engine"],
             _percent(each["rolling_hit_rate"]),
@@ -129,9 +132,4 @@ def _percent(share: float | None) -> str:
 
 
 def _say(line: str, **style: Any) -> None:
-    click.secho(_printable(line), **style)
-
-
-def _printable(text: str) -> str:
-    """A name must not be able to steer the terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    click.secho(printable(line), **style)

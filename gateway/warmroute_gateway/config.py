@@ -37,6 +37,7 @@ class GatewayConfig:
     config: str | None = None
     """The path of the config file, which has what can change while the gateway runs."""
     enable_log_requests: bool = False
+    record: str | None = None
 
 
 def replica_name(url: str) -> str:

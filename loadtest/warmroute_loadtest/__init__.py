@@ -1,1 +1,1 @@
-"""Benchmarks that drive warmroute over HTTP, as a user would."""
+"""Tools for sizing and testing a fleet: traces, analysis, simulation, replay and benchmarks."""

@@ -16,6 +16,7 @@ from warmroute_gateway.api.tenants import Tenants
 from warmroute_gateway.config import GatewayConfig
 from warmroute_gateway.fleet.fleet import Fleet, open_fleet
 from warmroute_gateway.insight.recorder import Recorder
+from warmroute_gateway.insight.recording import recording_to
 from warmroute_gateway.settings.file import SettingsFile
 from warmroute_gateway.settings.schema import Settings
 
@@ -32,14 +33,18 @@ async def open_gateway(config: GatewayConfig) -> AsyncIterator[Gateway]:
     file, tenants = SettingsFile(config), Tenants()
     settings = file.read()
     tenants.apply(settings.tenants)
-    async with open_fleet(config, settings) as fleet:
+    recorder = Recorder()
+    async with contextlib.AsyncExitStack() as stack:
+        if config.record:
+            recording = await stack.enter_async_context(recording_to(config.record, config.secret))
+            recorder.on_served = recording.add
+        fleet = await stack.enter_async_context(open_fleet(config, settings))
 
         def apply(settings: Settings) -> None:
             tenants.apply(settings.tenants)
             fleet.apply(settings)
 
         fleet.spawn(file.follow(apply))
-        recorder = Recorder()
         fleet.spawn(recorder.keep_time(fleet))
         client_app = _client_application(fleet, tenants, recorder)
         yield Gateway(client_app, admin_application(fleet, file, recorder), fleet)

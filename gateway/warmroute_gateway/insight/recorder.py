@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable
 
 import msgspec
 
@@ -62,6 +63,7 @@ class Record(msgspec.Struct, gc=False):
 
 class Recorder:
     def __init__(self) -> None:
+        self.on_served: Callable[[Served], None] = lambda _: None
         self.ledgers: defaultdict[str, Ledger] = defaultdict(Ledger)
         self.requests: Counter[tuple[str, str, str]] = Counter()
         """By model, tenant and status."""
@@ -85,6 +87,7 @@ class Recorder:
             ledger.output_token.observe(served.output_token_s)
         if not ticket.prompt.length:
             return
+        self.on_served(served)
         scope = ticket.prompt.scope
         outcomes = divide_prompt(ticket, dispatch, served.usage, is_typical=served.is_typical)
         parting = self._find_change(served, ledger, outcomes) if "new" in outcomes else None

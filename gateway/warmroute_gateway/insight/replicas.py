@@ -50,6 +50,7 @@ class ReplicaView(msgspec.Struct):
     waiting_requests: int | None = None
     kv_usage: float | None = None
     pool_tokens: int | None = None
+    scheduling_policy: str | None = None
     queries: int | None = None
     hits: int | None = None
     evicted_tokens: int | None = None
@@ -78,6 +79,7 @@ def _view(replica: Replica, rank: Rank, now_s: float) -> ReplicaView:
         adapters=target.adapters,
         requests_in_flight=len(target.in_flight),
         pool_tokens=target.pool_tokens,
+        scheduling_policy=target.backlog.policy,
         rolling_hit_rate=rank.window.hit_rate,
         metrics_age_s=now_s - rank.scraped_s,
         tiers=_tiers(rank),

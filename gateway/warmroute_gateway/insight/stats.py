@@ -35,13 +35,14 @@ def _of_model(model: ServedModel, ledger: Ledger) -> dict[str, Any]:
     for period in periods:
         outcomes.update(period.outcomes)
     tokens, hits = outcomes.total(), sum(outcomes[each] for each in HITS)
-    streams = sum(each.first_tokens for each in periods)
+    streams, gaps = sum(each.first_tokens for each in periods), ledger.output_token
     return {
         "model": model.name,
         "rolling_hit_rate": model.window.hit_rate,
         "rolling_span_s": model.window.span_s(time.monotonic()),
         "cumulative_hit_rate": _share(totals.hits, totals.queries),
         "held_requests": len(model.router.held),
+        "mean_time_per_output_token_s": _share(gaps.sum_s, sum(gaps.counts)),
         "prefill_saved_s": ledger.saved_s,
         "speed": {"fixed_s": speed.fixed_s, "token_s": speed.token_s, "depth_s": speed.depth_s}
         if speed.is_known

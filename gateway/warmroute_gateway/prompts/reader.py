@@ -124,7 +124,7 @@ class PromptReader:
     ) -> Prompt:
         chat = _parse_chat(body)
         if chainer is None:
-            return self._from_json(scope, _outline(chat))
+            return self._from_json(scope, outline(chat))
         if len(chat.messages) > _INLINE_MESSAGES:
             text = await off_loop(lambda: chainer.tokenizer.render(chat, rules))
         else:
@@ -141,7 +141,7 @@ class PromptReader:
                 prompt = await self.read_chat_with(self.chainer, chat, scope, VLLM_RULES)
                 return prompt._replace(exact=False)
             except ApiError:  # the template's own complaint
-                return self._from_json(scope, _outline(_parse_chat(chat)))
+                return self._from_json(scope, outline(_parse_chat(chat)))
         except _UNREADABLE:
             return self._from_json(scope, body.get("messages") or body.get("input"))
 
@@ -168,7 +168,7 @@ def _parse_chat(body: Json) -> Chat:
     return msgspec.convert({name: value for name, value in body.items() if value is not None}, Chat)
 
 
-def _outline(chat: Chat) -> object:
+def outline(chat: Chat) -> object:
     """What a template would print, in the order that templates print it."""
     messages = template_messages(chat, _PLAIN_STYLE, VLLM_RULES)
     return [template_variables(chat), template_tools(chat, VLLM_RULES), messages]

@@ -1,17 +1,11 @@
-"""Made-up text, and one timed chat request."""
+"""One timed chat request."""
 
 import json
-import random
 import time
 from dataclasses import dataclass
 
 import aiohttp
 
-_WORDS = (  # noqa: SIM905
-    "the of and to in time year people way day man thing woman life child world school state "
-    "family group country problem hand part place case week company system program question work"
-).split()
-"""Each is one token in common vocabularies."""
 ANSWER_TOKENS = 8
 
 
@@ -21,10 +15,6 @@ class Turn:
     prompt_tokens: int
     cached_tokens: int
     answer: str
-
-
-def text_of(tokens: int, rng: random.Random) -> str:
-    return " ".join(rng.choices(_WORDS, k=tokens))
 
 
 async def ask(

@@ -14,8 +14,9 @@ from pathlib import Path
 import aiohttp
 import click
 
-from warmroute_loadtest.benchmarks.chats import ask, text_of
+from warmroute_loadtest.benchmarks.chats import ask
 from warmroute_loadtest.benchmarks.processes import running_warmroute
+from warmroute_loadtest.words import text_of
 
 _FLOODER, _QUIET = "flooder", "quiet"
 """Each is a tenant's name and its key."""

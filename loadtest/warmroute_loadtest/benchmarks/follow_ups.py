@@ -12,8 +12,9 @@ from typing import Any
 import click
 
 from warmroute_core.tokenizer import Tokenizer
-from warmroute_loadtest.benchmarks.chats import ANSWER_TOKENS, Turn, ask, text_of
+from warmroute_loadtest.benchmarks.chats import ANSWER_TOKENS, Turn, ask
 from warmroute_loadtest.benchmarks.processes import running_warmroute
+from warmroute_loadtest.words import text_of
 from warmroute_replica.config import DEMO_MODEL, LOAD_FORMATS, ReplicaConfig
 
 _QUESTION_WORDS = 20

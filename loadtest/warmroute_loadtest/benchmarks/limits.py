@@ -15,9 +15,9 @@ from typing import Any
 import click
 import uvloop
 
-from warmroute_loadtest.benchmarks.chats import text_of
 from warmroute_loadtest.benchmarks.oversized import oversized_requests, send
 from warmroute_loadtest.benchmarks.processes import Server, running_mock, running_warmroute
+from warmroute_loadtest.words import text_of
 
 _MIB = 2**20
 CAP_MIB = 512

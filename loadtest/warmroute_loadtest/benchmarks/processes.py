@@ -38,7 +38,9 @@ def running_replica(*arguments: str) -> contextlib.AbstractAsyncContextManager[S
 
 
 def running_mock(*arguments: str) -> contextlib.AbstractAsyncContextManager[Server]:
-    return _running(["warmroute_loadtest.benchmarks.mock", *arguments], reserve_ports(1)[0], "/health")
+    return _running(
+        ["warmroute_loadtest.benchmarks.mock", *arguments], reserve_ports(1)[0], "/health"
+    )
 
 
 @contextlib.asynccontextmanager

@@ -1,0 +1,174 @@
+"""`warmroute analyze`, `simulate` and `replay`."""
+
+import contextlib
+import dataclasses
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+import uvloop
+
+from warmroute_cli import options, process, reports
+from warmroute_cli.admin import AdminPort
+from warmroute_cli.values import COUNT, POSITIVE, Number, Options, Parsed, Token
+from warmroute_core.errors import StartupError
+from warmroute_gateway.config import replica_url
+from warmroute_gateway.routing.policies import POLICIES
+from warmroute_loadtest import analysis
+from warmroute_loadtest.replay import driver
+from warmroute_loadtest.reports import content
+from warmroute_loadtest.reports.document import Document
+from warmroute_loadtest.reports.page import as_html
+from warmroute_loadtest.reports.terminal import as_text
+from warmroute_loadtest.simulation import study
+from warmroute_loadtest.simulation.hardware import PRESETS, Hardware, from_stats
+from warmroute_loadtest.traces.load import TraceConfig, load_trace
+from warmroute_loadtest.traces.trace import Trace, TraceError
+from warmroute_loadtest.traces.workloads import DEFAULT_REQUESTS, WORKLOADS
+
+option = Options(TraceConfig, study.StudyConfig, driver.ReplayConfig)
+
+_URL = Parsed("URL", replica_url)
+_FACTOR: dict[str, Any] = {"type": Number(1e-6, 1e6), "metavar": "X"}
+_SECONDS: dict[str, Any] = {"type": Number(0, 1e6, min_open=True), "metavar": "SECONDS"}
+_ANY_SECONDS = _SECONDS | {"type": Number(0, 1e6)}
+_TRACE_HELP = (
+    "TRACE is a Mooncake trace, a gateway's recording, or JSON Lines of OpenAI or Anthropic "
+    f"requests, plain or gzipped. Or it is a workload: {', '.join(WORKLOADS)}."
+)
+
+_TRACE: list[click.Parameter] = [
+    click.Argument(["trace"]),
+    option(
+        "--requests",
+        f"Use only the first so many. A workload has {DEFAULT_REQUESTS:,} by default.",
+        type=POSITIVE,
+    ),
+    option("--speed", "Multiplies the rate of requests.", **_FACTOR),
+    option("--seed", "Of a workload.", type=COUNT),
+    option("--tokenizer", "A name or folder, for real requests. By default, their model's."),
+    options.CHAT_TEMPLATE,
+    option(
+        "--report", "Write an HTML report too.", type=click.Path(dir_okay=False, path_type=Path)
+    ),
+    options.JSON,
+]
+_BLOCK_SIZE = option("--block-size", "Tokens in a KV block.", type=POSITIVE)
+_HARDWARE = [
+    option("--preset", "The replicas' speeds.", type=click.Choice(PRESETS), default="h100-8b"),
+    option("--stats", "Take them, and the fleet, from this admin port instead.", type=_URL),
+    options.ADMIN_TOKEN,
+    option("--model", "Which of that gateway's models."),
+    option("--pool-tokens", "Each replica's KV pool.", type=POSITIVE),
+    option("--step-tokens", "Tokens computed in one step.", type=POSITIVE),
+    option("--step-s", "The shortest step.", **_SECONDS),
+    option("--token-s", "To compute a token.", **_SECONDS),
+    option("--depth-s", "More, for each token before it.", **_ANY_SECONDS),
+    option("--context-s", "More for a step, for each token of its streams.", **_ANY_SECONDS),
+    option("--host-token-s", "To copy a token from host memory.", **_SECONDS),
+    option("--disk-token-s", "To copy a token from disk.", **_SECONDS),
+    option("--scheduling-policy", "Stock vLLM's is fcfs.", type=click.Choice(["cheapest", "fcfs"])),
+]
+
+
+@click.command(params=[*_TRACE, _BLOCK_SIZE], epilog=_TRACE_HELP)
+def analyze(**values: Any) -> None:
+    """Show how much caching can give a trace."""
+    with _opened(values) as trace:
+        _show(analysis.analyze(trace, values["block_size"]), content.of_analysis, values)
+
+
+@click.command(
+    params=[
+        *_TRACE,
+        option("--replicas", "By default, enough to serve it with no cache.", type=POSITIVE),
+        option(
+            "--policy", "Repeatable. By default, all.", type=click.Choice(POLICIES), multiple=True
+        ),
+        option("--host-tokens", "Each replica's host tier.", type=COUNT),
+        option("--disk-tokens", "Each replica's disk tier.", type=COUNT),
+        option("--ttft-target", "Find the fewest replicas that meet it.", **_SECONDS),
+        option("--percentile", "Of the requests, for that.", type=Number(1, 100), metavar="P"),
+        _BLOCK_SIZE,
+        *_HARDWARE,
+    ],
+    epilog=_TRACE_HELP,
+)
+def simulate(**values: Any) -> None:
+    """Run a trace on modelled replicas, under each policy and tier."""
+    with _opened(values) as trace:
+        hardware, replicas = _hardware(values)
+        values["replicas"] = values["replicas"] or replicas
+        config = options.make_config(study.StudyConfig, values)
+        _show(study.simulate(trace, hardware, config), content.of_simulation, values)
+
+
+@click.command(
+    params=[
+        *_TRACE,
+        option("--url", "Give two to compare them.", type=_URL, multiple=True, required=True),
+        option("--model", "By default, the server's first."),
+        option("--api-key", "For every request.", type=Token()),
+        option("--concurrency", "Ignore the times, and run so many chats at once.", type=POSITIVE),
+        option("--shrink", "Divides the lengths of made-up prompts and answers.", **_FACTOR),
+        option("--rounds", "Runs on each server. By default, one for each URL.", type=POSITIVE),
+        option("--timeout", "For each request.", **_SECONDS),
+    ],
+    epilog=_TRACE_HELP,
+)
+def replay(**values: Any) -> None:
+    """Send a trace to an OpenAI-compatible server. Fails if any request does."""
+    if len(values["url"]) > 2:
+        raise click.UsageError("Give --url once, or twice to compare.")
+    with _opened(values) as trace:
+        gc.freeze()  # or a collection that walks the trace would be timed as the server's
+        found = uvloop.run(driver.replay(trace, options.make_config(driver.ReplayConfig, values)))
+    _show(found, content.of_replay, values)
+    if not found["finished"] or any(each["failed"] for each in found["runs"]):
+        sys.exit(1)
+
+
+@contextlib.contextmanager
+def _opened(values: dict[str, Any]) -> Iterator[Trace]:
+    report = values["report"]
+    if report and not report.parent.is_dir():
+        raise click.UsageError(f"The folder of --report, {report.parent}, does not exist.")
+    if report and report.resolve() == Path(values["trace"]).resolve():
+        raise click.UsageError("--report would overwrite the trace.")
+    process.prepare_libraries()
+    try:
+        yield load_trace(options.make_config(TraceConfig, values))
+    except (TraceError, StartupError) as error:
+        raise click.ClickException(str(error)) from None
+
+
+def _hardware(values: dict[str, Any]) -> tuple[Hardware, int | None]:
+    hardware, replicas = PRESETS[values["preset"]], None
+    if values["stats"]:
+        stats = AdminPort(values["stats"], values["admin_token"], "--stats").ask("GET", "/stats")
+        hardware, replicas = from_stats(stats, values["model"])
+    names = [field.name for field in dataclasses.fields(Hardware)]
+    hardware = dataclasses.replace(
+        hardware, **{n: values[n] for n in names if values[n] is not None}
+    )
+    if not hardware.pool_tokens:
+        raise StartupError("The replicas do not say how large their pools are. Give --pool-tokens.")
+    return hardware, replicas
+
+
+def _show(
+    found: dict[str, Any], describe: Callable[[dict[str, Any]], Document], values: dict[str, Any]
+) -> None:
+    document = describe(found)
+    if values["json"]:
+        reports.show_json(found)
+    else:
+        click.echo(as_text(document))
+    if report := values["report"]:
+        try:
+            report.write_text(as_html(document), encoding="utf-8", errors="replace")
+        except OSError as error:
+            raise click.ClickException(f"Cannot write {report}: {error.strerror}.") from None

@@ -1,0 +1,72 @@
+"""How an option is declared, and the kinds of value that options take."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+POSITIVE = click.IntRange(min=1)
+COUNT = click.IntRange(min=0)
+PORT = click.IntRange(1, 65535)
+
+
+class Options:
+    """Makes options whose defaults are those of the fields of the same names."""
+
+    def __init__(self, *configs: Any) -> None:
+        self._defaults = {
+            field.name: field.default
+            for config in configs
+            for field in dataclasses.fields(config)
+            if field.default is not dataclasses.MISSING
+        }
+
+    def __call__(self, flag: str, help: str, **settings: Any) -> click.Option:
+        name = flag.partition("/")[0].removeprefix("--").replace("-", "_")
+        if settings.get("type") in (POSITIVE, COUNT, PORT):
+            settings["metavar"] = "N"
+        if name in self._defaults:
+            settings.setdefault("default", self._defaults[name])
+        variable = f"WARMROUTE_{name.upper()}"
+        return click.Option([flag], help=help, envvar=variable, show_default=True, **settings)
+
+
+class AdapterSpec(click.ParamType[tuple[str, str]]):
+    name = "NAME=PATH"
+
+    def convert(self, value: str, param: Any, ctx: Any) -> tuple[str, str]:
+        name, _, path = value.partition("=")
+        if not (name and path):
+            self.fail(f"{value!r} is not NAME=PATH.", param, ctx)
+        return name, path
+
+
+class Parsed(click.ParamType[object]):
+    def __init__(self, name: str, parse: Callable[[str], object]) -> None:
+        self.name, self._parse = name, parse
+
+    def convert(self, value: str, param: Any, ctx: Any) -> object:
+        try:
+            return self._parse(value)
+        except ValueError as error:
+            self.fail(f"{error}.", param, ctx)
+
+
+class Number(click.FloatRange):
+    def convert(self, value: Any, param: Any, ctx: Any) -> float:
+        number: float = super().convert(value, param, ctx)
+        if not math.isfinite(number):
+            self.fail(f"{value} is not a finite number.", param, ctx)
+        return number
+
+
+class Token(click.ParamType[str]):
+    name = "TOKEN"
+
+    def convert(self, value: str, param: Any, ctx: Any) -> str:
+        """A value that came from a file often ends with a newline."""
+        if not (value.strip().isascii() and value.strip().isprintable()):
+            self.fail("it goes in a header, so it must be printable ASCII.", param, ctx)
+        return value.strip()

@@ -1,0 +1,1 @@
+"""Sends a trace to real servers."""

@@ -1,0 +1,148 @@
+"""Decides when each request goes, and gathers the results."""
+
+import asyncio
+import math
+import re
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+
+from warmroute_core.errors import StartupError
+from warmroute_loadtest.figures import Answer, Run, figures_of, percentile
+from warmroute_loadtest.progress import progress
+from warmroute_loadtest.replay.payloads import Payloads
+from warmroute_loadtest.replay.server import RequestError, Server
+from warmroute_loadtest.traces.trace import Request, Trace
+
+_TOLERABLE_LAG_S = 0.05
+
+
+@dataclass(frozen=True, slots=True)
+class ReplayConfig:
+    """Each field is the option of the same name, and its default is the option's."""
+
+    url: tuple[str, ...]
+    model: str | None = None
+    api_key: str | None = None
+    concurrency: int | None = None
+    shrink: float = 1.0
+    rounds: int | None = None
+    timeout: float = 600.0
+
+
+@dataclass(slots=True)
+class _Tally:
+    """Of all the runs on one server."""
+
+    server: Server
+    answers: list[Answer] = field(default_factory=list)
+    errors: Counter[str] = field(default_factory=Counter)
+    examples: dict[str, str] = field(default_factory=dict)
+    lags_s: list[float] = field(default_factory=list)
+    duration_s: float = 0.0
+
+    def note_error(self, error: RequestError) -> None:
+        """Those that differ only in their numbers count as one."""
+        kind = f"{error.status} {re.sub('[0-9]+', '', str(error))}"
+        self.errors[self.examples.setdefault(kind, str(error))] += 1
+
+
+async def replay(trace: Trace, config: ReplayConfig) -> dict[str, Any]:
+    """Raises `StartupError`. If it is cancelled, it gives what it has so far."""
+    rounds, notes, is_whole = config.rounds or len(config.url), list(trace.notes), True
+    key = config.api_key
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),  # under any server's
+        timeout=aiohttp.ClientTimeout(config.timeout),
+        headers={"Authorization": f"Bearer {key}", "x-api-key": key} if key else None,
+    ) as http:
+        tallies = [_Tally(Server(http, url, config.model)) for url in config.url]
+        for tally in tallies:
+            notes += await _prepare(tally.server, trace, config.shrink)
+        order = [each for at in range(rounds) for each in tallies[:: -1 if at % 2 else 1]]
+        with progress("Replaying", "requests", total=len(order) * len(trace.requests)) as bar:
+            try:
+                for tally in order:
+                    await _Pass(tally, config, bar.update).run(trace.requests)
+            except asyncio.CancelledError:
+                is_whole = False
+                notes.append("The run was interrupted. Unfinished requests are left out.")
+    lags_s = sorted(lag_s for each in tallies for lag_s in each.lags_s)
+    if lags_s and (lag_s := percentile(lags_s, 0.9)) > _TOLERABLE_LAG_S:
+        notes.append(f"This client fell behind: a tenth of the requests left {lag_s:.2f} s late.")
+    runs = [
+        {"url": each.server.url} | figures_of(Run(each.answers, each.errors, each.duration_s or 1))
+        for each in tallies
+    ]
+    settings = {"concurrency": config.concurrency, "shrink": config.shrink, "rounds": rounds}
+    return trace.summary() | settings | {"finished": is_whole, "runs": runs, "notes": notes}
+
+
+async def _prepare(server: Server, trace: Trace, shrink: float) -> list[str]:
+    """Gives what a reader of the results should know."""
+    await server.list_models()
+    if trace.requests[0].body:
+        if shrink != 1:
+            raise StartupError("--shrink cannot shorten real requests.")
+        return []
+    lengths = sorted((each.prompt.end + each.output_tokens) / shrink for each in trace.requests)
+    if (limit := server.max_model_len) and percentile(lengths, 0.5) > limit:
+        raise StartupError(
+            f"Most requests are longer than the {limit:,} tokens that {server.url} allows. "
+            f"Add --shrink {math.ceil(shrink * lengths[-1] / limit)}."
+        )
+    await server.try_prompt()
+    notes = []
+    if not server.takes_extensions:
+        notes.append(f"{server.url} refuses `ignore_eos`, so its answers may be shorter.")
+    if missing := {each.scope.adapter for each in trace.requests} - {None, *server.models}:
+        notes.append(f"{server.url} lacks {len(missing)} adapters, so its base model stood in.")
+    return notes
+
+
+class _Pass:
+    """Once through the trace. A session's turns never overlap."""
+
+    def __init__(self, tally: _Tally, config: ReplayConfig, on_end: Callable[[], object]) -> None:
+        self._tally, self._config, self._on_end = tally, config, on_end
+        self._payloads = Payloads(tally.server, config.shrink)
+        self._start_s = time.monotonic()
+
+    async def run(self, requests: list[Request]) -> None:
+        sessions: dict[object, list[Request]] = defaultdict(list)
+        for request in requests:
+            sessions[object() if request.session is None else request.session].append(request)
+        places = asyncio.Semaphore(self._config.concurrency or len(sessions))
+        try:
+            async with asyncio.TaskGroup() as group:
+                for turns in sessions.values():
+                    await places.acquire()
+                    await self._wait_for(turns[0])
+                    group.create_task(self._converse(turns, places))
+        finally:
+            self._tally.duration_s += time.monotonic() - self._start_s
+
+    async def _wait_for(self, request: Request) -> None:
+        due_s = self._start_s + request.time_s
+        if self._config.concurrency or (request.session is not None and due_s < time.monotonic()):
+            return
+        await asyncio.sleep(due_s - time.monotonic())
+        self._tally.lags_s.append(time.monotonic() - due_s)
+
+    async def _converse(self, turns: list[Request], places: asyncio.Semaphore) -> None:
+        tally, payloads = self._tally, self._payloads
+        for request in turns:
+            if request is not turns[0]:
+                await self._wait_for(request)
+            tokens = round(request.prompt.end / self._config.shrink)
+            try:
+                body, session = payloads.body_of(request), payloads.session_of(request)
+                tally.answers.append(await tally.server.ask(body, session, tokens))
+            except RequestError as error:
+                tally.note_error(error)
+            self._on_end()
+        places.release()

@@ -1,0 +1,75 @@
+"""The bodies that stand for a trace's requests.
+
+Each run has a salt of its own, so it starts cold whatever ran before. The salt goes into the text:
+some engines ignore `cache_salt`, and a router takes it as a reason to keep to one replica.
+"""
+
+import random
+import secrets
+from typing import Any
+
+from warmroute_loadtest.replay.server import Server
+from warmroute_loadtest.traces.texts import CHAT, COMPLETIONS, MESSAGES, RESPONSES
+from warmroute_loadtest.traces.trace import Body, Request, Span
+from warmroute_loadtest.words import text_of
+
+_MAX_REMEMBERED_SPANS = 20_000
+
+
+class Payloads:
+    """For one run on one server."""
+
+    def __init__(self, server: Server, shrink: float) -> None:
+        self._server, self._shrink = server, shrink
+        self._salt = secrets.token_hex(4)
+        self._seeds: dict[Span, int] = {}
+        self._texts: dict[Span, str] = {}
+
+    def body_of(self, request: Request) -> Body:
+        server, scope = self._server, request.scope
+        path, fields = self._real(request.body) if request.body else self._made_up(request)
+        fields |= {"model": server.model_for(scope.adapter or scope.model), "stream": True}
+        if path in (CHAT, COMPLETIONS):
+            fields["stream_options"] = {"include_usage": True}
+        if scope.salt and server.takes_extensions:
+            fields["cache_salt"] = scope.salt
+        return Body(path, fields)
+
+    def session_of(self, request: Request) -> str | None:
+        """For routers that need the hint."""
+        session = request.session
+        return None if session is None else f"{self._salt}-{hash(session) % 2**64:x}"
+
+    def _made_up(self, request: Request) -> Body:
+        text = "".join(map(self._text_of, request.prompt.path())) or " the"
+        fields: dict[str, Any] = {"max_tokens": max(1, round(request.output_tokens / self._shrink))}
+        if self._server.takes_extensions:
+            fields["ignore_eos"] = True
+        return Body(self._server.path, fields | self._server.as_prompt(text))
+
+    def _text_of(self, span: Span) -> str:
+        if span not in self._texts:
+            if len(self._texts) > _MAX_REMEMBERED_SPANS:
+                self._texts.clear()
+            rng = random.Random(f"{self._salt}{self._seeds.setdefault(span, len(self._seeds))}")
+            words = round(span.end / self._shrink) - round(span.start / self._shrink)
+            self._texts[span] = f" {text_of(words, rng)}" if words else ""
+        return self._texts[span]
+
+    def _real(self, body: Body) -> Body:
+        """As it was sent, with the salt before its first text."""
+        path, fields = body
+        names = {CHAT: ["messages"], MESSAGES: ["system", "messages"], COMPLETIONS: ["prompt"]}
+        names[RESPONSES] = ["instructions", "input"]
+        name = next((each for each in names[path] if fields.get(each)), names[path][-1])
+        return Body(path, fields | {name: self._salted(fields[name])})
+
+    def _salted(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return f"{self._salt} {value}"
+        if isinstance(value, dict):
+            name = "text" if "text" in value else "content"
+            return value | {name: self._salted(value[name])} if value.get(name) else value
+        if isinstance(value, list) and value and isinstance(value[0], int):
+            return [*(100 + byte for byte in bytes.fromhex(self._salt)), *value]
+        return [self._salted(value[0]), *value[1:]] if isinstance(value, list) and value else value

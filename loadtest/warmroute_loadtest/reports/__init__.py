@@ -1,0 +1,1 @@
+"""What `analyze`, `simulate` and `replay` found, for a terminal or a browser."""

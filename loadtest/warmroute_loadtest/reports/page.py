@@ -1,0 +1,15 @@
+"""A report as one HTML file, which runs no script and loads nothing."""
+
+from importlib import resources
+
+import jinja2
+
+from warmroute_loadtest.reports.document import Document
+
+
+def as_html(document: Document) -> str:
+    from warmroute_loadtest.reports.plots import as_svg  # matplotlib takes half a second
+
+    source = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined)
+    return template.render(document=document, as_svg=as_svg)

@@ -1,0 +1,186 @@
+"""Runs a trace through the gateway's router and a fleet of modelled engines."""
+
+import heapq
+import itertools
+import math
+from collections import Counter, OrderedDict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from warmroute_core.events import Tier
+from warmroute_core.scope import Scope
+from warmroute_gateway.routing.prompt import Prompt, Usage
+from warmroute_gateway.routing.router import Router
+from warmroute_gateway.routing.target import Target
+from warmroute_gateway.routing.ticket import Share, Ticket
+from warmroute_gateway.settings.schema import Limits
+from warmroute_loadtest.figures import Answer, Run
+from warmroute_loadtest.simulation.cache import Cache, KeyChain
+from warmroute_loadtest.simulation.engine import Engine, Job
+from warmroute_loadtest.simulation.hardware import Hardware
+from warmroute_loadtest.traces.trace import Span, Trace
+
+_LEAST_REVIEW_S, _MOST_REVIEW_S = 0.02, 0.25
+
+
+class Arrival(NamedTuple):
+    time_s: float
+    prompt: Prompt
+    output_tokens: int
+    tenant: str | None
+    follows: int | None
+    """The number of the turn whose answer it waits for."""
+
+
+class Traffic(NamedTuple):
+    """A trace, cut into blocks. It is flat, so that it can go to another process."""
+
+    arrivals: list[Arrival]
+    block_size: int
+
+
+@dataclass(frozen=True, slots=True)
+class Scenario:
+    policy: str
+    replicas: int
+    host_tokens: int = 0
+    disk_tokens: int = 0
+
+
+def cut_into_blocks(trace: Trace, block_size: int) -> Traffic:
+    keys_of: dict[Span, list[int]] = {}
+    numbers, latest, arrivals = itertools.count(), dict[object, int](), []
+    for number, request in enumerate(trace.requests):
+        keys: list[int] = []
+        for span in request.prompt.path():
+            if span not in keys_of:
+                count = span.end // block_size - span.start // block_size
+                keys_of[span] = list(itertools.islice(numbers, count))
+            keys += keys_of[span]
+        scope = Scope("", request.scope.adapter, request.scope.salt)
+        prompt, follows = Prompt(scope, keys, request.prompt.end), latest.get(request.session)
+        if request.session is not None:
+            latest[request.session] = number
+        arrivals.append(
+            Arrival(request.time_s, prompt, request.output_tokens, request.tenant, follows)
+        )
+    return Traffic(arrivals, block_size)
+
+
+class Fleet:
+    """For one run. Every request is streamed, and every replica has every adapter."""
+
+    def __init__(self, traffic: Traffic, hardware: Hardware, scenario: Scenario) -> None:
+        self._arrivals, size = traffic
+        self._router = Router("", KeyChain(size), scenario.policy)
+        self._now_s = 0.0
+        tiers = hardware.pool_tokens, scenario.host_tokens, scenario.disk_tokens
+        sizes = {tier: max(1, n // size) for tier, n in zip(Tier, tiers, strict=True) if n}
+        self._most_tokens = sizes[Tier.DEVICE] * size
+        adapters = {each.prompt.scope.adapter: None for each in self._arrivals}
+        self._engines: dict[Target, Engine] = {}
+        for number in range(scenario.replicas):
+            target = self._router.add_target(f"replica-{number}")
+            target.adapters, target.pool_tokens = tuple(filter(None, adapters)), self._most_tokens
+            self._engines[target] = self._new_engine(target, hardware, sizes, size)
+        self._shares = {each.tenant: Share() for each in self._arrivals if each.tenant}
+        self._next_turns = {each.follows: at for at, each in enumerate(self._arrivals)}
+        self._due = [(e.time_s, at) for at, e in enumerate(self._arrivals) if e.follows is None]
+        self._held: OrderedDict[Ticket, Job] = OrderedDict()
+        self._touched: dict[Engine, None] = {}
+        self._answers: list[Answer] = []
+        self._errors: Counter[str] = Counter()
+        self._late = 0
+        self._target_s = math.inf
+
+    def run(self, target_s: float = math.inf, most_late: float = math.inf) -> Run | None:
+        """None as soon as more than `most_late` have failed or missed `target_s`."""
+        self._target_s, review_s = target_s, math.inf
+        steps: list[tuple[float, int, Engine]] = []
+        order = itertools.count()
+        while self._due or steps or self._held:
+            step_s, arrival_s = (each[0][0] if each else math.inf for each in (steps, self._due))
+            self._now_s = now_s = min(step_s, arrival_s, review_s)
+            has_changed = now_s == review_s
+            if now_s == step_s:
+                engine = heapq.heappop(steps)[2]
+                has_changed |= engine.next_s == now_s and self._finish_steps(engine)
+            elif now_s == arrival_s:
+                has_changed |= self._arrive(heapq.heappop(self._due)[1])
+            if has_changed:
+                review_s = self._review() if self._held else math.inf
+            for engine in self._touched:
+                engine.start(now_s)
+                if engine.next_s < math.inf:
+                    heapq.heappush(steps, (engine.next_s, next(order), engine))
+            self._touched.clear()
+            if self._late + self._errors.total() > most_late:
+                return None
+        return Run(self._answers, self._errors, self._now_s or 1.0)
+
+    def _new_engine(
+        self, target: Target, hardware: Hardware, sizes: dict[Tier, int], block_size: int
+    ) -> Engine:
+        """The target is told what the gateway would scrape."""
+        copy_s = {Tier.HOST: hardware.host_token_s, Tier.DISK: hardware.disk_token_s}
+        sizes = {t: n for t, n in sizes.items() if copy_s.get(t, 0) < hardware.token_s}
+        target.index.follows_events = True
+        target.index.reads_tier = {tier: True for tier in copy_s if tier in sizes}
+        target.copying.reported_s = copy_s
+        target.backlog.policy = hardware.scheduling_policy
+        target.take_gauges(None)
+        cache = Cache(sizes, lambda event: target.apply(event, self._now_s))
+        return Engine(hardware, cache, block_size)
+
+    def _arrive(self, number: int) -> bool:
+        """True if it is held."""
+        _, prompt, output_tokens, tenant, _ = self._arrivals[number]
+        if prompt.length + output_tokens > self._most_tokens:
+            self._fail(number, "The request is larger than a replica's KV pool")
+            return False
+        ticket = Ticket(prompt, self._now_s, True, share=self._shares.get(tenant or ""))
+        job = Job(number, ticket, output_tokens)
+        if self._router.submit(ticket, self._now_s):
+            self._send(job)
+            return False
+        self._held[ticket] = job
+        return True
+
+    def _review(self) -> float:
+        """Gives when the next is due."""
+        limit_s = Limits().held_s
+        while self._held and (oldest := next(iter(self._held))).arrival_s + limit_s < self._now_s:
+            self._router.withdraw(oldest)
+            self._fail(self._held.pop(oldest).number, f"429 after a hold of {limit_s:g} s")
+        for ticket in self._router.release(self._now_s):
+            self._send(self._held.pop(ticket))
+        return self._now_s + min(_MOST_REVIEW_S, max(_LEAST_REVIEW_S, self._router.lead_s()))
+
+    def _send(self, job: Job) -> None:
+        engine = self._engines[job.dispatch.target]
+        engine.add(job, self._now_s)
+        self._touched[engine] = None
+
+    def _finish_steps(self, engine: Engine) -> bool:
+        """True if the gateway would notice."""
+        (firsts, ended), now_s = engine.finish(), self._now_s
+        self._touched[engine] = None
+        for job in firsts:
+            job.dispatch.target.first_token(job.dispatch, now_s)
+            job.first_token_s = now_s - job.ticket.arrival_s
+            self._late += job.first_token_s > self._target_s
+        for job in ended:
+            counts = job.ticket.prompt.length, job.output_tokens, job.cached_tokens
+            job.dispatch.target.end(job.dispatch, now_s, served=True, usage=Usage(*counts))
+            times_s = job.first_token_s, now_s - job.ticket.arrival_s
+            self._answers.append(Answer(counts[0], job.cached_tokens, job.output_tokens, *times_s))
+            self._let_next_turn_go(job.number)
+        return bool(firsts or ended)
+
+    def _fail(self, number: int, error: str) -> None:
+        self._errors[error] += 1
+        self._let_next_turn_go(number)
+
+    def _let_next_turn_go(self, number: int) -> None:
+        if (turn := self._next_turns.get(number)) is not None:
+            heapq.heappush(self._due, (max(self._now_s, self._arrivals[turn].time_s), turn))

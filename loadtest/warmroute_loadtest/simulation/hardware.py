@@ -1,0 +1,70 @@
+"""What one modelled replica is like."""
+
+import dataclasses
+import statistics
+from dataclasses import dataclass
+from typing import Any
+
+from warmroute_core.errors import StartupError, quote
+from warmroute_core.events import LOWER_TIERS
+from warmroute_gateway.routing.copying import TYPICAL_SHARES
+
+
+@dataclass(frozen=True, slots=True)
+class Hardware:
+    """Each field is the option of the same name."""
+
+    step_s: float
+    token_s: float
+    depth_s: float
+    context_s: float
+    host_token_s: float
+    disk_token_s: float
+    pool_tokens: int
+    step_tokens: int = 2048
+    scheduling_policy: str = "cheapest"
+
+    def prefill_s(self, start: int, end: int) -> float:
+        return (end - start) * (self.token_s + self.depth_s * (start + end) / 2)
+
+
+PRESETS = {
+    # Fitted to Llama 3.1 8B in bfloat16 on an H100: 6.7 ms a step for one stream and 17.9 ms for 64
+    # at 4k; 78 ms for 3,030 tokens and 238 ms for 8,192; 22 ms to copy those from pinned memory.
+    # The disk was not measured: it is 128 KiB a token at 7 GB/s.
+    "h100-8b": Hardware(6.7e-3, 23.8e-6, 1.3e-9, 43e-9, 2.7e-6, 18.7e-6, pool_tokens=430_000)
+}
+
+
+def from_stats(stats: dict[str, Any], name: str | None) -> tuple[Hardware, int]:
+    """A running gateway's typical replica of one model, and how many it has."""
+    models = {each["model"]: each for each in stats["models"]}
+    if name is None and len(models) == 1:
+        [name] = models
+    if name is None or name not in models:
+        raise StartupError(f"Give --model one of the gateway's: {', '.join(models) or 'none'}.")
+    speed, gap_s = models[name]["speed"], models[name]["mean_time_per_output_token_s"]
+    replicas = [each for each in stats["replicas"] if each["model"] == name]
+    if not (speed and replicas):
+        raise StartupError(
+            f"The gateway has not learned the speed of {quote(name)}. Stream it more requests."
+        )
+
+    def copy_s(label: str, share: float) -> float:
+        rates = [each["tiers"].get(label, {}).get("tokens_per_second") for each in replicas]
+        return 1 / statistics.fmean(filter(None, rates)) if any(rates) else share * speed["token_s"]
+
+    pools = [each["pool_tokens"] for each in replicas if each["pool_tokens"]]
+    host_s, disk_s = (copy_s(tier.label, TYPICAL_SHARES[tier]) for tier in LOWER_TIERS)
+    hardware = Hardware(
+        step_s=gap_s or speed["fixed_s"] or speed["token_s"],
+        token_s=speed["token_s"],
+        depth_s=speed["depth_s"],
+        context_s=0.0,
+        host_token_s=host_s,
+        disk_token_s=disk_s,
+        pool_tokens=statistics.median_low(pools or [0]),
+    )
+    if replicas[0]["scheduling_policy"] in ("fcfs", "priority"):
+        hardware = dataclasses.replace(hardware, scheduling_policy="fcfs")
+    return hardware, len(replicas)

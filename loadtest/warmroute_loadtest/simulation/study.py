@@ -1,0 +1,115 @@
+"""Compares policies and tiers on one trace, and finds how many replicas each needs."""
+
+import bisect
+import concurrent.futures
+import dataclasses
+import math
+import multiprocessing
+from dataclasses import dataclass
+from typing import Any
+
+from warmroute_gateway.routing.policies import POLICIES
+from warmroute_loadtest.figures import figures_of
+from warmroute_loadtest.progress import progress
+from warmroute_loadtest.simulation.fleet import Fleet, Scenario, Traffic, cut_into_blocks
+from warmroute_loadtest.simulation.hardware import Hardware
+from warmroute_loadtest.traces.trace import Trace
+from warmroute_replica.host import usable_cores
+
+_HOST_POOLS, _DISK_POOLS = 4, 16
+_BUSY_SHARE = 0.7
+_MEAN_PROMPT_BLOCKS = 256
+"""Blocks are made larger until prompts have about so many. That costs under half a point."""
+_SEARCH_REACH, _LEAST_REACH = 4, 16
+_WORTH_A_PROCESS = 10_000
+"""Requests, over all the runs."""
+
+
+@dataclass(frozen=True, slots=True)
+class StudyConfig:
+    """Each field is the option of the same name, and its default is the option's."""
+
+    replicas: int | None = None
+    policy: tuple[str, ...] = ()
+    block_size: int = 16
+    host_tokens: int | None = None
+    disk_tokens: int | None = None
+    ttft_target: float | None = None
+    percentile: float = 90.0
+
+
+def simulate(trace: Trace, hardware: Hardware, config: StudyConfig) -> dict[str, Any]:
+    summary = trace.summary()
+    block_size = -(-config.block_size // trace.block_size) * trace.block_size
+    while summary["prompt_tokens"] / summary["requests"] > 2 * _MEAN_PROMPT_BLOCKS * block_size:
+        block_size *= 2
+    traffic, uncached = cut_into_blocks(trace, block_size), _replicas_with_no_cache(trace, hardware)
+    scenarios = _scenarios(config, config.replicas or uncached, hardware.pool_tokens)
+    most = max(_LEAST_REACH, _SEARCH_REACH * uncached, config.replicas or 0)
+    jobs = [(traffic, hardware, each, config, most) for each in scenarios]
+    workers = min(usable_cores(), len(jobs))
+    if workers == 1 or len(jobs) * summary["requests"] < _WORTH_A_PROCESS:
+        results = [_study(job) for job in progress("Simulating", "fleets", jobs)]
+    else:
+        spawn = multiprocessing.get_context("spawn")
+        with concurrent.futures.ProcessPoolExecutor(workers, spawn) as pool:
+            results = [*progress("Simulating", "fleets", pool.map(_study, jobs), len(jobs))]
+    notes = list(trace.notes)
+    if len({each.scope.model for each in trace.requests}) > 1:
+        notes.append("The trace has several models. They are simulated as sharing one fleet.")
+    if not config.replicas:
+        notes.append(f"With no cache, {uncached} replicas would be up to {_BUSY_SHARE:.0%} busy.")
+    target = {"ttft_s": config.ttft_target, "percentile": config.percentile, "most_replicas": most}
+    return summary | {
+        "hardware": dataclasses.asdict(hardware),
+        "block_size": block_size,
+        "recorded_hit_rate": trace.recorded_hit_rate(),
+        "target": target if config.ttft_target else None,
+        "runs": results,
+        "notes": notes,
+    }
+
+
+def _replicas_with_no_cache(trace: Trace, hardware: Hardware) -> int:
+    work_s = sum(
+        hardware.prefill_s(0, each.prompt.end)
+        + each.output_tokens * (hardware.token_s + hardware.context_s * each.prompt.end)
+        for each in trace.requests
+    )
+    duration_s = max(trace.requests[-1].time_s, 60)
+    return max(2, math.ceil(work_s / duration_s / _BUSY_SHARE))
+
+
+def _scenarios(config: StudyConfig, replicas: int, pool_tokens: int) -> list[Scenario]:
+    """Each policy with the tiers that were asked for, and then the first with other tiers."""
+    policies = list(dict.fromkeys(config.policy or POLICIES))
+    tiers = config.host_tokens or 0, config.disk_tokens or 0
+    others = [(0, 0)] if any(tiers) else []
+    if config.host_tokens is None and config.disk_tokens is None:
+        host_tokens = _HOST_POOLS * pool_tokens
+        others = [(host_tokens, 0), (host_tokens, _DISK_POOLS * pool_tokens)]
+    return [
+        *(Scenario(policy, replicas, *tiers) for policy in policies),
+        *(Scenario(policies[0], replicas, *each) for each in others),
+    ]
+
+
+def _study(job: tuple[Traffic, Hardware, Scenario, StudyConfig, int]) -> dict[str, Any]:
+    traffic, hardware, scenario, config, most = job
+    run = Fleet(traffic, hardware, scenario).run()
+    assert run
+    result = dataclasses.asdict(scenario) | figures_of(run)
+    if target_s := config.ttft_target:
+        most_late = round(len(traffic.arrivals) * (1 - config.percentile / 100), 6)
+
+        def is_enough(replicas: int) -> bool:
+            fleet = Fleet(traffic, hardware, dataclasses.replace(scenario, replicas=replicas))
+            return fleet.run(target_s, most_late) is not None
+
+        late = run.errors.total() + sum(each.first_token_s > target_s for each in run.answers)
+        low, high = (
+            (1, scenario.replicas) if late <= most_late else (scenario.replicas + 1, most + 1)
+        )
+        fewest = bisect.bisect_left(range(high), True, low, key=is_enough)
+        result["fewest_replicas"] = fewest if fewest <= most else None
+    return result

@@ -1,0 +1,1 @@
+"""Traffic, from a file or a seeded workload, as one tree of prompts."""

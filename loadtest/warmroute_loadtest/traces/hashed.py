@@ -1,0 +1,79 @@
+"""Reads Mooncake's traces and the gateway's recordings, whose prompts are the ids of blocks."""
+
+from array import array
+from collections.abc import Iterable
+from typing import Annotated, NamedTuple
+
+import msgspec
+from msgspec import Meta
+
+from warmroute_core.scope import Scope
+from warmroute_gateway.insight.recording import FORMAT_VERSION
+from warmroute_loadtest.traces.lines import Line, Timestamp, seconds_of
+from warmroute_loadtest.traces.trace import Request, Trace
+from warmroute_loadtest.traces.tree import PromptTree
+
+_Tokens = Annotated[int, Meta(ge=0, le=10**8)]
+
+
+class _Row(msgspec.Struct):
+    timestamp: Timestamp
+    input_length: Annotated[int, Meta(ge=1, le=10**8)]
+    output_length: _Tokens
+    hash_ids: list[int]
+    block_size: Annotated[int, Meta(ge=1, le=10**8)] = 512
+    session: int | str | None = None
+    session_id: int | str | None = None
+    model: str = ""
+    adapter: str | None = None
+    tenant: str | None = None
+    salt: int | str | None = None
+    cached_tokens: _Tokens | None = None
+
+
+class _Arrival(NamedTuple):
+    """Sorted as a tuple, so that the order of a file's lines never matters."""
+
+    time_s: float
+    prompt_tokens: int
+    ids: "array[int]"
+    output_tokens: int
+    labels: str
+
+
+def read_hashed(name: str, lines: Iterable[Line]) -> Trace:
+    rows = sorted(map(_read_row, lines), key=lambda each: each[0])
+    trees: dict[tuple[Scope, int], PromptTree] = {}
+    requests = []
+    for arrival, row in rows:
+        salt = row.tenant if row.salt is None else str(row.salt)
+        scope, size = Scope(row.model, row.adapter, salt), row.block_size
+        if (scope, size) not in trees:
+            trees[scope, size] = PromptTree(size)
+        tip = trees[scope, size].insert(arrival.ids).tip
+        prompt = tip.then(rest) if (rest := row.input_length % size) else tip
+        session = row.session_id if row.session is None else row.session
+        time_s, output_tokens = arrival.time_s, max(1, row.output_length)
+        requests.append(
+            Request(time_s, prompt, output_tokens, scope, row.tenant, session, row.cached_tokens)
+        )
+    return Trace(name, requests, max(size for _, size in trees))
+
+
+def _read_row(line: Line) -> tuple[_Arrival, _Row]:
+    if (version := line.fields.get("version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise line.error(f"`version` is {version!r}, and this release reads {FORMAT_VERSION}")
+    row = line.read_as(_Row)
+    full, rest = divmod(row.input_length, row.block_size)
+    if len(row.hash_ids) not in (full, full + bool(rest)):
+        raise line.error(
+            f"it has {len(row.hash_ids)} `hash_ids`, but {row.input_length} tokens make "
+            f"{full + bool(rest)} blocks of {row.block_size}. For another size, add `block_size`"
+        )
+    ids, row.hash_ids = row.hash_ids[:full], []
+    try:
+        packed = array("Q", ids)
+    except OverflowError:  # signed, or wider
+        packed = array("Q", (each % 2**64 for each in ids))
+    time_s, labels = seconds_of(row.timestamp), repr((row.session, row.session_id, row.tenant))
+    return _Arrival(time_s, row.input_length, packed, row.output_length, labels), row

@@ -1,0 +1,69 @@
+"""Reads JSON Lines, plain or gzipped, and says on which line anything is wrong."""
+
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+import msgspec
+
+from warmroute_loadtest.traces.trace import TraceError
+
+_GZIP_MAGIC = b"\x1f\x8b"
+_UNIX_SECONDS = (1e9, 4e9)
+"""From 2001 to 2096. As milliseconds, they would be a trace that starts on its twelfth day."""
+
+Timestamp = Annotated[float, msgspec.Meta(ge=-1e15, le=1e15)] | datetime
+_S = TypeVar("_S", bound=msgspec.Struct)
+_decoder = msgspec.json.Decoder(dict[str, Any])
+
+
+class Line(NamedTuple):
+    number: int
+    fields: dict[str, Any]
+
+    def error(self, problem: object) -> TraceError:
+        return TraceError(f"line {self.number}: {problem}")
+
+    def read_as(self, kind: type[_S]) -> _S:
+        given = {name: value for name, value in self.fields.items() if value is not None}
+        try:
+            return msgspec.convert(given, kind, strict=False)
+        except msgspec.ValidationError as error:
+            raise self.error(str(error).replace("$.", "")) from None
+
+
+def read_lines(path: Path) -> Iterator[Line]:
+    number = 0
+    try:
+        with path.open("rb") as file:
+            data = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == _GZIP_MAGIC else file
+            text = io.TextIOWrapper(data, "utf-8-sig", "surrogateescape")
+            for number, line in enumerate(text, 1):
+                if line.strip():
+                    yield _parse(number, line)
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        message = f"line {number + 1}: the compressed file is cut off or damaged ({error})"
+        raise TraceError(message) from None
+    except OSError as error:
+        raise TraceError(error.strerror) from None
+
+
+def _parse(number: int, line: str) -> Line:
+    try:
+        return Line(number, _decoder.decode(line))
+    except UnicodeError:
+        problem = "it is not UTF-8 text. Save the file as UTF-8"
+    except (msgspec.DecodeError, RecursionError) as error:
+        problem = f"it is cut off, or is not one whole JSON object ({error})"
+    raise TraceError(f"line {number}: {problem}")
+
+
+def seconds_of(timestamp: float | datetime) -> float:
+    if isinstance(timestamp, datetime):
+        return timestamp.replace(tzinfo=timestamp.tzinfo or UTC).timestamp()
+    least, most = _UNIX_SECONDS
+    return timestamp if least <= timestamp <= most else timestamp / 1000

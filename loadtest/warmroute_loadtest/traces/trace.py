@@ -1,0 +1,91 @@
+"""A trace. Its prompts form a tree, so what they share is stored once and found at once."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from warmroute_core.scope import Scope
+
+
+class TraceError(Exception):
+    """A trace cannot be read. The message says where and why."""
+
+
+@dataclass(eq=False, slots=True)
+class Span:
+    """Tokens that every prompt through it has, from its parent's end to its own."""
+
+    parent: "Span | None" = field(default=None, repr=False)
+    end: int = 0
+
+    @property
+    def start(self) -> int:
+        return self.parent.end if self.parent else 0
+
+    def then(self, tokens: int) -> "Span":
+        """A new branch, which no other prompt has so far."""
+        return Span(self, self.end + tokens)
+
+    def path(self) -> list["Span"]:
+        """From the prompt's start, without the empty root."""
+        spans, span = [], self
+        while span.parent:
+            spans.append(span)
+            span = span.parent
+        return spans[::-1]
+
+
+class Body(NamedTuple):
+    """A request as its client sent it."""
+
+    path: str
+    fields: dict[str, Any]
+
+
+@dataclass(slots=True)
+class Request:
+    time_s: float
+    prompt: Span
+    output_tokens: int
+    scope: Scope
+    tenant: str | None = None
+    session: object = None
+    """If it has one, it waits for the answer before it in that session."""
+    cached_tokens: int | None = None
+    """As recorded."""
+    body: Body | None = None
+
+
+@dataclass(slots=True)
+class Spoiler:
+    """A place at which prompts part, although later text is the same."""
+
+    field: str
+    offset: int | None = None
+    prompts: int = 0
+    tokens: int = 0
+
+
+@dataclass(slots=True)
+class Trace:
+    name: str
+    requests: list[Request]
+    """By time, the first at zero."""
+    block_size: int = 1
+    """How finely it tells what prompts share."""
+    spoilers: list[Spoiler] | None = None
+    """None if it has no text."""
+    notes: list[str] = field(default_factory=list)
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "trace": self.name,
+            "requests": len(self.requests),
+            "duration_s": self.requests[-1].time_s,
+            "prompt_tokens": sum(each.prompt.end for each in self.requests),
+            "output_tokens": sum(each.output_tokens for each in self.requests),
+        }
+
+    def recorded_hit_rate(self) -> float | None:
+        known = [each for each in self.requests if each.cached_tokens is not None]
+        tokens = sum(each.prompt.end for each in known)
+        return sum(each.cached_tokens or 0 for each in known) / tokens if tokens else None
