@@ -48,6 +48,7 @@ def figures_of(run: Run) -> dict[str, Any]:
         "hit_rate": _hit_rate(answers),
         "ttft_s": _spread(times_s),
         "time_per_output_token_s": _spread(gaps_s),
+        "duration_s": seconds,
         "requests_per_second": len(answers) / seconds,
         "prompt_tokens_per_second": sum(each.prompt_tokens for each in answers) / seconds,
         "output_tokens_per_second": sum(each.output_tokens for each in answers) / seconds,

@@ -108,8 +108,10 @@ class Mirror:
             table.clear()
 
     def _find(self, handle: int) -> _Block | None:
-        shelves = (self.pool, *self.lower.values())
-        return next((each.blocks[handle] for each in shelves if handle in each.blocks), None)
+        for shelf in (self.pool, *self.lower.values()):
+            if block := shelf.blocks.get(handle):
+                return block
+        return None
 
     def _drop_twin(self, handle: int) -> bool:
         if (twins := self._twins.pop(handle, 0)) > 1:

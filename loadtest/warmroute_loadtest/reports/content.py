@@ -1,6 +1,5 @@
 """What each command's report says. It is made from the command's JSON and nothing else."""
 
-import math
 from typing import Any
 
 from warmroute_loadtest.reports.document import Axis, Bars, Curves, Document, Headline, Section
@@ -9,7 +8,7 @@ from warmroute_loadtest.reports.units import count, duration, seconds, share
 Json = dict[str, Any]
 
 _HIT_RATE = Axis("Hit rate", "share")
-_CACHE_ROWS = 10
+_CACHE_ROWS, _PLATEAU = 10, 0.995
 
 
 def of_analysis(found: Json) -> Document:
@@ -26,11 +25,12 @@ def of_analysis(found: Json) -> Document:
         headlines.append(
             Headline("Cache needed", f"{count(enough)} tokens", "for 95% of those hits")
         )
-    shown = sizes[:: -math.ceil(len(sizes) / _CACHE_ROWS)][::-1]
+    end = next(at for at, each in enumerate(sizes, 1) if each["hit_rate"] >= _PLATEAU * best)
+    shown = sizes[:end][-_CACHE_ROWS:]
     sections = [
         Section(
             "By cache size",
-            "One cache for the whole fleet, which evicts the least recently used and holds prompts.",
+            "As one cache for the whole fleet, which evicts the least recently used.",
             ["Tokens", "Hit rate"],
             [[count(each["cache_tokens"]), share(each["hit_rate"])] for each in shown],
             [Curves(Axis("Cache size, in tokens", "tokens"), _HIT_RATE, [("", _points(sizes))])],
@@ -81,8 +81,8 @@ def of_simulation(found: Json) -> Document:
     headlines = _run_headlines(first, detail)
     overview = _overview("Policies and tiers", "Fleet", names, runs)
     overview.text = (
-        f"{first['replicas']} modelled replicas, each with a pool of {count(hardware['pool_tokens'])} "
-        f"tokens, {count(1 / hardware['token_s'])} tokens a second of prefill, steps of "
+        f"{first['replicas']} modelled replicas. Each has {count(hardware['pool_tokens'])} tokens "
+        f"of KV, {count(1 / hardware['token_s'])} tokens a second of prefill, steps of "
         f"{seconds(hardware['step_s'])} and {hardware['scheduling_policy']} scheduling."
     )
     if target:

@@ -12,4 +12,5 @@ def as_html(document: Document) -> str:
 
     source = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined)
-    return template.render(document=document, as_svg=as_svg)
+    page: str = template.render(document=document, as_svg=as_svg)
+    return page

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable
+from typing import Any
 
 import matplotlib
 from matplotlib import ticker
@@ -18,11 +19,11 @@ _FORMATS: dict[Unit, Callable[[float], str]] = {
     "tokens": units.count,
     "seconds": units.seconds,
 }
-_MOST_MARKED_POINTS = 50
+_MOST_MARKED_POINTS, _MOST_LABELLED_POINTS = 50, 12
 
 
 def as_svg(plot: Curves | Bars) -> str:
-    style = {"svg.fonttype": "none", "svg.hashsalt": "warmroute", "text.parse_math": False}
+    style: Any = {"svg.fonttype": "none", "svg.hashsalt": "warmroute", "text.parse_math": False}
     with matplotlib.rc_context(style):
         figure = Figure((6.2, 3.4), layout="constrained")
         axes = figure.subplots()
@@ -48,14 +49,20 @@ def _draw_curves(axes: Axes, plot: Curves) -> None:
     axes.set_xscale("log")
     low, high = axes.get_xlim()
     axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
+    if len(xs) <= _MOST_LABELLED_POINTS:
+        axes.set_xticks(xs)
     axes.xaxis.set_minor_locator(ticker.NullLocator())
     axes.set_ylim(-0.02, 1.02)
     axes.grid(color=_LINE)
     for axis, (label, unit) in ((axes.xaxis, plot.x), (axes.yaxis, plot.y)):
-        axis.set_major_formatter(lambda value, _, unit=unit: _FORMATS[unit](value))
+        axis.set_major_formatter(_formatter(unit))
         axis.set_label_text(label, color=_INK)
     if len(plot.lines) > 1:
         axes.legend(loc="best", fontsize=8, edgecolor=_LINE)
+
+
+def _formatter(unit: Unit) -> ticker.Formatter:
+    return ticker.FuncFormatter(lambda value, _: _FORMATS[unit](value))
 
 
 def _draw_bars(axes: Axes, plot: Bars) -> None:

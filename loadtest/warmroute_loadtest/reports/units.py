@@ -8,6 +8,8 @@ def share(value: float | None) -> str:
 def count(value: float | None) -> str:
     if value is None:
         return "-"
+    if 1000 <= value < 10_000 and value % 100:
+        return f"{value:,.0f}"
     for suffix, size in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
         if value >= 0.9995 * size:
             return f"{value / size:.3g}{suffix}"

@@ -58,7 +58,7 @@ def simulate(trace: Trace, hardware: Hardware, config: StudyConfig) -> dict[str,
     if len({each.scope.model for each in trace.requests}) > 1:
         notes.append("The trace has several models. They are simulated as sharing one fleet.")
     if not config.replicas:
-        notes.append(f"With no cache, {uncached} replicas would be up to {_BUSY_SHARE:.0%} busy.")
+        notes.append(f"{uncached} replicas could serve this with no cache. Try other --replicas.")
     target = {"ttft_s": config.ttft_target, "percentile": config.percentile, "most_replicas": most}
     return summary | {
         "hardware": dataclasses.asdict(hardware),

@@ -1,0 +1,90 @@
+import pytest
+
+from tests.support.traces import found_by, hashed, invoke, write
+from warmroute_loadtest.simulation import study
+
+ROUND = ["--step-s=0.01", "--token-s=0.001", "--depth-s=0", "--context-s=0", "--step-tokens=512"]
+ALONE = ["--replicas=1", "--policy=auto", "--host-tokens=0"]
+
+
+def simulated(tmp_path, rows, *options):
+    return found_by("simulate", write(tmp_path / "trace", rows), *ROUND, *ALONE, *options)["runs"][
+        0
+    ]
+
+
+def test_one_request_and_its_repeat_take_what_the_speeds_say(tmp_path):
+    run = simulated(tmp_path, [hashed(time_s, [1, 2], output=101) for time_s in (0, 10)])
+    assert run["ttft_quantiles_s"][::200] == pytest.approx([0.01, 1.024 + 0.01])
+    assert run["time_per_output_token_s"]["mean"] == pytest.approx(0.01)
+    assert run["hit_rate"] == 1024 / 2050
+
+
+def test_arrival_interrupts_a_long_answer_after_one_step(tmp_path):
+    run = simulated(tmp_path, [hashed(0, [], output=10_000), hashed(50.001, [], output=1)])
+    assert run["ttft_quantiles_s"][-1] == pytest.approx(0.019)
+    assert run["duration_s"] == pytest.approx(100)
+
+
+@pytest.mark.parametrize(("policy", "short_s"), [("fcfs", 10.15), ("cheapest", 0.93)])
+def test_short_prompt_overtakes_only_under_cheapest(tmp_path, policy, short_s):
+    rows = [hashed(0, range(20), output=1), hashed(0.1, [], output=1)]
+    run = simulated(tmp_path, rows, f"--scheduling-policy={policy}")
+    assert run["by_prompt_size"][0]["ttft_s"]["mean"] == pytest.approx(short_s, abs=0.01)
+
+
+def test_siblings_compute_their_prefix_once_and_wait_for_it(tmp_path):
+    run = simulated(tmp_path, [hashed(0, range(8), output=1)] * 4)
+    assert run["hit_rate"] == pytest.approx(0.75, abs=0.001)
+    assert run["ttft_quantiles_s"][::200] == pytest.approx([4.106] * 2)
+
+
+def test_turn_waits_for_the_answer_before_it(tmp_path):
+    rows = [hashed(0, [], output=1000, session=session) for session in (0, 0, 0, 1)]
+    assert simulated(tmp_path, rows)["duration_s"] == pytest.approx(30, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("options", "hit_rate", "warm_s"),
+    [
+        ([], 0, 2.058),
+        (["--host-tokens=9000", "--host-token-s=1e-4"], 0.5, 0.2148),
+        (["--host-tokens=512", "--disk-tokens=9000", "--disk-token-s=5e-4"], 0.5, 1.034),
+        (["--host-tokens=9000", "--host-token-s=2e-3"], 0, 2.058),
+    ],
+)
+def test_tier_gives_hits_at_its_copy_time_unless_it_is_slow(tmp_path, options, hit_rate, warm_s):
+    rows = [hashed(10 * n, range(4 * (n % 4), 4 * (n % 4) + 4), output=1) for n in range(8)]
+    run = simulated(tmp_path, rows, "--pool-tokens=2560", *options)
+    assert run["hit_rate"] == pytest.approx(hit_rate, abs=0.001)
+    assert run["ttft_quantiles_s"][0] == pytest.approx(warm_s)
+
+
+def test_what_cannot_be_served_is_counted_with_its_cause(tmp_path):
+    rows = [hashed(0, range(9)), *(hashed(0, [n], output=1500) for n in range(100, 200))]
+    run = simulated(tmp_path, rows, "--pool-tokens=2048")
+    assert run["answered"] + run["failed"] == 101
+    assert [each["error"][:12] for each in run["errors"]] == ["429 after a ", "The request "]
+
+
+def test_policies_and_tiers_are_compared_and_no_run_beats_the_analysis(monkeypatch):
+    arguments = "multi-turn", "--requests=400"
+    options = "--replicas=4", "--pool-tokens=15000"
+    found, best = found_by("simulate", *arguments, *options), found_by("analyze", *arguments)
+    auto, _, _, round_robin, host, _ = [run["hit_rate"] for run in found["runs"]]
+    assert round_robin + 0.1 < auto < host <= best["max_hit_rate"]
+    monkeypatch.setattr(study, "_WORTH_A_PROCESS", 0)
+    assert found_by("simulate", *arguments, *options) == found
+
+
+def test_fewest_replicas_meet_the_target_and_one_fewer_does_not():
+    arguments = "simulate", "rag", "--requests=300", "--speed=4", "--policy=auto", "--host-tokens=0"
+
+    def run(*options):
+        return found_by(*arguments, *options)["runs"][0]
+
+    fewest = run("--ttft-target=0.2", "--replicas=2")["fewest_replicas"]
+    assert run("--ttft-target=0.2", "--replicas=12")["fewest_replicas"] == fewest
+    p90s = [run(f"--replicas={count}")["ttft_s"]["p90"] for count in (fewest, fewest - 1)]
+    assert p90s[0] <= 0.2 < p90s[1]
+    assert "over 16" in invoke(*arguments, "--ttft-target=0.001").stdout
