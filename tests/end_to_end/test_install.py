@@ -54,6 +54,11 @@ def test_wheel_runs_the_gateway_without_torch_and_everything_with_the_extra(tmp_
     environment = Environment(tmp_path)
     environment.install(str(wheel))
     assert "No module named 'torch'" in environment.python("-c", "import torch").stderr
+    for command in ("analyze", "simulate"):
+        planned = environment.python(
+            "-m", "warmroute_cli", command, "rag", "--requests=50", "--report=a.html"
+        )
+        assert planned.returncode == 0, planned.stderr
     with environment.start("up") as refused:
         assert refused.process.wait(60) == 1
         assert "`replica` extra" in refused.output
@@ -62,6 +67,10 @@ def test_wheel_runs_the_gateway_without_torch_and_everything_with_the_extra(tmp_
         replica_url = engine.printed(r"  replica-0 +(\S+)\n")
         with environment.start("gateway", replica_url) as gateway:
             check_serves(gateway)
+            options = "--requests=2", "--shrink=20", f"--url={gateway.url}"
+            assert not environment.python(
+                "-m", "warmroute_cli", "replay", "rag", *options
+            ).returncode
 
     environment.install(f"{wheel}[replica]", TORCH)
     with environment.start("up") as up:

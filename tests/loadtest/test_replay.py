@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import itertools
 import json
+import random
 import re
 
 import pytest
@@ -39,8 +40,13 @@ def stream(data):
 async def test_simulating_the_recording_of_a_replay_gives_its_hit_rate(servers, llama, tmp_path):
     replicas = [await servers.replica(llama, kv_blocks=90) for _ in range(2)]
     gateway = await servers.gateway(replicas, record=str(path := tmp_path / "traffic.jsonl.gz"))
-    workload = "multi-turn", "--requests=120", "--shrink=8"
-    [real] = (await run("replay", *workload, f"--url={gateway.url}", "--concurrency=1"))["runs"]
+    rng, chats, rows = random.Random(0), [[0, 1] for _ in range(16)], []
+    for number in range(120):  # together, the chats outgrow the pools
+        (chat := rng.choice(chats)).extend(range(10 * number + 10, 10 * number + 13))
+        rows.append(hashed(number, chat, 16))
+    trace = write(tmp_path / "chats", rows)
+    [real] = (await run("replay", trace, f"--url={gateway.url}", "--concurrency=1"))["runs"]
+    assert real["hit_rate"] < (await run("analyze", trace))["max_hit_rate"] - 0.05
     assert (real["answered"], real["failed"]) == (120, 0)
     assert real["time_per_output_token_s"]["p50"] > 0
 

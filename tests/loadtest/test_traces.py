@@ -72,7 +72,7 @@ def line(**changes):
     [
         (b"\n \n", "has no requests"),
         (GOOD + b"\n" + GOOD[:30], "line 3: it is cut off"),
-        (b"[\n" + GOOD, "line 1: it is cut off, or is not one whole JSON object"),
+        (b"[\n" + GOOD, "line 1: it starts an array"),
         (GOOD + b'{"a": "\xe9"}', "line 2: it is not UTF-8"),
         (GOOD.decode().encode("utf-16"), "line 1: it is not UTF-8"),
         (gzip.compress(GOOD * 3)[:-8], "line 4: the compressed file is cut off"),

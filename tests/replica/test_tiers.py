@@ -1,7 +1,9 @@
 """Host memory and disk, as a client of one replica sees them."""
 
 import asyncio
+import re
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -75,6 +77,14 @@ async def test_tier_that_is_slower_than_computing_is_not_read(
     hits = [cached(await replica.complete(prompt)) for prompt in PROMPTS[:6] * 2]
     assert hits[6:] == [400, 400, 400, 0, 0, 0]
     assert await replica.metric("warmroute_engine_tier_too_slow", tier=tier) == [1]
+
+
+async def test_manual_lists_exactly_the_replicas_metrics(servers, llama, tiers):
+    page = (await (await servers.replica(llama, **tiers["both"])).get("/metrics")).data.decode()
+    manual = (Path(__file__).parents[2] / "docs/metrics.md").read_text().partition("## Replica")[2]
+    cells = re.findall(r"^\| (`.*?) \|", manual, re.MULTILINE)
+    exported = re.findall(r"# TYPE (?:vllm:|warmroute_engine_)(\w+)(?<!_created) ", page)
+    assert sorted(re.findall(r"`(\w+)`", " ".join(cells))) == sorted(exported)
 
 
 def test_slow_tier_is_measured_again_and_recovers():

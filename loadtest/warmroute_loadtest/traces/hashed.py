@@ -61,7 +61,7 @@ def read_hashed(name: str, lines: Iterable[Line]) -> Trace:
 
 
 def _read_row(line: Line) -> tuple[_Arrival, _Row]:
-    if (version := line.fields.get("version", FORMAT_VERSION)) != FORMAT_VERSION:
+    if str(version := line.fields.get("version") or FORMAT_VERSION) != str(FORMAT_VERSION):
         raise line.error(f"`version` is {version!r}, and this release reads {FORMAT_VERSION}")
     row = line.read_as(_Row)
     full, rest = divmod(row.input_length, row.block_size)

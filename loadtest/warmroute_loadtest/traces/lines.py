@@ -59,6 +59,8 @@ def _parse(number: int, line: str) -> Line:
         problem = "it is not UTF-8 text. Save the file as UTF-8"
     except (msgspec.DecodeError, RecursionError) as error:
         problem = f"it is cut off, or is not one whole JSON object ({error})"
+        if line.lstrip().startswith("["):
+            problem = "it starts an array. `jq -c '.[]'` makes one line of each request"
     raise TraceError(f"line {number}: {problem}")
 
 

@@ -1,0 +1,32 @@
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from warmroute_cli.main import main
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_commands_parse(page):
+    text = page.read_text()
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{path}#{anchor}"
+    for script in re.findall(r"```sh\n(.*?)```", text, re.DOTALL):
+        for line in re.findall(r"^warmroute (.*)", script, re.MULTILINE):
+            name, *arguments = shlex.split(line, comments=True)
+            main.commands[name].make_context(name, arguments)
+
+
+def test_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page for page in ROOT.glob("docs/*.md") if f"](docs/{page.name})" not in readme] == []
