@@ -55,6 +55,24 @@ def test_cheapest_goes_first_and_at_once_on_a_first_token():
     assert bench.router.held == [long]
 
 
+@pytest.mark.parametrize(("policy", "first"), [("priority", 0), ("cheapest", 1)])
+def test_priority_orders_those_held_for_a_replica_with_that_policy(policy, first):
+    bench = Bench(replicas=1, capacity=5000).teach()
+    bench.targets[0].backlog.policy = policy
+    running = bench.send(tokens(4000, seed=0))
+    held = [bench.submit(tokens(3500, 1), priority=-1), bench.submit(tokens(3000, 2))]
+    bench.finish(running)
+    assert bench.router.release(bench.now_s) == [held[first]]
+
+
+def test_request_that_will_be_refused_skips_the_queue_but_one_that_will_be_cut_does_not():
+    bench = Bench(replicas=1).teach()
+    bench.targets[0].max_model_len = 8000
+    bench.send(tokens(5000, seed=0))
+    assert bench.send(tokens(100, seed=1), max_tokens=32_000)
+    assert bench.submit(tokens(100, seed=2), max_tokens=32_000, may_end_sooner=True).awaited
+
+
 def test_unstreamed_prefill_drains_by_predicted_time_and_its_kv_stays():
     bench = Bench(replicas=1).teach()
     running, held = bench.send(tokens(5000, 0), streamed=False), bench.submit(tokens(5000, 1))

@@ -9,7 +9,7 @@ from warmroute_core.bodies import parse_object
 from warmroute_core.errors import ApiError
 from warmroute_core.resume import RESUME_FIELD
 from warmroute_core.scope import Scope
-from warmroute_gateway.api.endpoints import CHAT, RESPONSES, Endpoint, batch_in, count_in
+from warmroute_gateway.api.endpoints import CHAT, MESSAGES, RESPONSES, Endpoint, batch_in, count_in
 from warmroute_gateway.api.salts import Salting
 from warmroute_gateway.api.tenants import Tenant
 from warmroute_gateway.fleet.fleet import Fleet
@@ -82,6 +82,8 @@ async def read_call(
         streamed=body.get("stream") is True,
         sequences=min(sequences, _MAX_SEQUENCES),
         max_tokens=count_in(body, "max_completion_tokens", "max_tokens", "max_output_tokens"),
+        may_end_sooner=endpoint is MESSAGES,
+        priority=priority if type(priority := body.get("priority")) is int else 0,
         size_bytes=len(raw) + len(prompt.text) + _OVERHEAD_BYTES,
         session=session if isinstance(session, str) else None,
     )

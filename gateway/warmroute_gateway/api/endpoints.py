@@ -43,6 +43,7 @@ _RESPONSE_MARKS = Marks(
     answer=b'"type"',
     end=re.compile(rb'"type": ?"(?:response\.(?:completed|incomplete|failed)|error)"'),
 )
+MESSAGES = Endpoint(PromptReader.read_messages, _MESSAGE_MARKS, salts=Ability.MESSAGE_SALTS)
 RESPONSES = Endpoint(PromptReader.read_responses, _RESPONSE_MARKS)
 BY_LOAD = Endpoint(PromptReader.read_nothing, Marks())
 
@@ -50,9 +51,7 @@ BY_LOAD = Endpoint(PromptReader.read_nothing, Marks())
 ENDPOINTS = {
     "/v1/chat/completions": CHAT,
     "/v1/completions": Endpoint(PromptReader.read_completion, _CHOICES, has_choices=True),
-    "/v1/messages": Endpoint(
-        PromptReader.read_messages, _MESSAGE_MARKS, salts=Ability.MESSAGE_SALTS
-    ),
+    "/v1/messages": MESSAGES,
     "/v1/responses": RESPONSES,
 }
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from warmroute_core.chain import HashChain
 from warmroute_gateway.routing.cost import CostModel, Estimate
+from warmroute_gateway.routing.eligibility import able_to_serve, is_too_long
 from warmroute_gateway.routing.fairness import Fairness
 from warmroute_gateway.routing.ghost import Ghost, Visit
 from warmroute_gateway.routing.policies import PLAIN_POLICIES, least_loaded
@@ -77,7 +78,7 @@ class Router:
             self._ramp.begin(target)
 
     def has_candidate(self, ticket: Ticket) -> bool:
-        return bool(self._able(ticket))
+        return bool(able_to_serve(ticket, self.targets))
 
     def least_deserving(self) -> Ticket:
         """The held request to turn away when too many are: the newest of the greediest tenant."""
@@ -213,7 +214,7 @@ class Router:
     def _goes_at_once(self, ticket: Ticket, best: Estimate, now_s: float) -> bool:
         is_contested = any(each.awaited is best.target for each in self.held)
         can_start = not is_contested and self._can_start(ticket, best, now_s)
-        return can_start or _is_too_long(ticket, best.target)
+        return can_start or is_too_long(ticket, best.target)
 
     def _is_careful(self, ticket: Ticket) -> bool:
         """Until speeds are known, tenants send one prefill at a time.
@@ -256,7 +257,8 @@ class Router:
 
     def _await(self, ticket: Ticket, best: Estimate, now_s: float) -> None:
         ticket.awaited = best.target
-        ticket.rank = best.prefill_s + AGEING * ticket.arrival_s
+        priority = ticket.priority if best.target.backlog.policy == "priority" else 0
+        ticket.rank = priority, best.prefill_s + AGEING * ticket.arrival_s
         ticket.review_s = now_s + REVIEW_TYPICAL * self.typical_prefill_s()
 
     def _leave(self, ticket: Ticket) -> None:
@@ -283,25 +285,7 @@ class Router:
         )
 
     def _candidates(self, ticket: Ticket, now_s: float) -> list[Target]:
-        return self._ramp.narrow(ticket, self._able(ticket), now_s)
-
-    def _able(self, ticket: Ticket) -> list[Target]:
-        adapter = ticket.prompt.scope.adapter
-        able = [
-            target
-            for target in ([ticket.only] if ticket.only else self.targets)
-            if target.healthy
-            and target not in ticket.avoid
-            and (ticket.needs is None or ticket.needs in target.abilities)
-            and (adapter is None or adapter in target.adapters)
-        ]
-        # A prompt that fits nowhere goes to the roomiest, which says so in its own words.
-        limits = [target.max_model_len or math.inf for target in able]
-        needed: float = ticket.prompt.length + (ticket.max_tokens or 1)
-        if not limits or needed <= min(limits):
-            return able
-        needed = min(needed, max(limits))
-        return [target for target, limit in zip(able, limits, strict=True) if limit >= needed]
+        return self._ramp.narrow(ticket, able_to_serve(ticket, self.targets), now_s)
 
 
 def _waits_here(ticket: Ticket, target: Target) -> bool:
@@ -312,10 +296,3 @@ def _waits_here(ticket: Ticket, target: Target) -> bool:
 def _shows_prefill(target: Target) -> bool:
     """Whether it has a prefill of ours whose end we will see."""
     return any(each.shows_first_token for each in target.backlog.queue)
-
-
-def _is_too_long(ticket: Ticket, target: Target) -> bool:
-    """If so, the replica will refuse it, and that need not wait."""
-    prompt = ticket.prompt_for(target)
-    needed = prompt.length + (ticket.max_tokens or 1)
-    return not prompt.by_text and needed > (target.max_model_len or math.inf)

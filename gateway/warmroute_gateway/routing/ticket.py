@@ -22,6 +22,10 @@ class Ticket:
     streamed: bool = False
     sequences: int = 1
     max_tokens: int | None = None
+    may_end_sooner: bool = False
+    """Whether a replica takes a `max_tokens` for which it has no room."""
+    priority: int = 0
+    """The lowest goes first, where the replica itself has that policy."""
     size_bytes: int = 0
     session: str | None = None
     """The client's hint, if it gave one."""
@@ -48,7 +52,7 @@ class Ticket:
     """The router's answer. It stays None if no replica can take the request."""
     awaited: Target | None = None
     """While it is held: the replica that it is waiting for."""
-    rank: float = 0.0
+    rank: tuple[int, float] = (0, 0.0)
     review_s: float = 0.0
     """When its choice is next due to be made again."""
 
