@@ -224,12 +224,21 @@ def test_priority_expires_and_a_use_renews_it():
     assert (renewed(), expired()) == (2, 0)
 
 
-def test_priorities_cover_half_the_pool_and_only_a_higher_one_displaces():
+def test_priorities_cover_half_the_pool_and_the_oldest_of_the_lowest_gives_way():
     scheduler = make(blocks=16)
-    kept = [keep(scheduler, 100 * at, each, 20) for at, each in enumerate((10, 10), 1)]
-    kept.append(keep(scheduler, 300, 11))
+    kept = [keep(scheduler, 100 * at, each, 20) for at, each in enumerate((11, 10), 1)]
+    kept += [keep(scheduler, 300, 10), keep(scheduler, 400, 9)]
     prefill(scheduler, range(31))
-    assert [blocks_of() for blocks_of in kept] == [5, 1, 2]
+    assert [blocks_of() for blocks_of in kept] == [5, 1, 2, 0]
+
+
+def test_marked_chats_that_have_ended_give_way_to_those_that_go_on():
+    scheduler = make(blocks=12)
+    going, *ended = [keep(scheduler, 100 * at, 50) for at in (1, 2, 3)]
+    keep(scheduler, 100, 50)
+    new = keep(scheduler, 400, 50, tokens=16)
+    prefill(scheduler, range(23))
+    assert [blocks_of() for blocks_of in (going, *ended, new)] == [2, 0, 0, 4]
 
 
 def test_releasing_a_free_block_is_an_error():

@@ -17,6 +17,7 @@ from warmroute_replica.cache.tiers import ReadSpeed
 from warmroute_replica.model.store import AttentionShape, KVStore, LayerSettings
 from warmroute_replica.storage import lanes
 from warmroute_replica.storage.disk import DiskCache
+from warmroute_replica.storage.folder import Folder
 
 pytestmark = pytest.mark.usefixtures("compute_speed")
 
@@ -123,6 +124,41 @@ async def test_others_go_on_while_a_read_hangs_and_its_client_can_leave(
     may_read.set()
     await eventually(lambda: metric_is("kv_cache_usage_perc", 0))
     assert token_ids(await replica.complete(PROMPTS[0])) == expected
+
+
+@pytest.mark.parametrize("call", ["has", "read"])
+async def test_disk_that_hangs_costs_only_hits_until_it_answers(
+    servers, llama, tiers, monkeypatch, call
+):
+    writer = await servers.replica(llama, **tiers["disk"])
+    expected = [token_ids(await writer.complete(prompt)) for prompt in PROMPTS[:4]]
+    await eventually(lambda: len([*Path(tiers["disk"]["disk_cache"]).glob("*/*/*/*")]) == 100)
+    replica = await servers.replica(llama, **tiers["disk"])
+    real, may_answer = getattr(Folder, call), threading.Event()
+    monkeypatch.setattr(Folder, call, lambda *given: may_answer.wait(60) and real(*given))
+    answers = await asyncio.gather(*map(replica.complete, PROMPTS[:3]))
+    assert [*map(cached, answers), *map(token_ids, answers)] == [0, 0, 0, *expected[:3]]
+    assert (await replica.metric("warmroute_engine_disk_faults_total", kind="timed_out"))[0]
+    may_answer.set()
+
+    async def hits_again():
+        await replica.post("/reset_prefix_cache")
+        answer = await replica.complete(PROMPTS[3])
+        assert token_ids(answer) == expected[3]
+        return cached(answer) == 400
+
+    await eventually(hits_again)
+
+
+async def test_priority_expires_on_an_idle_replica(servers, llama):
+    replica = await servers.replica(llama)
+
+    async def is_retained(expected):
+        return bool((await replica.metric("warmroute_engine_retained_ratio"))[0]) == expected
+
+    await replica.complete(PROMPTS[0], cache_retention={"priority": 1, "ttl_s": 2})
+    await eventually(lambda: is_retained(True))
+    await eventually(lambda: is_retained(False))
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt2"])

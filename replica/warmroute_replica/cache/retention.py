@@ -25,25 +25,25 @@ class Retention:
         self._pool = pool
         self._most = int(pool.size * share)
         self._terms: dict[Entry, dict[int, int]] = {}
-        """The second in which each of an entry's priorities ends. Parents come first."""
+        """The second in which each of an entry's priorities ends. The least recently renewed
+        entry comes first, and so children come before parents."""
         self._next_end_s = math.inf
 
     def __len__(self) -> int:
         return len(self._terms)
 
     def grant(self, prefix: list[Entry], priority: int, until_s: float) -> None:
-        """At the limit it takes the place of lower priorities, or covers less of the prefix."""
+        """At the limit it takes the place of those that are no higher, or covers less."""
         if not priority:
             return
         end_s = math.ceil(until_s)  # so that `expire` has work once a second at most
         self._next_end_s = min(self._next_end_s, end_s)
-        held = sum(entry in self._terms for entry in prefix)
-        for entry in prefix[:held]:
-            self._extend(entry, priority, end_s)
-        self._make_room(len(prefix) - held, priority)
-        for entry in prefix[held : held + self._most - len(self._terms)]:
-            self._terms[entry] = {}
-            self._extend(entry, priority, end_s)
+        held = {entry: self._terms.pop(entry) for entry in prefix if entry in self._terms}
+        self._make_room(len(prefix), priority)
+        for entry in reversed(prefix[: self._most - len(self._terms)]):
+            terms = self._terms[entry] = held.get(entry, {})
+            terms[priority] = max(end_s, terms.get(priority, end_s))
+            self.review(entry)
 
     def expire(self, now_s: float) -> None:
         if now_s < self._next_end_s:
@@ -70,14 +70,9 @@ class Retention:
             self._terms[entry] = {}
             self.review(entry)
 
-    def _extend(self, entry: Entry, priority: int, end_s: int) -> None:
-        terms = self._terms[entry]
-        terms[priority] = max(end_s, terms.get(priority, end_s))
-        self.review(entry)
-
     def _make_room(self, wanted: int, priority: int) -> None:
         if (excess := len(self._terms) + wanted - self._most) <= 0:
             return
-        lower = [entry for entry, terms in reversed(self._terms.items()) if max(terms) < priority]
-        for entry in sorted(lower, key=lambda entry: max(self._terms[entry]))[:excess]:
+        weaker = [entry for entry, terms in self._terms.items() if max(terms) <= priority]
+        for entry in sorted(weaker, key=lambda entry: max(self._terms[entry]))[:excess]:
             self.revoke(entry)

@@ -20,6 +20,8 @@ from warmroute_replica.engine.engine import Engine, StepReport
 from warmroute_replica.engine.generation import Generation, Output
 
 Command = Callable[[], None]
+_IDLE_S = 1.0
+"""How often an idle engine lets priorities expire."""
 
 
 class Answers:
@@ -142,7 +144,11 @@ class EngineLoop:
     def _obey_commands(self) -> bool:
         """Returns when there is a step to run, or False when told to stop."""
         while not (self.engine.can_step and self._commands.empty()):
-            command = self._commands.get()
+            try:
+                command = self._commands.get(timeout=_IDLE_S)
+            except queue.Empty:
+                self.engine.cache.set_time(time.monotonic())
+                continue
             if command is None:
                 return False
             command()

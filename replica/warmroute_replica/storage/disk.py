@@ -1,6 +1,7 @@
 """The disk cache, as the engine uses it. Whatever goes wrong here costs only hits."""
 
 import bisect
+import functools
 import logging
 import math
 import time
@@ -19,9 +20,12 @@ from warmroute_replica.storage.lanes import Fence, Lane, new_lane, new_rows
 
 log = logging.getLogger(__name__)
 
-DISK_FAULTS = ("damaged", "read_failed", "write_failed", "too_slow_to_write")
+DISK_FAULTS = ("damaged", "read_failed", "timed_out", "write_failed", "too_slow_to_write")
 _MAX_BACKLOG_BYTES = 2**30
 _READ_BYTES = 32 * 2**20
+_PATIENCE_S = 2.0
+"""For one look-up, or for one read of `_READ_BYTES`."""
+_FINDERS = 4
 _WARNING_INTERVAL_S = 60.0
 
 
@@ -49,6 +53,10 @@ class DiskCache:
         self._read_rows = new_rows(store, max(1, _READ_BYTES // store.block_bytes))
         self._unwritten: dict[int, tuple[Fence, memoryview]] = {}
         self._warned_s: dict[str, float] = {}
+        self._finders = ThreadPoolExecutor(_FINDERS, "disk-finder")
+        self._reader = ThreadPoolExecutor(1, "disk-reader")
+        """One thread, so that a read which was given up ends before the rows are used again."""
+        self._overdue: set[Future[int]] = set()
         self._writer = ThreadPoolExecutor(1, "disk-writer")
         self._submit(self.keeper.sweep, limit_bytes)
 
@@ -58,9 +66,10 @@ class DiskCache:
         def is_missing(name: int) -> bool:
             return name not in self._unwritten and not self._folder.has(name)
 
-        if not names or is_missing(names[0]):
-            return 0
-        return bisect.bisect_left(names, True, 1, key=is_missing)
+        def search() -> int:
+            return 0 if is_missing(names[0]) else bisect.bisect_left(names, True, 1, key=is_missing)
+
+        return self._count_in_time(self._finders, search) if names else 0
 
     def save(self, save: Save, lane: Lane) -> None:
         """Copy the blocks at once, and write them in the background."""
@@ -82,11 +91,9 @@ class DiskCache:
         """Read blocks into the pool, up to the first that fails. Gives how many. For one thread."""
         rows, loaded = self._read_rows, 0
         for start in range(0, len(copies), len(rows)):
-            read: list[Copy] = []
-            for (block, name), view in zip(copies[start:], _views(rows), strict=False):
-                if not self._read(name, view):
-                    break
-                read.append(Copy(block, len(read)))
+            piece = copies[start : start + len(rows)]
+            count = self._count_in_time(self._reader, functools.partial(self._fill_rows, piece))
+            read = [Copy(block, row) for row, (block, _) in enumerate(piece[:count])]
             self._read_lane.copy_in(read, rows)
             self._read_lane.fence()()
             loaded += len(read)
@@ -101,6 +108,25 @@ class DiskCache:
     def flush(self) -> Future[None]:
         """Done when all that has been saved so far is written."""
         return self._submit(lambda: None)
+
+    def _count_in_time(self, threads: ThreadPoolExecutor, count: Callable[[], int]) -> int:
+        """Zero if the disk is too long about it, or has yet to answer an earlier call that was."""
+        if self._overdue:
+            return 0
+        job = threads.submit(count)
+        try:
+            return job.result(_PATIENCE_S)
+        except TimeoutError:
+            self._overdue.add(job)
+            job.add_done_callback(self._overdue.discard)
+            self._note("timed_out", "The disk cache is not answering, so prompts are computed")
+            return 0
+
+    def _fill_rows(self, copies: list[Copy]) -> int:
+        for row, ((_, name), view) in enumerate(zip(copies, _views(self._read_rows), strict=False)):
+            if not self._read(name, view):
+                return row
+        return len(copies)
 
     def _read(self, name: int, view: memoryview) -> bool:
         if unwritten := self._unwritten.get(name):

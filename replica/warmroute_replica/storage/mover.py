@@ -44,7 +44,7 @@ class Mover:
         self.compute_token_s = compute_token_s(started)
         self._step_lane = new_lane(store, beside_steps=False)
         self._host_thread = ThreadPoolExecutor(1, "host-cache")
-        self._disk_thread = ThreadPoolExecutor(1, "disk-reader")
+        self._disk_thread = ThreadPoolExecutor(1, "disk-cache")
         self.disk: DiskCache | None = None
         if config.host_cache_gib:
             self._host_rows = _host_rows(store, int(config.host_cache_gib * 2**30))
@@ -58,8 +58,10 @@ class Mover:
 
     def look_on_disk(self, sequence: Sequence) -> None:
         """For one that has not been added yet. Any thread may call this."""
-        if self.disk and self._cache.disk and sequence.reads_cache:
-            self._cache.disk.name_blocks(sequence.table, sequence.tokens)
+        if not (self.disk and (tier := self._cache.disk) and sequence.reads_cache):
+            return
+        if tier.speed.is_worth_reading(time.monotonic()):
+            tier.name_blocks(sequence.table, sequence.tokens)
             sequence.table.found_on_disk = self.disk.find(sequence.table.names)
 
     def before_step(self, plan: Plan) -> None:
