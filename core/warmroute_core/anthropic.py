@@ -20,7 +20,7 @@ def as_chat(body: Json) -> Json:
                 messages.append(tool_result(block["tool_use_id"], block.get("content")))
             elif block["type"] == "thinking":
                 turn["reasoning"] = block["thinking"]
-            else:
+            elif block["type"] != "redacted_thinking":
                 turn["content"].append(block)
         if turn["content"] or turn["tool_calls"]:
             messages.append(turn)

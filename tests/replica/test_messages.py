@@ -119,6 +119,26 @@ async def test_stream_has_its_events_in_order_and_ends_for_each_reason(sdk, gate
     ]
 
 
+async def test_max_tokens_beyond_the_context_ends_the_answer_there(servers, llama, monkeypatch):
+    script(monkeypatch, tiny.words(200, 0))
+    replica = await servers.replica(llama, max_model_len=64)
+    message = await replica.ask("/v1/messages", {"messages": question(0), "max_tokens": 32_000})
+    assert message["stop_reason"] == "model_context_window_exceeded"
+    assert message["usage"]["input_tokens"] + message["usage"]["output_tokens"] == 64
+
+
+async def test_redacted_thinking_is_left_out_of_the_prompt(sdk):
+    counts = []
+    for blocks in ([], [{"type": "redacted_thinking", "data": "AA=="}]):
+        turns = [
+            *question(0),
+            {"role": "assistant", "content": [*blocks, text(3, 0)]},
+            *question(1),
+        ]
+        counts.append((await sdk.count_tokens(model="tiny", messages=turns)).input_tokens)
+    assert counts[0] == counts[1]
+
+
 async def test_final_assistant_message_is_continued(sdk):
     begun = [*question(0), {"role": "assistant", "content": "a"}]
     counts = [await sdk.count_tokens(model="tiny", messages=each) for each in (question(0), begun)]
@@ -126,18 +146,22 @@ async def test_final_assistant_message_is_continued(sdk):
 
 
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA=="}}
+PICTURED = {"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}
 
 
 async def test_bad_request_is_told_the_cause_in_anthropics_shape(sdk, gateway):
     asked = {"model": "tiny", "messages": question(0), "max_tokens": 5}
     for fields, cause in [
         ({"max_tokens": None}, "`max_tokens` is missing"),
-        ({"max_tokens": 5000}, "maximum context length"),
+        ({"system": tiny.words(5000, 0)}, "maximum context length"),
+        ({"tool_choice": {"type": "tool"}}, "needs the tool's `name`"),
+        ({"tools": [{"name": "search"}]}, "`input_schema`"),
+        ({"messages": [{"role": "user", "content": [PICTURED]}]}, "'image'"),
         ({"messages": []}, "`messages`"),
         ({"messages": [{"role": "user", "content": [IMAGE]}]}, "'image'"),
         ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "`text`"),
         ({"cache_control": {"type": "ephemeral", "ttl": "2h"}}, "`cache_control.ttl`"),
-        ({"tools": [{"type": "web_search_20250305", "name": "search"}]}, "`input_schema`"),
+        ({"tools": [{"type": "web_search_20250305", "name": "search"}]}, "own tool 'web_search"),
         ({"stop_sequence": ["a"]}, "Did you mean `stop_sequences`"),
     ]:
         response = await gateway.post("/v1/messages", asked | fields)

@@ -1,15 +1,19 @@
 """Tool calls and structured output, through both APIs' official SDKs."""
 
+import itertools
 import json
 import random
+import types
 
 import anthropic
 import jsonschema
 import openai
+import pydantic
 import pytest
 
 from tests.support.servers import error_of
 from tests.support.tools import CHAT_TOOLS, MESSAGE_TOOLS, WEATHER, script, template
+from warmroute_replica.engine import grammar
 from warmroute_replica.tools.formats import CALL_FORMATS, ToolUse
 from warmroute_replica.tools.reader import CallReader
 
@@ -123,6 +127,10 @@ async def test_call_that_is_cut_off_says_so_and_loses_nothing(servers, llama, mo
     begun = choice["message"]["tool_calls"][0]["function"]["arguments"]
     assert choice["finish_reason"] == "length"
     assert begun and begun != ARGUMENTS and ARGUMENTS.startswith(begun)
+    stopped = await replica.ask(
+        "/v1/chat/completions", ASKED | {"tools": CHAT_TOOLS, "stop": "unit"}
+    )
+    assert stopped["choices"][0]["finish_reason"] == "stop"
     message = await replica.ask("/v1/messages", asked | {"tools": MESSAGE_TOOLS})
     assert message["stop_reason"] == "max_tokens"
     assert message["content"][0]["text"].endswith(begun)
@@ -188,9 +196,42 @@ async def test_structured_output_fits_its_schema_unless_it_is_cut(servers, llama
     assert any_object["message"]["content"].startswith("{")
 
 
+@pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")
+async def test_sdk_sends_its_parsed_answer_back_in_the_next_turn(servers, llama):
+    class Verdict(pydantic.BaseModel):
+        is_wet: bool
+
+    replica = await servers.replica(llama)
+    async with openai.AsyncOpenAI(base_url=replica.url + "/v1", api_key="-") as sdk:
+        first = await sdk.chat.completions.parse(response_format=Verdict, **ASKED)
+        turns = {"messages": [*ASKED["messages"], first.choices[0].message, *ASKED["messages"]]}
+        second = await sdk.chat.completions.parse(response_format=Verdict, **ASKED | turns)
+    assert isinstance(second.choices[0].message.parsed, Verdict)
+
+
+async def test_long_chain_of_references_is_enforced(servers, llama):
+    links = {str(at): {"$ref": f"#/$defs/{at + 1}"} for at in range(6000)}
+    schema = {"$ref": "#/$defs/0", "$defs": links | {"6000": {"const": "end"}}}
+    answer = await (await servers.replica(llama)).chat("a", max_tokens=20, **formatted(schema))
+    assert answer["choices"][0]["message"]["content"] == '"end"'
+
+
+async def test_schema_whose_masks_hold_up_the_batch_fails_alone(servers, llama, monkeypatch):
+    replica = await servers.replica(llama)
+    clock = itertools.count(step=0.1)
+    monkeypatch.setattr(grammar, "time", types.SimpleNamespace(thread_time=lambda: next(clock)))
+    asked = ASKED | formatted(SCHEMA) | {"n": 64}
+    status, message = error_of(await replica.post("/v1/chat/completions", asked))
+    assert status == 400 and "takes too long" in message
+    assert next(clock) < 2, "masks were made after the time had run out"
+    assert (await replica.chat("a"))["choices"]
+
+
 async def test_what_cannot_be_done_with_tools_or_a_schema_is_refused_with_the_cause(servers, llama):
     replica = await servers.replica(llama, chat_template=template("hermes"))
     tools = {"tools": CHAT_TOOLS}
+    lists = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+    unique = {"function": {"name": "sort", "parameters": lists}}
     for fields, cause in [
         (tools | {"tool_choice": {"function": {"name": "x"}}}, "'x', which is not in `tools`"),
         (tools | {"tool_choice": "always"}, "`tool_choice`"),
@@ -200,6 +241,10 @@ async def test_what_cannot_be_done_with_tools_or_a_schema_is_refused_with_the_ca
         (formatted({"type": "colour"}), "cannot be enforced"),
         (formatted({"$ref": "#/$defs/missing"}), "cannot be enforced"),
         (formatted({"type": "array", "uniqueItems": True}), "uniqueItems"),
+        (formatted({"const": "ab" * 200_000}), "the limit is 262,144"),
+        ({"tools": [*CHAT_TOOLS, unique], "tool_choice": "required"}, "the tool 'sort' cannot"),
+        ({"response_format": {"type": "json_schema", "json_schema": SCHEMA}}, "`schema`"),
+        ({"response_format": {"type": "json_object", "schema": SCHEMA}}, "`schema`"),
         (formatted(SCHEMA) | {"min_tokens": 3}, "`min_tokens`"),
     ]:
         status, message = error_of(await replica.post("/v1/chat/completions", ASKED | fields))

@@ -46,7 +46,9 @@ _HARMLESS = frozenset(
     }
 )
 
-_MESSAGE_NAMES = frozenset({*Message.__struct_fields__, "annotations", "cache_control", "id"})
+_MESSAGE_NAMES = frozenset(
+    {*Message.__struct_fields__, "annotations", "cache_control", "id", "parsed"}
+)
 
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     # Features that the replica lacks, with the values that ask nothing of them.
@@ -78,15 +80,18 @@ class CacheRetention(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class _NamedSchema(msgspec.Struct):
-    schema: dict[str, Any] = {}
+    schema: dict[str, Any]
 
 
-class ResponseFormat(msgspec.Struct):
+class ResponseFormat(msgspec.Struct, forbid_unknown_fields=True):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _NamedSchema | None = None
 
     def as_schema(self) -> dict[str, Any] | None:
         if self.type != "json_schema":
+            if self.json_schema:
+                message = "`response_format` has a `json_schema`, so its `type` must be that too."
+                raise ApiError(message, "response_format")
             return {"type": "object"} if self.type == "json_object" else None
         if not self.json_schema:
             raise ApiError("`response_format` has no `json_schema`.", "response_format")

@@ -112,7 +112,7 @@ class ToolChatFormat(ChatFormat):
                     call |= {"id": f"call_{os.urandom(12).hex()}", "type": "function"}
                     call["function"]["name"] = piece.name
         text = "".join(piece for piece in pieces if isinstance(piece, str))
-        ends_in_calls = reader.calls and last.finish_reason == "stop"
+        ends_in_calls = reader.calls and last.finish_reason == "stop" and last.stop_reason is None
         return text, calls, {"finish_reason": "tool_calls"} if ends_in_calls else {}
 
 

@@ -21,9 +21,15 @@ class MessageReply:
     """Builds the whole message and its stream's events together, so that the two agree."""
 
     def __init__(
-        self, model: str, generation: Generation, use: ToolUse | None, block_size: int
+        self,
+        model: str,
+        generation: Generation,
+        use: ToolUse | None,
+        block_size: int,
+        max_tokens: int | None,
     ) -> None:
         self._generation, self._block_size = generation, block_size
+        self._max_tokens = max_tokens
         self._reader = CallReader(use) if use else None
         self._blocks: list[Json] = []
         self._texts: list[str] = []
@@ -110,7 +116,8 @@ class MessageReply:
 
     def _stop_reason(self, last: Output) -> str:
         if last.finish_reason == "length":
-            return "max_tokens"
+            is_as_asked = self._output_tokens == self._max_tokens
+            return "max_tokens" if is_as_asked else "model_context_window_exceeded"
         if last.stop_reason is not None:
             return "stop_sequence"
         has_call = any(block["type"] == "tool_use" for block in self._blocks)

@@ -9,7 +9,7 @@ from msgspec import Meta
 from warmroute_core.anthropic import as_chat
 from warmroute_core.bodies import read_fields
 from warmroute_core.chat import Chat
-from warmroute_core.errors import ApiError
+from warmroute_core.errors import ApiError, quote
 from warmroute_replica.api import fields
 from warmroute_replica.api.formats import Json
 from warmroute_replica.api.tasks import Breakpoint
@@ -42,6 +42,10 @@ class _Thinking(_Markable, tag="thinking"):
     thinking: str
 
 
+class _RedactedThinking(_Markable, tag="redacted_thinking"):
+    """Only Anthropic's own models can read it, so it is left out of the prompt."""
+
+
 class _ToolUse(_Markable, tag="tool_use"):
     id: str
     name: str
@@ -55,18 +59,29 @@ class _ToolResult(_Markable, tag="tool_result"):
 
 class _Message(msgspec.Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[_Text | _Thinking | _ToolUse | _ToolResult]
+    content: str | list[_Text | _Thinking | _RedactedThinking | _ToolUse | _ToolResult]
 
 
 class _Tool(_Markable):
     name: str
-    input_schema: dict[str, Any]
+    input_schema: dict[str, Any] | None = None
+    type: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.type not in (None, "custom"):
+            raise ValueError(f"this replica lacks Anthropic's own tool {quote(self.type)}")
+        if self.input_schema is None:
+            raise ValueError("it has no `input_schema`")
 
 
 class _ToolChoice(msgspec.Struct):
     type: Literal["auto", "any", "tool", "none"]
     name: str = ""
     disable_parallel_tool_use: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.type == "tool" and not self.name:
+            raise ValueError("the type `tool` needs the tool's `name`")
 
 
 class _OutputFormat(msgspec.Struct):

@@ -75,10 +75,10 @@ class PromptRoutes:
         asked, chat, marks = read_messages(await self._read_if_room(request), needs_max_tokens=True)
         adapter = self._catalog.resolve(asked.model)
         use = self._tools.read(chat, allows_several=asked.parallel_tool_calls)
-        task = await asyncio.to_thread(self._tasks.for_chat, asked, chat, adapter, use, marks)
+        task = await asyncio.to_thread(self._tasks.for_message, asked, chat, adapter, use, marks)
         [generation] = await self._prepare([task], 1)
         name = asked.model or self._config.name
-        reply = MessageReply(name, generation, use, self._config.block_size)
+        reply = MessageReply(name, generation, use, self._config.block_size, asked.max_tokens)
         with self._loop.run([generation]) as answers:
             return await (
                 reply.stream(request, answers) if asked.stream else reply.send_whole(answers)

@@ -5,6 +5,8 @@ import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import msgspec
+
 from warmroute_core.chat import Chat
 from warmroute_core.errors import ApiError, quote
 from warmroute_core.resume import RESUME_FIELD
@@ -85,6 +87,20 @@ class TaskMaker:
             leases=(*task.leases, *leases),
             skip_special_tokens=task.skip_special_tokens and not self._has_special_marker(use),
         )
+
+    def for_message(
+        self,
+        fields: ChatFields,
+        chat: Chat,
+        adapter: Adapter | None,
+        use: ToolUse | None,
+        breakpoints: Sequence[Breakpoint],
+    ) -> Task:
+        """Its `max_tokens` may exceed the room, as agents' does: the answer then ends sooner."""
+        unlimited = msgspec.structs.replace(fields, max_tokens=None)
+        task = self.for_chat(unlimited, chat, adapter, use, breakpoints)
+        max_tokens = min(task.max_tokens, fields.max_tokens or task.max_tokens)
+        return dataclasses.replace(task, max_tokens=max_tokens)
 
     def for_completion(self, fields: CompletionFields, adapter: Adapter | None) -> list[Task]:
         prompts = _each_prompt(fields.prompt)

@@ -2,11 +2,14 @@
 
 import json
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any, Self
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from warmroute_core.errors import ApiError
+from warmroute_core.errors import ApiError, quote
 from warmroute_core.tokenizer import Tokenizer
 from warmroute_replica.tools.formats import ToolUse
 
@@ -15,31 +18,53 @@ Schema = dict[str, Any]
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 """As templates print JSON, so that the next turn hits. Free white space can also go on for ever."""
 _MAX_REASON_CHARS = 300
+_MAX_GRAMMAR_CHARS = 256 * 2**10
+_COMPILER_STACK_BYTES = 512 * 2**20
+"""llguidance recurses along `$ref` chains. The deepest that fit in a grammar use under 100 MiB."""
+_MASKS_S, _MASK_S = 0.5, 0.02
+"""The processor time that a request's masks may take, and what each mask adds to that."""
+
+
+@dataclass(slots=True)
+class _Allowance:
+    """The whole batch waits for a mask, so a request's answers share a limit on their time."""
+
+    left_s: float
 
 
 class Constraint:
     """Where one answer stands in its grammar."""
 
-    def __init__(self, matcher: LLMatcher, eos_tokens: frozenset[int]) -> None:
+    def __init__(
+        self, matcher: LLMatcher, eos_tokens: frozenset[int], allowance: _Allowance
+    ) -> None:
         self._matcher = matcher
         self._eos_tokens = eos_tokens
+        self._allowance = allowance
 
     def copy(self) -> Self:
-        return type(self)(self._matcher.deep_copy(), self._eos_tokens)
+        return type(self)(self._matcher.deep_copy(), self._eos_tokens, self._allowance)
 
     @property
     def failure(self) -> str | None:
+        if self._allowance.left_s < 0:
+            return "it takes too long to enforce. Simplify its patterns and long constants."
         if not self._matcher.is_error():
             return None
         return self._matcher.get_error().partition("\n")[0][:_MAX_REASON_CHARS]
 
-    def allowed(self) -> bytes:
-        """A bit for each token. An end-of-sequence token is allowed only once the text is whole."""
-        return self._matcher.compute_bitmask()
+    def allowed(self) -> bytes | None:
+        """A bit for each token, or None if it has failed. The text cannot end until it is whole."""
+        if self.failure:
+            return None
+        began_s, mask = time.thread_time(), self._matcher.compute_bitmask()
+        self._allowance.left_s += _MASK_S - (time.thread_time() - began_s)
+        return mask
 
     def take(self, token: int) -> bool:
         """True if that ends the answer."""
-        self._matcher.consume_token(token)
+        if not self.failure:
+            self._matcher.consume_token(token)
         return token in self._eos_tokens
 
 
@@ -62,13 +87,31 @@ class Grammars:
         if answer is not None and not is_required:
             rules["answer"] = _json_rule(answer)
         rules["start"] = " | ".join(name for name in ("answer", "calls") if name in rules)
-        grammar = LLMatcher.grammar_from_lark("\n".join(map(": ".join, rules.items())))
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(tokens, grammar, log_level=0, limits=limits)
-        constraint = Constraint(matcher, self._eos_tokens)
-        if reason := constraint.failure:
-            raise ApiError(f"A schema in `{param}` cannot be enforced: {reason}", param)
-        return constraint
+        constraint = self._compile(rules, tokens, param)
+        if not (reason := constraint.failure):
+            return constraint
+        for name, schema in use.schemas.items() if use else ():
+            if own := self._compile({"start": _json_rule(schema)}, tokens, param).failure:
+                message = f"The schema of the tool {quote(name)} cannot be enforced: {own}"
+                raise ApiError(message, "tools")
+        raise ApiError(f"A schema in `{param}` cannot be enforced: {reason}", param)
+
+    def _compile(self, rules: dict[str, str], tokens: LLTokenizer, param: str) -> Constraint:
+        text = "\n".join(map(": ".join, rules.items()))
+        if len(text) > _MAX_GRAMMAR_CHARS:
+            raise ApiError(
+                f"The schemas to enforce have {len(text):,} characters, and the limit is "
+                f"{_MAX_GRAMMAR_CHARS:,}. Send smaller ones.",
+                param,
+            )
+        grammar, limits = LLMatcher.grammar_from_lark(text), LLParserLimits(verbose_errors=False)
+        with ThreadPoolExecutor(1, "grammar") as compiler, self._lock:
+            usual_bytes = threading.stack_size(_COMPILER_STACK_BYTES)
+            try:
+                job = compiler.submit(LLMatcher, tokens, grammar, log_level=0, limits=limits)
+            finally:
+                threading.stack_size(usual_bytes)
+        return Constraint(job.result(), self._eos_tokens, _Allowance(_MASKS_S))
 
     def _load_tokens(self, param: str) -> LLTokenizer:
         with self._lock:
