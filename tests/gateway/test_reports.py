@@ -204,6 +204,19 @@ async def test_status_shows_each_replica_and_fails_when_none_serves(servers, lla
     assert (result.exit_code, "unreachable" in result.output) == (1, True)
 
 
+async def test_each_operators_command_prints_one_json_object_and_nothing_else(servers, llama):
+    gateway = await servers.gateway([await servers.replica(llama)])
+
+    async def printed(*command):
+        return json.loads((await operate(gateway, *command, "--json")).stdout)
+
+    assert (await printed("status"))["replicas"][0]["state"] == "serving"
+    assert (await printed("why"))["models"][0]["recent"]["causes"] == []
+    assert (await printed("doctor"))["replicas"][0]["findings"][0]["status"] == "ok"
+    assert (await printed("drain", "r0"))["drained"] is True
+    assert (await printed("drain", "r0", "--undo"))["drained"] is False
+
+
 def findings(result):
     return {
         check: status

@@ -19,9 +19,9 @@ from warmroute_core.ports import reserve_ports
 WARMROUTE = [sys.executable, "-m", "warmroute_cli"]
 
 
-async def operate(gateway, command):
+async def operate(gateway, *command):
     """Run an operator's command against a gateway that is in this process."""
-    arguments = [command, f"--admin-port={gateway.admin_port}"]
+    arguments = [*command, f"--admin-port={gateway.admin_port}"]
     return await asyncio.to_thread(CliRunner().invoke, main, arguments, catch_exceptions=False)
 
 
