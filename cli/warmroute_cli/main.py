@@ -23,7 +23,8 @@ _DOCTOR_WAIT_S = 900.0
 def main() -> None:
     """Send each LLM request to the replica that already holds its prefix.
 
-    Every option is also a variable: --admin-port is WARMROUTE_ADMIN_PORT.
+    Every option is also a variable: --admin-port is WARMROUTE_ADMIN_PORT. For analyze, simulate
+    and replay, most begin WARMROUTE_PLAN_.
     """
 
 

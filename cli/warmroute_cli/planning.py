@@ -29,7 +29,8 @@ from warmroute_loadtest.traces.load import TraceConfig, load_trace
 from warmroute_loadtest.traces.trace import Trace, TraceError
 from warmroute_loadtest.traces.workloads import DEFAULT_REQUESTS, WORKLOADS
 
-option = Options(TraceConfig, study.StudyConfig, driver.ReplayConfig)
+# A prefix of their own, or variables that were set for a server would change a plan unnoticed.
+option = Options(TraceConfig, study.StudyConfig, driver.ReplayConfig, prefix="WARMROUTE_PLAN_")
 
 _URL = Parsed("URL", replica_url)
 _FACTOR: dict[str, Any] = {"type": Number(1e-6, 1e6), "metavar": "X"}

@@ -7,9 +7,8 @@ from typing import Any
 import click
 from tabulate import tabulate
 
-from warmroute_loadtest.reports.units import printable
-
-Json = dict[str, Any]
+from warmroute_core.bodies import Json
+from warmroute_loadtest.reports.units import place, printable
 
 _COLOURS = {"ok": "green", "failed": "red"}
 _LEADING_SHARE = 0.02
@@ -84,12 +83,11 @@ def show_doctor(answer: Json) -> None:
 
 
 def _describe_parting(parting: Json) -> str:
-    offset, tenant = parting["offset"], parting["tenant"]
-    place = parting["field"] + ("" if offset is None else f", near character {offset:,}")
+    where, tenant = place(parting["field"], parting["offset"]), parting["tenant"]
     whose = f" of tenant {tenant}" if tenant else ""
     count = parting["prompts"]
     subject = f"1 prompt{whose} parts" if count == 1 else f"{count:,} prompts{whose} part"
-    return f"{subject} in {place}: {parting['tokens']:,} tokens."
+    return f"{subject} in {where}: {parting['tokens']:,} tokens."
 
 
 def _show_replicas(replicas: Iterable[Json]) -> None:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from warmroute_core.errors import StartupError
+from warmroute_core.host import default_kv_bytes, usable_cores
 from warmroute_replica.config import ReplicaConfig
-from warmroute_replica.host import default_kv_bytes, usable_cores
 
 
 @dataclass(frozen=True, slots=True)

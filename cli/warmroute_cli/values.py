@@ -15,7 +15,9 @@ PORT = click.IntRange(1, 65535)
 class Options:
     """Makes options whose defaults are those of the fields of the same names."""
 
-    def __init__(self, *configs: Any) -> None:
+    def __init__(self, *configs: Any, prefix: str = "WARMROUTE_") -> None:
+        """`prefix` begins their variables' names."""
+        self._prefix = prefix
         self._defaults = {
             field.name: field.default
             for config in configs
@@ -29,7 +31,7 @@ class Options:
             settings["metavar"] = "N"
         if name in self._defaults:
             settings.setdefault("default", self._defaults[name])
-        variable = f"WARMROUTE_{name.upper()}"
+        variable = self._prefix + name.upper()
         return click.Option([flag], help=help, envvar=variable, show_default=True, **settings)
 
 

@@ -1,8 +1,6 @@
 """A request to Anthropic's Messages API, as the chat that gateway and replica both make of it."""
 
-from typing import Any
-
-Json = dict[str, Any]
+from warmroute_core.bodies import Json
 
 
 def as_chat(body: Json) -> Json:

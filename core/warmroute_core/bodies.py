@@ -15,7 +15,9 @@ MAX_DEPTH = 128
 MAX_SEPARATORS = 4_000_000
 """Three bytes of JSON can become a hundred in memory, so a body's size alone is no bound."""
 
-_object_decoder = msgspec.json.Decoder(dict[str, Any])
+Json = dict[str, Any]
+
+_object_decoder = msgspec.json.Decoder(Json)
 _S = TypeVar("_S", bound=msgspec.Struct)
 
 

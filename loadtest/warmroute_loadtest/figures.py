@@ -1,6 +1,7 @@
 """The figures of one run, simulated or real."""
 
 import bisect
+import math
 import statistics
 from collections import Counter, defaultdict
 from typing import Any, NamedTuple
@@ -26,7 +27,7 @@ class Run(NamedTuple):
 
 
 def percentile(ordered: list[float], share: float) -> float:
-    return ordered[min(len(ordered) - 1, int(share * len(ordered)))]
+    return ordered[max(0, math.ceil(round(share * len(ordered), 6)) - 1)]
 
 
 def figures_of(run: Run) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import itertools
 import json
 import random
 import re
+import time
 
 import pytest
 from aiohttp import web
@@ -150,6 +151,67 @@ async def test_each_kind_of_failure_is_counted_and_fails_the_command(servers, tm
     assert re.search(r"400: Only 1 \\x1b\[2Jtokens +2\n", result.stdout)
     for error in ("cut short", "failed: lost", "not a stream", "within --timeout"):
         assert re.search(rf"{error} +1\n", result.stdout), result.stdout
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        {"sequence_number": 1, "type": "error", "code": None, "message": "lost"},
+        {"response": {"error": {"message": "lost"}}, "type": "response.failed"},
+    ],
+)
+async def test_response_that_fails_midway_is_a_failure(servers, tmp_path, ending):
+    async def answer(_):
+        events = {"type": "response.output_text.delta", "delta": "a"}, ending
+        return stream("".join(f"data: {json.dumps(each)}\n\n" for each in events).encode())
+
+    server, path = await servers.stand_in(answer), write(tmp_path / "t", [{"input": "a"}])
+    result = await asyncio.to_thread(invoke, "replay", path, f"--url={server.url}")
+    assert (result.exit_code, "failed: lost" in result.stdout) == (1, True)
+
+
+async def test_real_requests_are_all_salted_and_keep_their_recorded_length(servers, tmp_path):
+    sent = []
+
+    async def answer(request):
+        sent.append(await request.json())
+        return stream(WHOLE)
+
+    parts = [{"type": "image_url", "image_url": {"url": "data:,"}}, {"type": "text", "text": "a"}]
+    rows = [
+        {"prompt": ["a", "b"], "max_tokens": 4000, "output_length": 7},
+        {"messages": [{"role": "user", "content": parts}]},
+    ]
+    url = f"--url={(await servers.stand_in(answer)).url}"
+    await run("replay", write(tmp_path / "t", rows), url, "--concurrency=1")
+    texts = [*sent[0]["prompt"], sent[1]["messages"][0]["content"][1]["text"]]
+    assert re.fullmatch(r"(\w+) a,\1 b,\1 a", ",".join(texts))
+    assert sent[0]["max_tokens"] == 7
+
+
+async def test_client_that_falls_behind_says_so(servers):
+    async def answer(_):
+        time.sleep(0.05)  # noqa: ASYNC251  The client shares this event loop.
+        return stream(WHOLE)
+
+    config = driver.ReplayConfig(((await servers.stand_in(answer)).url,))
+    trace = make_workload("single-turn", 20, 0)
+    for at, request in enumerate(trace.requests):
+        request.time_s = at / 200
+    assert "fell behind" in (await driver.replay(trace, config))["notes"][0]
+
+
+async def test_recording_of_a_prompt_too_long_to_read_still_opens(servers, llama, tmp_path):
+    async def answer(_):
+        return stream(WHOLE)
+
+    engine = await servers.stand_in(answer, llama, "vllm")
+    gateway = await servers.gateway([engine], record=str(path := tmp_path / "traffic"))
+    [model] = gateway.fleet.models.values()
+    model.reader.limit_tokens = 100
+    await gateway.post("/v1/completions", {"prompt": tiny.words(200, 0), "stream": True})
+    await gateway.stop()
+    assert (await run("analyze", path))["prompt_tokens"] == 100
 
 
 async def test_strict_chat_only_server_is_driven_too(servers):

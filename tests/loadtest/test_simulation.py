@@ -20,6 +20,25 @@ def test_one_request_and_its_repeat_take_what_the_speeds_say(tmp_path):
     assert run["hit_rate"] == 1024 / 2050
 
 
+def test_percentile_agrees_with_the_search_for_replicas(tmp_path):
+    rows = [hashed(10 * at, [at, 100 + at] if at == 5 else []) for at in range(10)]
+    run = simulated(tmp_path, rows, "--ttft-target=0.5")
+    assert run["fewest_replicas"] == 1
+    assert run["ttft_s"]["p90"] < 0.5 < run["ttft_s"]["p99"]
+
+
+def test_tier_that_is_too_slow_to_read_is_pointed_out():
+    found = found_by("simulate", "rag", "--requests=20", "--replicas=1", "--token-s=1e-5")
+    assert [note.partition(":")[0] for note in found["notes"]] == ["The disk tier is never read"]
+
+
+def test_servers_variables_do_not_change_a_plan(monkeypatch):
+    monkeypatch.setenv("WARMROUTE_SCHEDULING_POLICY", "lpm")
+    monkeypatch.setenv("WARMROUTE_PLAN_REPLICAS", "3")
+    found = found_by("simulate", "rag", "--requests=20")
+    assert (found["hardware"]["scheduling_policy"], found["runs"][0]["replicas"]) == ("cheapest", 3)
+
+
 def test_arrival_interrupts_a_long_answer_after_one_step(tmp_path):
     run = simulated(tmp_path, [hashed(0, [], output=10_000), hashed(50.001, [], output=1)])
     assert run["ttft_quantiles_s"][-1] == pytest.approx(0.019)

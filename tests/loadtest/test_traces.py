@@ -153,6 +153,11 @@ def test_times_in_any_usual_form(tmp_path, times):
         assert found_by("analyze", path)["duration_s"] == 90
 
 
+def test_long_trace_in_milliseconds_is_not_taken_for_unix_seconds_midway(tmp_path):
+    rows = [hashed(day * 86_400, [1]) for day in (0, 11, 12, 50)]
+    assert found_by("analyze", write(tmp_path / "trace", rows))["duration_s"] == 50 * 86_400
+
+
 def test_recording_of_format_version_1_still_opens():
     found = found_by("analyze", Path(__file__).with_name("recording_v1.jsonl"))
     assert (found["requests"], found["prompt_tokens"], found["block_size"]) == (4, 160, 16)

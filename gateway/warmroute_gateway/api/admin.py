@@ -23,10 +23,10 @@ from warmroute_gateway.config import replica_url
 from warmroute_gateway.fleet.fleet import Fleet
 from warmroute_gateway.fleet.replica import Replica
 from warmroute_gateway.fleet.reset import reset_cache
+from warmroute_gateway.insight.accounts import Accounts
 from warmroute_gateway.insight.doctor import examine_fleet
 from warmroute_gateway.insight.metrics import new_registry
 from warmroute_gateway.insight.page import page_response
-from warmroute_gateway.insight.recorder import Recorder
 from warmroute_gateway.insight.stats import gather_stats
 from warmroute_gateway.settings.file import SettingsFile
 from warmroute_gateway.settings.schema import AdapterSettings
@@ -49,8 +49,8 @@ class _Load(_Unload, forbid_unknown_fields=True):
     """Unless we are told otherwise, each load may bring new weights."""
 
 
-def admin_application(fleet: Fleet, file: SettingsFile, recorder: Recorder) -> web.Application:
-    registry = new_registry(fleet, file, recorder)
+def admin_application(fleet: Fleet, file: SettingsFile, accounts: Accounts) -> web.Application:
+    registry = new_registry(fleet, file, accounts)
 
     async def metrics_page(_: web.Request) -> web.Response:
         return metrics_response(registry)
@@ -59,12 +59,12 @@ def admin_application(fleet: Fleet, file: SettingsFile, recorder: Recorder) -> w
         return page_response()
 
     async def stats(_: web.Request) -> web.Response:
-        return json_response(gather_stats(fleet, file, recorder))
+        return json_response(gather_stats(fleet, file, accounts))
 
     async def explain(request: web.Request) -> web.Response:
         if request.method == "POST":
             return json_response(await explain_body(request, fleet))
-        return json_response(explain_request(request.match_info["id"], recorder))
+        return json_response(explain_request(request.match_info["id"], accounts))
 
     async def doctor(_: web.Request) -> web.Response:
         return json_response({"replicas": await examine_fleet(fleet)})

@@ -5,16 +5,23 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from warmroute_core.bodies import parse_object
+from warmroute_core.bodies import Json, parse_object
 from warmroute_core.errors import ApiError
 from warmroute_core.resume import RESUME_FIELD
 from warmroute_core.scope import Scope
-from warmroute_gateway.api.endpoints import CHAT, MESSAGES, RESPONSES, Endpoint, batch_in, count_in
+from warmroute_gateway.api.endpoints import (
+    CHAT,
+    MESSAGES,
+    RESPONSES,
+    Endpoint,
+    batch_in,
+    count_in,
+    max_tokens_in,
+)
 from warmroute_gateway.api.salts import Salting
 from warmroute_gateway.api.tenants import Tenant
 from warmroute_gateway.fleet.fleet import Fleet
 from warmroute_gateway.fleet.model import ServedModel
-from warmroute_gateway.prompts.shapes import Json
 from warmroute_gateway.routing.target import Target
 from warmroute_gateway.routing.ticket import Ticket
 
@@ -81,7 +88,7 @@ async def read_call(
         arrival_s,
         streamed=body.get("stream") is True,
         sequences=min(sequences, _MAX_SEQUENCES),
-        max_tokens=count_in(body, "max_completion_tokens", "max_tokens", "max_output_tokens"),
+        max_tokens=max_tokens_in(body),
         may_end_sooner=endpoint is MESSAGES,
         priority=priority if type(priority := body.get("priority")) is int else 0,
         size_bytes=len(raw) + len(prompt.text) + _OVERHEAD_BYTES,

@@ -14,7 +14,7 @@ from warmroute_gateway.api.budget import RetryBudget
 from warmroute_gateway.api.call import Call
 from warmroute_gateway.fleet.dialects import WARMROUTE
 from warmroute_gateway.fleet.fleet import Fleet
-from warmroute_gateway.insight.recorder import Recorder
+from warmroute_gateway.insight.accounts import Accounts
 from warmroute_gateway.relay.downstream import Downstream
 from warmroute_gateway.relay.transcript import Transcript
 from warmroute_gateway.relay.upstream import SilenceError, UnreachableError, UpstreamError
@@ -28,14 +28,14 @@ _NO_SUCH_ROUTE = (404, 405, 501)
 
 
 class Delivery:
-    def __init__(self, call: Call, fleet: Fleet, budget: RetryBudget, recorder: Recorder) -> None:
+    def __init__(self, call: Call, fleet: Fleet, budget: RetryBudget, accounts: Accounts) -> None:
         self.attempts: list[Attempt] = []
         self.error: ApiError | None = None
         """What ended a stream that had begun, if it failed."""
         self._call = call
         self._fleet = fleet
         self._budget = budget
-        self._recorder = recorder
+        self._accounts = accounts
         self._transcript = Transcript()
         self._changes: dict[str, Any] = {}
         self._strikes = self._tries = 0
@@ -158,7 +158,7 @@ class Delivery:
         self._call.ticket.avoid.append(target)
 
     def _note_failure(self, target: Target, kind: str, reason: str) -> None:
-        self._recorder.failed_attempts[self._call.model.name, kind] += 1
+        self._accounts.failed_attempts[self._call.model.name, kind] += 1
         log.warning("%s failed this request: %s", target.name, reason)
 
     def _nowhere_to_go(self) -> ApiError:

@@ -7,14 +7,15 @@ from typing import Any
 
 import msgspec
 
+from warmroute_core.bodies import Json
 from warmroute_core.errors import ApiError
 from warmroute_core.scope import Scope
 from warmroute_gateway.prompts.reader import PromptReader
-from warmroute_gateway.prompts.shapes import Json
 from warmroute_gateway.relay.watch import Marks
 from warmroute_gateway.routing.prompt import Prompt
 from warmroute_gateway.routing.target import Ability
 
+MAX_TOKENS_NAMES = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 _raw_decoder = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
@@ -60,6 +61,10 @@ def count_in(body: Json, *names: str) -> int | None:
     """The first of these fields that holds a positive whole number."""
     values = (body.get(name) for name in names)
     return next((value for value in values if isinstance(value, int) and value > 0), None)
+
+
+def max_tokens_in(body: Json) -> int | None:
+    return count_in(body, *MAX_TOKENS_NAMES)
 
 
 def batch_in(body: Json) -> list[Any]:

@@ -12,7 +12,7 @@ from warmroute_gateway.api.call import read_call
 from warmroute_gateway.api.endpoints import ENDPOINTS, Endpoint
 from warmroute_gateway.api.tenants import Tenant
 from warmroute_gateway.fleet.fleet import Fleet
-from warmroute_gateway.insight.recorder import REQUESTS_KEPT, Recorder
+from warmroute_gateway.insight.accounts import REQUESTS_KEPT, Accounts
 
 _PATHS = {
     "messages": "/v1/chat/completions",
@@ -62,8 +62,8 @@ async def explain_body(request: web.Request, fleet: Fleet) -> dict[str, Any]:
     }
 
 
-def explain_request(request_id: str, recorder: Recorder) -> dict[str, Any]:
-    if not (record := recorder.records.get(request_id)):
+def explain_request(request_id: str, accounts: Accounts) -> dict[str, Any]:
+    if not (record := accounts.records.get(request_id)):
         raise ApiError(
             f"{quote(request_id)} is not among the last {REQUESTS_KEPT:,} prompts that this "
             "gateway has had answered. With several gateways, ask each.",

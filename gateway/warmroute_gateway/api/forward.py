@@ -17,17 +17,17 @@ from warmroute_gateway.api.delivery import Delivery
 from warmroute_gateway.api.endpoints import BY_LOAD, ENDPOINTS, Endpoint
 from warmroute_gateway.api.tenants import Tenant, Tenants
 from warmroute_gateway.fleet.fleet import Fleet
-from warmroute_gateway.insight.recorder import Recorder, Served
+from warmroute_gateway.insight.accounts import Accounts, Served
 from warmroute_gateway.relay.downstream import Downstream, SlowReaderError
 
 log = logging.getLogger(__name__)
 
 
 class Forwarder:
-    def __init__(self, fleet: Fleet, tenants: Tenants, recorder: Recorder) -> None:
+    def __init__(self, fleet: Fleet, tenants: Tenants, accounts: Accounts) -> None:
         self._fleet = fleet
         self._tenants = tenants
-        self._recorder = recorder
+        self._accounts = accounts
         self._budget = RetryBudget()
         self._ids_in_use: set[str] = set()
 
@@ -41,7 +41,7 @@ class Forwarder:
             try:
                 raw = await read_body(request)
                 call = await read_call(request, raw, began_s, endpoint, self._fleet, tenant)
-                delivery = Delivery(call, self._fleet, self._budget, self._recorder)
+                delivery = Delivery(call, self._fleet, self._budget, self._accounts)
                 response = await self._deliver(request, call, delivery)
             finally:
                 if tenant:
@@ -57,7 +57,7 @@ class Forwarder:
             raise
         finally:
             model = call.model.name if call else ""
-            self._recorder.requests[model, tenant.name if tenant else "", str(status)] += 1
+            self._accounts.requests[model, tenant.name if tenant else "", str(status)] += 1
             if status >= 500 or self._fleet.config.enable_log_requests:
                 _log_request(request, tenant, delivery, status, time.monotonic() - began_s)
 
@@ -91,7 +91,7 @@ class Forwarder:
     def _record(self, call: Call, attempts: list[Attempt], submitted_s: float) -> None:
         now_s, served = time.monotonic(), [each for each in attempts if each.served]
         held_s = (attempts[0].began_s if attempts else now_s) - submitted_s
-        self._recorder.ledgers[call.model.name].hold.observe(held_s)
+        self._accounts.ledgers[call.model.name].hold.observe(held_s)
         if not served:
             call.ticket.note_unserved()
             return
@@ -113,7 +113,7 @@ class Forwarder:
             if first_s and later_tokens > 0
             else None,
         )
-        asyncio.get_running_loop().call_soon(self._recorder.take, summary)  # the answer goes first
+        asyncio.get_running_loop().call_soon(self._accounts.take, summary)  # the answer goes first
 
 
 def _charge(tenant: Tenant, call: Call, attempts: list[Attempt]) -> None:

@@ -15,7 +15,7 @@ from warmroute_gateway.api.forward import Forwarder
 from warmroute_gateway.api.tenants import Tenants
 from warmroute_gateway.config import GatewayConfig
 from warmroute_gateway.fleet.fleet import Fleet, open_fleet
-from warmroute_gateway.insight.recorder import Recorder
+from warmroute_gateway.insight.accounts import Accounts
 from warmroute_gateway.insight.recording import recording_to
 from warmroute_gateway.settings.file import SettingsFile
 from warmroute_gateway.settings.schema import Settings
@@ -33,11 +33,11 @@ async def open_gateway(config: GatewayConfig) -> AsyncIterator[Gateway]:
     file, tenants = SettingsFile(config), Tenants()
     settings = file.read()
     tenants.apply(settings.tenants)
-    recorder = Recorder()
+    accounts = Accounts()
     async with contextlib.AsyncExitStack() as stack:
         if config.record:
             recording = await stack.enter_async_context(recording_to(config.record, config.secret))
-            recorder.on_served = recording.add
+            accounts.on_served = recording.add
         fleet = await stack.enter_async_context(open_fleet(config, settings))
 
         def apply(settings: Settings) -> None:
@@ -45,12 +45,12 @@ async def open_gateway(config: GatewayConfig) -> AsyncIterator[Gateway]:
             fleet.apply(settings)
 
         fleet.spawn(file.follow(apply))
-        fleet.spawn(recorder.keep_time(fleet))
-        client_app = _client_application(fleet, tenants, recorder)
-        yield Gateway(client_app, admin_application(fleet, file, recorder), fleet)
+        fleet.spawn(accounts.keep_time(fleet))
+        client_app = _client_application(fleet, tenants, accounts)
+        yield Gateway(client_app, admin_application(fleet, file, accounts), fleet)
 
 
-def _client_application(fleet: Fleet, tenants: Tenants, recorder: Recorder) -> web.Application:
+def _client_application(fleet: Fleet, tenants: Tenants, accounts: Accounts) -> web.Application:
     def entries_for(request: web.Request) -> dict[str, dict[str, Any]]:
         tenant, entries = tenants.authenticate(request), fleet.entries()
         return {name: each for name, each in entries.items() if not tenant or tenant.may_use(name)}
@@ -78,7 +78,7 @@ def _client_application(fleet: Fleet, tenants: Tenants, recorder: Recorder) -> w
             served.router.holds = False
             served.dispatcher.review()
 
-    app, forwarder = new_application(), Forwarder(fleet, tenants, recorder)
+    app, forwarder = new_application(), Forwarder(fleet, tenants, accounts)
     app[SHUTDOWN].on_begin.append(stop_holding)
     for path in ENDPOINTS:
         app.router.add_post(path, forwarder.handle)

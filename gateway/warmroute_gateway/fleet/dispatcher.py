@@ -9,8 +9,6 @@ from warmroute_gateway.routing.target import Dispatch
 from warmroute_gateway.routing.ticket import Ticket
 from warmroute_gateway.settings.schema import Limits
 
-_REVIEW_LIMITS_S = (0.005, 0.25)
-
 
 class Dispatcher:
     def __init__(self, router: Router) -> None:
@@ -66,9 +64,7 @@ class Dispatcher:
             if not (decided := self._waiters[ticket]).done():
                 decided.set_result(None)
         if self._router.held:
-            # A queue also drains with no event to tell of it: unstreamed requests show none.
-            shortest_s, longest_s = _REVIEW_LIMITS_S
-            delay_s = min(longest_s, max(shortest_s, self._router.lead_s()))
+            delay_s = self._router.review_delay_s()
             self._timer = asyncio.get_running_loop().call_later(delay_s, self.review)
 
 

@@ -14,8 +14,8 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from warmroute_gateway.fleet.fleet import Fleet
+from warmroute_gateway.insight.accounts import Accounts
 from warmroute_gateway.insight.ledger import Histogram
-from warmroute_gateway.insight.recorder import Recorder
 from warmroute_gateway.insight.replicas import DEGRADED_MODES, INDEX_SOURCES, STATES, view_replicas
 from warmroute_gateway.settings.file import SettingsFile
 
@@ -52,18 +52,18 @@ _HISTOGRAMS = {
 }
 
 
-def new_registry(fleet: Fleet, file: SettingsFile, recorder: Recorder) -> CollectorRegistry:
+def new_registry(fleet: Fleet, file: SettingsFile, accounts: Accounts) -> CollectorRegistry:
     registry = CollectorRegistry()
-    registry.register(_GatewayCollector(fleet, file, recorder))
+    registry.register(_GatewayCollector(fleet, file, accounts))
     ProcessCollector(registry=registry)
     return registry
 
 
 class _GatewayCollector(Collector):
-    def __init__(self, fleet: Fleet, file: SettingsFile, recorder: Recorder) -> None:
+    def __init__(self, fleet: Fleet, file: SettingsFile, accounts: Accounts) -> None:
         self._fleet = fleet
         self._file = file
-        self._recorder = recorder
+        self._accounts = accounts
 
     def collect(self) -> Iterator[Metric]:
         yield from self._by_replica()
@@ -151,19 +151,19 @@ class _GatewayCollector(Collector):
         )
 
     def _of_requests(self) -> Iterator[Metric]:
-        recorder, ledgers = self._recorder, self._recorder.ledgers.items()
+        accounts, ledgers = self._accounts, self._accounts.ledgers.items()
         no_failures = dict.fromkeys(itertools.product(self._fleet.models, _FAILURE_KINDS), 0)
         yield _family(
             "requests_total",
             "Requests that have ended.",
             "model tenant status",
-            self._with_zeros(recorder.requests).items(),
+            self._with_zeros(accounts.requests).items(),
         )
         yield _family(
             "failed_attempts_total",
             "Times that a replica failed a request, whether or not another then served it.",
             "model kind",
-            (no_failures | recorder.failed_attempts).items(),
+            (no_failures | accounts.failed_attempts).items(),
         )
         yield _family(
             "prompt_tokens_total",

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from warmroute_gateway.prompts.shapes import Json
+from warmroute_core.bodies import Json
 
 _OPENING = re.compile(r'[^\s"\\][^\x00-\x1f"\\]{0,47}')
 """What a text starts with, in characters that neither a template nor JSON would change."""

@@ -15,7 +15,7 @@ from pathlib import Path
 import msgspec
 
 from warmroute_core.errors import StartupError
-from warmroute_gateway.insight.recorder import Served
+from warmroute_gateway.insight.accounts import Served
 
 log = logging.getLogger(__name__)
 
@@ -58,8 +58,8 @@ class Recording:
             self._lost += 1
             return
         size, scope = served.model.chain.block_size, prompt.scope
-        # Mooncake's format has an id for a last, partial block. This one matches no other.
-        rest = [secrets.randbits(64)] if prompt.length % size else []
+        # A partial block has no key, nor has a prompt too long to read. These match no others.
+        rest = [secrets.randbits(64) for _ in range(-(-prompt.length // size) - len(prompt.keys))]
         line = _Line(
             FORMAT_VERSION,
             timestamp=round(1000 * (time.time() - time.monotonic() + served.ticket.arrival_s)),

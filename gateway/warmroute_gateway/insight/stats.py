@@ -9,22 +9,22 @@ from typing import Any
 from warmroute_gateway.fleet.fleet import Fleet
 from warmroute_gateway.fleet.model import ServedModel
 from warmroute_gateway.insight import ledger as ledgers
+from warmroute_gateway.insight.accounts import Accounts
 from warmroute_gateway.insight.ledger import Ledger, Period
 from warmroute_gateway.insight.outcomes import HITS, MISSES, OUTCOMES
-from warmroute_gateway.insight.recorder import Recorder
 from warmroute_gateway.insight.replicas import view_replicas
 from warmroute_gateway.settings.file import SettingsFile
 
 _PARTINGS_SHOWN = 5
 
 
-def gather_stats(fleet: Fleet, file: SettingsFile, recorder: Recorder) -> dict[str, Any]:
+def gather_stats(fleet: Fleet, file: SettingsFile, accounts: Accounts) -> dict[str, Any]:
     in_use_first = sorted(fleet.models.values(), key=lambda model: not model.router.targets)
     return {
         "policy": fleet.config.policy,
         "window_s": ledgers.PERIOD_S * ledgers.PERIODS_KEPT,
         "warnings": _warnings(fleet, file),
-        "models": [_of_model(each, recorder.ledgers[each.name]) for each in in_use_first],
+        "models": [_of_model(each, accounts.ledgers[each.name]) for each in in_use_first],
         "replicas": list(view_replicas(fleet)),
     }
 

@@ -1,12 +1,12 @@
 """From text to keys, through one tokenizer and the memory of what it has tokenised."""
 
 import asyncio
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from warmroute_core.chain import HashChain, pack
+from warmroute_core.host import usable_cores
 from warmroute_core.scope import Scope
 from warmroute_core.tokenizer import Tokenizer
 from warmroute_gateway.prompts.cuts import Cutter
@@ -20,7 +20,7 @@ _INLINE_TOKENISE_CHARS = 8192
 
 
 _T = TypeVar("_T")
-_threads = ThreadPoolExecutor(min(8, max(1, (os.cpu_count() or 1) - 1)), "tokenise")
+_threads = ThreadPoolExecutor(min(8, max(1, usable_cores() - 1)), "tokenise")
 
 
 async def off_loop(work: Callable[[], _T]) -> _T:

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 import msgspec
 
 from warmroute_core import anthropic
+from warmroute_core.bodies import Json
 from warmroute_core.chain import TOKEN_BYTES, HashChain, pack
 from warmroute_core.chat import (
     VLLM_RULES,
@@ -21,7 +22,6 @@ from warmroute_core.errors import ApiError, quote
 from warmroute_core.scope import Scope
 from warmroute_gateway.prompts import shapes
 from warmroute_gateway.prompts.chainer import TokenChainer, off_loop
-from warmroute_gateway.prompts.shapes import Json
 from warmroute_gateway.routing.prompt import MAX_TEXT_BYTES, Prompt
 
 log = logging.getLogger(__name__)

@@ -13,8 +13,7 @@ import msgspec
 import xxhash
 
 from warmroute_core.anthropic import chat_tool, tool_call, tool_result
-
-Json = dict[str, Any]
+from warmroute_core.bodies import Json
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
 _MEDIA_TYPE = re.compile("image|audio|video|document|file")

@@ -36,6 +36,7 @@ COURTESY_TYPICAL = 80.0
 OUTPUT_RESERVE = 1.5
 """KV set aside for each answer, in typical answers."""
 _REVIEWS_PER_OPENING = 2
+_SHORTEST_REVIEW_S, _LONGEST_REVIEW_S = 0.005, 0.25
 _GHOST_FLEETS = 8
 """How many times the fleet's capacity the memory of past prompts covers."""
 _MAX_ESTIMATES = 512
@@ -101,6 +102,10 @@ class Router:
         # The less a prefix ties requests to a replica, the more is gained by choosing late.
         typical = LEAD_TYPICAL * self.traffic.reuse**2
         return LEAD_FIXED * self.speed.fixed_s + typical * self.typical_prefill_s()
+
+    def review_delay_s(self) -> float:
+        """When `release` is due even with no news: an unstreamed prefill ends unannounced."""
+        return min(_LONGEST_REVIEW_S, max(_SHORTEST_REVIEW_S, self.lead_s()))
 
     def has_company(self) -> bool:
         """Whether something else is sending to these replicas too."""

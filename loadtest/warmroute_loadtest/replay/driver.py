@@ -126,10 +126,11 @@ class _Pass:
         finally:
             self._tally.duration_s += time.monotonic() - self._start_s
 
-    async def _wait_for(self, request: Request) -> None:
-        due_s = self._start_s + request.time_s
-        if self._config.concurrency or (request.session is not None and due_s < time.monotonic()):
+    async def _wait_for(self, request: Request, free_s: float = -math.inf) -> None:
+        """`free_s` is when the answer before it ended."""
+        if self._config.concurrency:
             return
+        due_s = max(self._start_s + request.time_s, free_s)
         await asyncio.sleep(due_s - time.monotonic())
         self._tally.lags_s.append(time.monotonic() - due_s)
 
@@ -137,7 +138,7 @@ class _Pass:
         tally, payloads = self._tally, self._payloads
         for request in turns:
             if request is not turns[0]:
-                await self._wait_for(request)
+                await self._wait_for(request, time.monotonic())
             tokens = round(request.prompt.end / self._config.shrink)
             try:
                 body, session = payloads.body_of(request), payloads.session_of(request)

@@ -8,9 +8,17 @@ import random
 import secrets
 from typing import Any
 
+from warmroute_gateway.api.endpoints import batch_in
 from warmroute_loadtest.replay.server import Server
-from warmroute_loadtest.traces.texts import CHAT, COMPLETIONS, MESSAGES, RESPONSES
-from warmroute_loadtest.traces.trace import Body, Request, Span
+from warmroute_loadtest.traces.trace import (
+    CHAT_PATH,
+    COMPLETIONS_PATH,
+    MESSAGES_PATH,
+    RESPONSES_PATH,
+    Body,
+    Request,
+    Span,
+)
 from warmroute_loadtest.words import text_of
 
 _MAX_REMEMBERED_SPANS = 20_000
@@ -29,7 +37,7 @@ class Payloads:
         server, scope = self._server, request.scope
         path, fields = self._real(request.body) if request.body else self._made_up(request)
         fields |= {"model": server.model_for(scope.adapter or scope.model), "stream": True}
-        if path in (CHAT, COMPLETIONS):
+        if path in (CHAT_PATH, COMPLETIONS_PATH):
             fields["stream_options"] = {"include_usage": True}
         if scope.salt and server.takes_extensions:
             fields["cache_salt"] = scope.salt
@@ -59,17 +67,30 @@ class Payloads:
     def _real(self, body: Body) -> Body:
         """As it was sent, with the salt before its first text."""
         path, fields = body
-        names = {CHAT: ["messages"], MESSAGES: ["system", "messages"], COMPLETIONS: ["prompt"]}
-        names[RESPONSES] = ["instructions", "input"]
+        names = {
+            CHAT_PATH: ["messages"],
+            MESSAGES_PATH: ["system", "messages"],
+            COMPLETIONS_PATH: ["prompt"],
+        }
+        names[RESPONSES_PATH] = ["instructions", "input"]
         name = next((each for each in names[path] if fields.get(each)), names[path][-1])
-        return Body(path, fields | {name: self._salted(fields[name])})
+        value = fields[name]
+        is_batch = path == COMPLETIONS_PATH and batch_in(fields)
+        salted = [*map(self._salted, value)] if is_batch else self._salted(value)
+        return Body(path, fields | {name: salted})
 
     def _salted(self, value: Any) -> Any:
+        """Equal to `value` if there is no text in it."""
         if isinstance(value, str):
             return f"{self._salt} {value}"
         if isinstance(value, dict):
             name = "text" if "text" in value else "content"
-            return value | {name: self._salted(value[name])} if value.get(name) else value
-        if isinstance(value, list) and value and isinstance(value[0], int):
+            return value | {name: self._salted(value[name])} if name in value else value
+        if not (isinstance(value, list) and value):
+            return value
+        if isinstance(value[0], int):
             return [*(100 + byte for byte in bytes.fromhex(self._salt)), *value]
-        return [self._salted(value[0]), *value[1:]] if isinstance(value, list) and value else value
+        for at, part in enumerate(value):
+            if (salted := self._salted(part)) != part:
+                return [*value[:at], salted, *value[at + 1 :]]
+        return value

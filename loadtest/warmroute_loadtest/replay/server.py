@@ -13,10 +13,11 @@ from warmroute_gateway.api.endpoints import ENDPOINTS
 from warmroute_gateway.relay.sse import EventSplitter
 from warmroute_gateway.relay.watch import Watcher
 from warmroute_loadtest.figures import Answer
-from warmroute_loadtest.traces.texts import CHAT, COMPLETIONS
-from warmroute_loadtest.traces.trace import Body
+from warmroute_loadtest.traces.trace import CHAT_PATH, COMPLETIONS_PATH, Body
 
-_ERROR_EVENT = re.compile(rb'^data: ?(\{(?:"type": ?"error", ?)?"error": ?\{.*)', re.MULTILINE)
+_ERROR_EVENT = re.compile(
+    rb'^data: ?(\{"error": ?\{.*|\{.*"type": ?"(?:error|response\.failed)".*)', re.MULTILINE
+)
 _MAX_REASON_CHARS = 200
 
 
@@ -39,7 +40,7 @@ class _Listing(msgspec.Struct):
 class Server:
     def __init__(self, http: aiohttp.ClientSession, url: str, model: str | None) -> None:
         self.url = url
-        self.path = COMPLETIONS
+        self.path = COMPLETIONS_PATH
         """For made-up prompts. A chat template would add tokens that the trace does not have."""
         self.takes_extensions = True
         """Whether it accepts vLLM's `ignore_eos` and `cache_salt`."""
@@ -52,7 +53,7 @@ class Server:
 
     def as_prompt(self, text: str) -> dict[str, Any]:
         chat = {"messages": [{"role": "user", "content": text}]}
-        return chat if self.path == CHAT else {"prompt": text}
+        return chat if self.path == CHAT_PATH else {"prompt": text}
 
     async def list_models(self) -> None:
         """Raises `StartupError`, unless it was given a model and can do without."""
@@ -80,7 +81,7 @@ class Server:
         """Find a form of request that it takes, which warms it up too. Raises `StartupError`."""
         failures = []
         for self.path, self.takes_extensions in (
-            (path, extended) for path in (COMPLETIONS, CHAT) for extended in (True, False)
+            (path, extended) for path in (COMPLETIONS_PATH, CHAT_PATH) for extended in (True, False)
         ):
             fields = {"model": self._model, "max_tokens": 1, "stream": True}
             fields |= {"ignore_eos": True} if self.takes_extensions else {}
@@ -123,8 +124,10 @@ class Server:
 
 def _reason_in(page: bytes) -> str:
     reason = page.decode(errors="replace")
-    with contextlib.suppress(ValueError, LookupError, TypeError):
-        reason = str(msgspec.json.decode(page)["error"]["message"])
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+        found = msgspec.json.decode(page)
+        found = found.get("response", found)
+        reason = str(found.get("error", found)["message"])
     return " ".join(reason.split())[:_MAX_REASON_CHARS]
 
 

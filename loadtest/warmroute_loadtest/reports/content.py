@@ -1,11 +1,8 @@
 """What each command's report says. It is made from the command's JSON and nothing else."""
 
-from typing import Any
-
+from warmroute_core.bodies import Json
 from warmroute_loadtest.reports.document import Axis, Bars, Curves, Document, Headline, Section
-from warmroute_loadtest.reports.units import count, duration, seconds, share
-
-Json = dict[str, Any]
+from warmroute_loadtest.reports.units import count, duration, place, seconds, share
 
 _HIT_RATE = Axis("Hit rate", "share")
 _CACHE_ROWS, _PLATEAU = 10, 0.995
@@ -62,8 +59,7 @@ def _spoilers(found: Json) -> Section:
         return Section(title, "Nowhere: no text comes again behind a prefix that differs.")
     rows = [
         [
-            each["field"]
-            + ("" if each["offset"] is None else f", near character {each['offset']:,}"),
+            place(each["field"], each["offset"]),
             f"{each['prompts']:,}",
             count(each["tokens"]),
             share(each["tokens"] / found["prompt_tokens"]),

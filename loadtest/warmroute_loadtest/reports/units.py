@@ -31,3 +31,7 @@ def duration(value: float) -> str:
 def printable(text: str) -> str:
     """A name must not be able to steer the terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def place(field: str, offset: int | None) -> str:
+    return field if offset is None else f"{field}, near character {offset:,}"

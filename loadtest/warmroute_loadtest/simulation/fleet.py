@@ -20,8 +20,6 @@ from warmroute_loadtest.simulation.engine import Engine, Job
 from warmroute_loadtest.simulation.hardware import Hardware
 from warmroute_loadtest.traces.trace import Span, Trace
 
-_LEAST_REVIEW_S, _MOST_REVIEW_S = 0.02, 0.25
-
 
 class Arrival(NamedTuple):
     time_s: float
@@ -154,7 +152,7 @@ class Fleet:
             self._fail(self._held.pop(oldest).number, f"429 after a hold of {limit_s:g} s")
         for ticket in self._router.release(self._now_s):
             self._send(self._held.pop(ticket))
-        return self._now_s + min(_MOST_REVIEW_S, max(_LEAST_REVIEW_S, self._router.lead_s()))
+        return self._now_s + self._router.review_delay_s()
 
     def _send(self, job: Job) -> None:
         engine = self._engines[job.dispatch.target]

@@ -8,13 +8,13 @@ import multiprocessing
 from dataclasses import dataclass
 from typing import Any
 
+from warmroute_core.host import usable_cores
 from warmroute_gateway.routing.policies import POLICIES
 from warmroute_loadtest.figures import figures_of
 from warmroute_loadtest.progress import progress
 from warmroute_loadtest.simulation.fleet import Fleet, Scenario, Traffic, cut_into_blocks
 from warmroute_loadtest.simulation.hardware import Hardware
 from warmroute_loadtest.traces.trace import Trace
-from warmroute_replica.host import usable_cores
 
 _HOST_POOLS, _DISK_POOLS = 4, 16
 _BUSY_SHARE = 0.7
@@ -57,6 +57,14 @@ def simulate(trace: Trace, hardware: Hardware, config: StudyConfig) -> dict[str,
     notes = list(trace.notes)
     if len({each.scope.model for each in trace.requests}) > 1:
         notes.append("The trace has several models. They are simulated as sharing one fleet.")
+    for tier, copy_s, is_used in (
+        ("host", hardware.host_token_s, any(each.host_tokens for each in scenarios)),
+        ("disk", hardware.disk_token_s, any(each.disk_tokens for each in scenarios)),
+    ):
+        if is_used and copy_s >= hardware.token_s:
+            notes.append(
+                f"The {tier} tier is never read: --{tier}-token-s is no less than --token-s."
+            )
     if not config.replicas:
         notes.append(f"{uncached} replicas could serve this with no cache. Try other --replicas.")
     target = {"ttft_s": config.ttft_target, "percentile": config.percentile, "most_replicas": most}

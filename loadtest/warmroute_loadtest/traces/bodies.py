@@ -1,28 +1,36 @@
 """Reads real requests to OpenAI's and Anthropic's APIs, bare or wrapped as in a batch file."""
 
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
 from msgspec import Meta
 
+from warmroute_core.bodies import Json
 from warmroute_core.errors import ApiError
 from warmroute_core.scope import Scope
-from warmroute_gateway.api.endpoints import count_in
+from warmroute_gateway.api.endpoints import MAX_TOKENS_NAMES, max_tokens_in
 from warmroute_gateway.insight.changes import Changes
 from warmroute_gateway.insight.places import locate
 from warmroute_gateway.routing.prompt import MAX_TEXT_BYTES, Prompt
 from warmroute_loadtest.progress import progress
-from warmroute_loadtest.traces.lines import Line, Timestamp, seconds_of
-from warmroute_loadtest.traces.texts import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Text, TextReader
-from warmroute_loadtest.traces.trace import Body, Request, Spoiler, Trace
+from warmroute_loadtest.traces.lines import Line, Timestamp, in_seconds
+from warmroute_loadtest.traces.texts import Text, TextReader
+from warmroute_loadtest.traces.trace import (
+    CHAT_PATH,
+    COMPLETIONS_PATH,
+    MESSAGES_PATH,
+    RESPONSES_PATH,
+    Body,
+    Request,
+    Spoiler,
+    Trace,
+)
 from warmroute_loadtest.traces.tree import Insertion, PromptTree
 
 _ASSUMED_OUTPUT_TOKENS = 200
 _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "image", "document")
 _NO_LIMIT = 2**62
-
-Json = dict[str, Any]
 
 
 class _Wrapper(msgspec.Struct):
@@ -56,8 +64,10 @@ def read_bodies(name: str, lines: Iterable[Line], reader: TextReader, most: int 
             trees[scope] = PromptTree(1)
         insertion = trees[scope].insert(text.tokens)
         finder.examine(scope, body, text, insertion)
-        limit = count_in(body.fields, "max_completion_tokens", "max_tokens", "max_output_tokens")
+        limit = max_tokens_in(body.fields)
         output_tokens = wrapper.output_length or min(limit or _NO_LIMIT, _ASSUMED_OUTPUT_TOKENS)
+        if wrapper.output_length:
+            body = _limited(body, wrapper.output_length)
         trace.requests.append(
             Request(time_s, insertion.tip, output_tokens, scope, session=wrapper.session, body=body)
         )
@@ -66,16 +76,24 @@ def read_bodies(name: str, lines: Iterable[Line], reader: TextReader, most: int 
     return trace
 
 
+def _limited(body: Body, tokens: int) -> Body:
+    usual = "max_output_tokens" if body.path == RESPONSES_PATH else "max_tokens"
+    name = next((each for each in MAX_TOKENS_NAMES if body.fields.get(each)), usual)
+    return Body(body.path, body.fields | {name: tokens})
+
+
 def _timed(rows: list[_Row], trace: Trace) -> list[tuple[float, _Row]]:
     if not any(row.wrapper.timestamp is not None for row in rows):
         trace.notes.append("The requests have no `timestamp`, so they come one a second.")
         return [(float(number), row) for number, row in enumerate(rows)]
-    keys = []
+    timestamps, ties = [], []
     for line, wrapper, body in rows:
         if wrapper.timestamp is None:
             raise line.error("it has no `timestamp`, though other lines do")
         data = msgspec.json.encode(body.fields, order="sorted")
-        keys.append((seconds_of(wrapper.timestamp), len(data), data[-64:]))
+        timestamps.append(wrapper.timestamp)
+        ties.append((len(data), data[-64:]))
+    keys = zip(in_seconds(timestamps), ties, strict=True)
     return [(key[0], row) for key, row in sorted(zip(keys, rows, strict=True), key=lambda e: e[0])]
 
 
@@ -93,12 +111,12 @@ def _read_row(line: Line) -> _Row:
     bare = {k: value for k, value in line.fields.items() if k not in _Wrapper.__struct_fields__}
     fields = wrapper.body or wrapper.params or wrapper.request or bare
     if "messages" in fields:
-        is_anthropic = wrapper.params or (wrapper.url or "").endswith(MESSAGES)
-        path = MESSAGES if is_anthropic or _looks_anthropic(fields) else CHAT
+        is_anthropic = wrapper.params or (wrapper.url or "").endswith(MESSAGES_PATH)
+        path = MESSAGES_PATH if is_anthropic or _looks_anthropic(fields) else CHAT_PATH
     elif "prompt" in fields:
-        path = COMPLETIONS
+        path = COMPLETIONS_PATH
     elif "input" in fields and "embeddings" not in (wrapper.url or ""):
-        path = RESPONSES
+        path = RESPONSES_PATH
     else:
         raise line.error("it has no `hash_ids`, and no `messages`, `prompt` or `input` to generate")
     return _Row(line, wrapper, Body(path, fields))

@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from warmroute_core.scope import Scope
 from warmroute_gateway.insight.recording import FORMAT_VERSION
-from warmroute_loadtest.traces.lines import Line, Timestamp, seconds_of
+from warmroute_loadtest.traces.lines import Line, Timestamp, in_seconds
 from warmroute_loadtest.traces.trace import Request, Trace
 from warmroute_loadtest.traces.tree import PromptTree
 
@@ -31,10 +31,9 @@ class _Row(msgspec.Struct):
     cached_tokens: _Tokens | None = None
 
 
-class _Arrival(NamedTuple):
-    """Sorted as a tuple, so that the order of a file's lines never matters."""
+class _Content(NamedTuple):
+    """It orders requests of one time, so that the order of a file's lines never matters."""
 
-    time_s: float
     prompt_tokens: int
     ids: "array[int]"
     output_tokens: int
@@ -42,25 +41,27 @@ class _Arrival(NamedTuple):
 
 
 def read_hashed(name: str, lines: Iterable[Line]) -> Trace:
-    rows = sorted(map(_read_row, lines), key=lambda each: each[0])
+    contents, rows = zip(*map(_read_row, lines), strict=True)
+    times_s = in_seconds([row.timestamp for row in rows])
+    timed = sorted(zip(times_s, contents, rows, strict=True), key=lambda each: each[:2])
     trees: dict[tuple[Scope, int], PromptTree] = {}
     requests = []
-    for arrival, row in rows:
+    for time_s, content, row in timed:
         salt = row.tenant if row.salt is None else str(row.salt)
         scope, size = Scope(row.model, row.adapter, salt), row.block_size
         if (scope, size) not in trees:
             trees[scope, size] = PromptTree(size)
-        tip = trees[scope, size].insert(arrival.ids).tip
+        tip = trees[scope, size].insert(content.ids).tip
         prompt = tip.then(rest) if (rest := row.input_length % size) else tip
         session = row.session_id if row.session is None else row.session
-        time_s, output_tokens = arrival.time_s, max(1, row.output_length)
+        output_tokens = max(1, row.output_length)
         requests.append(
             Request(time_s, prompt, output_tokens, scope, row.tenant, session, row.cached_tokens)
         )
     return Trace(name, requests, max(size for _, size in trees))
 
 
-def _read_row(line: Line) -> tuple[_Arrival, _Row]:
+def _read_row(line: Line) -> tuple[_Content, _Row]:
     if str(version := line.fields.get("version") or FORMAT_VERSION) != str(FORMAT_VERSION):
         raise line.error(f"`version` is {version!r}, and this release reads {FORMAT_VERSION}")
     row = line.read_as(_Row)
@@ -75,5 +76,5 @@ def _read_row(line: Line) -> tuple[_Arrival, _Row]:
         packed = array("Q", ids)
     except OverflowError:  # signed, or wider
         packed = array("Q", (each % 2**64 for each in ids))
-    time_s, labels = seconds_of(row.timestamp), repr((row.session, row.session_id, row.tenant))
-    return _Arrival(time_s, row.input_length, packed, row.output_length, labels), row
+    labels = repr((row.session, row.session_id, row.tenant))
+    return _Content(row.input_length, packed, row.output_length, labels), row

@@ -64,8 +64,14 @@ def _parse(number: int, line: str) -> Line:
     raise TraceError(f"line {number}: {problem}")
 
 
-def seconds_of(timestamp: float | datetime) -> float:
-    if isinstance(timestamp, datetime):
-        return timestamp.replace(tzinfo=timestamp.tzinfo or UTC).timestamp()
+def in_seconds(timestamps: list[float | datetime]) -> list[float]:
+    """Of one file. If it starts under the range of Unix seconds, all are milliseconds."""
     least, most = _UNIX_SECONDS
-    return timestamp if least <= timestamp <= most else timestamp / 1000
+    may_be_unix = all(each >= least for each in timestamps if not isinstance(each, datetime))
+
+    def seconds_of(timestamp: float | datetime) -> float:
+        if isinstance(timestamp, datetime):
+            return timestamp.replace(tzinfo=timestamp.tzinfo or UTC).timestamp()
+        return timestamp if may_be_unix and timestamp <= most else timestamp / 1000
+
+    return [*map(seconds_of, timestamps)]

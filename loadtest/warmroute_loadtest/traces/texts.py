@@ -11,7 +11,7 @@ import msgspec
 import xxhash
 
 from warmroute_core.anthropic import as_chat
-from warmroute_core.bodies import read_fields
+from warmroute_core.bodies import Json, read_fields
 from warmroute_core.chain import TOKEN_BYTES
 from warmroute_core.chat import Chat
 from warmroute_core.errors import ApiError, StartupError
@@ -19,14 +19,18 @@ from warmroute_core.tokenizer import Tokenizer
 from warmroute_gateway.prompts import shapes
 from warmroute_gateway.prompts.cuts import Cutter
 from warmroute_gateway.prompts.reader import outline
-from warmroute_loadtest.traces.trace import Body
+from warmroute_loadtest.traces.trace import (
+    CHAT_PATH,
+    COMPLETIONS_PATH,
+    MESSAGES_PATH,
+    RESPONSES_PATH,
+    Body,
+)
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
-_TO_CHAT: dict[str, Callable[[shapes.Json], shapes.Json]] = {
-    CHAT: dict,
-    MESSAGES: as_chat,
-    RESPONSES: shapes.from_responses,
+_TO_CHAT: dict[str, Callable[[Json], Json]] = {
+    CHAT_PATH: dict,
+    MESSAGES_PATH: as_chat,
+    RESPONSES_PATH: shapes.from_responses,
 }
 
 
@@ -71,7 +75,7 @@ class TextReader:
 
     def read(self, body: Body) -> Text:
         """Raises `ApiError` if no engine could read it."""
-        content = _prompt_of(body.fields) if body.path == COMPLETIONS else _chat_of(body)
+        content = _prompt_of(body.fields) if body.path == COMPLETIONS_PATH else _chat_of(body)
         if isinstance(content, array):
             return Text(b"", content)
         encoder = self._given or self._encoder_for(str(body.fields.get("model")))

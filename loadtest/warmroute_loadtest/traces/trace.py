@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 
 from warmroute_core.scope import Scope
 
+CHAT_PATH, COMPLETIONS_PATH = "/v1/chat/completions", "/v1/completions"
+MESSAGES_PATH, RESPONSES_PATH = "/v1/messages", "/v1/responses"
+
 
 class TraceError(Exception):
     """A trace cannot be read. The message says where and why."""

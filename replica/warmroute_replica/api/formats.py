@@ -3,15 +3,14 @@
 import os
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from typing import Any, ClassVar
+from typing import ClassVar
 
+from warmroute_core.bodies import Json
 from warmroute_replica.engine.generation import Generation, Output
 from warmroute_replica.engine.text import Vocabulary
 from warmroute_replica.model.logprobs import Candidate
 from warmroute_replica.tools.formats import ToolUse
 from warmroute_replica.tools.reader import CallPiece, CallReader
-
-Json = dict[str, Any]
 
 
 class Format(ABC):

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterable, Iterator
 import msgspec
 from aiohttp import web
 
+from warmroute_core.bodies import Json
 from warmroute_core.errors import ApiError
-from warmroute_replica.api.formats import Json
 from warmroute_replica.api.messages import TTLS_S
 from warmroute_replica.api.reply import open_stream, whole_response
 from warmroute_replica.engine.generation import Generation, Output

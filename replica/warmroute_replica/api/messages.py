@@ -7,11 +7,10 @@ import msgspec
 from msgspec import Meta
 
 from warmroute_core.anthropic import as_chat
-from warmroute_core.bodies import read_fields
+from warmroute_core.bodies import Json, read_fields
 from warmroute_core.chat import Chat
 from warmroute_core.errors import ApiError, quote
 from warmroute_replica.api import fields
-from warmroute_replica.api.formats import Json
 from warmroute_replica.api.tasks import Breakpoint
 
 TTLS_S = {"5m": 300, "1h": 3600}

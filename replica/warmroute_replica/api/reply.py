@@ -7,10 +7,11 @@ from collections.abc import AsyncIterable
 import msgspec
 from aiohttp import web
 
+from warmroute_core.bodies import Json
 from warmroute_core.errors import ApiError
 from warmroute_core.web import json_response, request_id
 from warmroute_replica.api.fields import GenerationFields
-from warmroute_replica.api.formats import Format, Json
+from warmroute_replica.api.formats import Format
 from warmroute_replica.engine.generation import Generation, Output
 
 

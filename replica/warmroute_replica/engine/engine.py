@@ -10,6 +10,7 @@ import torch
 
 from warmroute_core.chain import BLOCK_HASHES, HashChain
 from warmroute_core.errors import StartupError
+from warmroute_core.host import usable_cores
 from warmroute_core.tokenizer import Tokenizer
 from warmroute_replica.cache.manager import CacheManager
 from warmroute_replica.config import ReplicaConfig
@@ -17,7 +18,6 @@ from warmroute_replica.engine.generation import Generation, Output, Task
 from warmroute_replica.engine.scheduler import Scheduler, StepLimits
 from warmroute_replica.engine.sequence import Chunk, Sequence
 from warmroute_replica.engine.text import Vocabulary
-from warmroute_replica.host import usable_cores
 from warmroute_replica.model.adapter import Adapter
 from warmroute_replica.model.sampler import Sampler
 from warmroute_replica.model.startup import start_model

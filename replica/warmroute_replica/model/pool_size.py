@@ -5,8 +5,8 @@ from array import array
 import torch
 
 from warmroute_core.errors import StartupError
+from warmroute_core.host import default_kv_bytes
 from warmroute_replica.config import ReplicaConfig
-from warmroute_replica.host import default_kv_bytes
 from warmroute_replica.model.batch import Work
 from warmroute_replica.model.runner import ModelRunner
 from warmroute_replica.model.sampler import Draw, History, Sampler, SamplingParams

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from warmroute_core.chain import BLOCK_HASHES, HashChain
 from warmroute_core.errors import StartupError
+from warmroute_core.host import available_bytes
 from warmroute_replica.cache.table import Transfer
 from warmroute_replica.cache.tiers import DiskTier, HostTier
 from warmroute_replica.config import ReplicaConfig
 from warmroute_replica.engine.scheduler import Scheduler
 from warmroute_replica.engine.sequence import Plan, Sequence
-from warmroute_replica.host import available_bytes
 from warmroute_replica.model.startup import Started, compute_token_s
 from warmroute_replica.model.store import KVStore, zero_bytes
 from warmroute_replica.storage.disk import DiskCache

@@ -61,7 +61,7 @@ class Record(msgspec.Struct, gc=False):
     """On each of `candidates`, when it was sent."""
 
 
-class Recorder:
+class Accounts:
     def __init__(self) -> None:
         self.on_served: Callable[[Served], None] = lambda _: None
         self.ledgers: defaultdict[str, Ledger] = defaultdict(Ledger)

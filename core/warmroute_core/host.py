@@ -1,4 +1,4 @@
-"""How much of this machine a process may use. Container limits count. Needs no torch."""
+"""How much of this machine a process may use. Container limits count."""
 
 import math
 import os
