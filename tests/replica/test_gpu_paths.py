@@ -42,7 +42,7 @@ def test_graphs_give_transformers_tokens_with_any_mix_of_adapters(
     tiny_model, family, tmp_path, monkeypatch
 ):
     model = tiny_model(family)
-    engine = start_engine(model, max_num_batched_tokens=16, max_loras=1)
+    engine = start_engine(model, max_num_batched_tokens=16, max_loras=1, scheduling_policy="fcfs")
     assert engine.fast_paths == ALL_ON
     launched = count_launches(engine, monkeypatch)
     outcome = run(engine, [greedy(prompt, COUNT) for prompt in PROMPTS])

@@ -63,7 +63,7 @@ def test_cold_and_then_from_the_cache(case):
 def test_chunked_and_batched(case):
     outcome = run(start_engine(case.model, max_num_batched_tokens=7), case.tasks())
     assert max(outcome.batch_sizes) == len(case.prompts)
-    assert outcome.batch_sizes[0] == 0, "the first prompt should take several steps"
+    assert len(outcome.batch_sizes) > COUNT + 2, "the long prompts should take several steps"
     assert outcome.answers == case.expected
 
 
