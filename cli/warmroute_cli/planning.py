@@ -45,7 +45,7 @@ _TRACE: list[click.Parameter] = [
     click.Argument(["trace"]),
     option(
         "--requests",
-        f"Use only the first so many. A workload has {DEFAULT_REQUESTS:,} by default.",
+        f"Use only the first so many. A workload has {DEFAULT_REQUESTS:,}, times its --speed.",
         type=POSITIVE,
     ),
     option("--speed", "Multiplies the rate of requests.", **_FACTOR),
@@ -101,9 +101,13 @@ def analyze(**values: Any) -> None:
 def simulate(**values: Any) -> None:
     """Run a trace on modelled replicas, under each policy and tier."""
     with _opened(values) as trace:
-        hardware, replicas = _hardware(values)
-        values["replicas"] = values["replicas"] or replicas
-        config = options.make_config(study.StudyConfig, values)
+        hardware, fleet = _hardware(values)
+        taken = {name: value for name, value in fleet.items() if values[name] is None}
+        if taken.keys() - {"replicas"}:
+            trace.notes.append(
+                "The replicas' tiers are taken to be as large as what they hold now."
+            )
+        config = options.make_config(study.StudyConfig, values | taken)
         _show(study.simulate(trace, hardware, config), content.of_simulation, values)
 
 
@@ -146,18 +150,18 @@ def _opened(values: dict[str, Any]) -> Iterator[Trace]:
         raise click.ClickException(str(error)) from None
 
 
-def _hardware(values: dict[str, Any]) -> tuple[Hardware, int | None]:
-    hardware, replicas = PRESETS[values["preset"]], None
+def _hardware(values: dict[str, Any]) -> tuple[Hardware, dict[str, int]]:
+    hardware, fleet = PRESETS[values["preset"]], dict[str, int]()
     if values["stats"]:
         stats = AdminPort(values["stats"], values["admin_token"], "--stats").ask("GET", "/stats")
-        hardware, replicas = from_stats(stats, values["model"])
+        hardware, fleet = from_stats(stats, values["model"])
     names = [field.name for field in dataclasses.fields(Hardware)]
     hardware = dataclasses.replace(
         hardware, **{n: values[n] for n in names if values[n] is not None}
     )
     if not hardware.pool_tokens:
         raise StartupError("The replicas do not say how large their pools are. Give --pool-tokens.")
-    return hardware, replicas
+    return hardware, fleet
 
 
 def _show(

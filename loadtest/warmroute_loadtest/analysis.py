@@ -50,8 +50,19 @@ def analyze(trace: Trace, block_size: int) -> dict[str, Any]:
             for size in sorted(block_sizes)
         ],
         "spoilers": None if trace.spoilers is None else spoilers,
-        "notes": trace.notes,
+        "notes": [*trace.notes, *_caveats(trace, best / total)],
     }
+
+
+def _caveats(trace: Trace, max_hit_rate: float) -> Iterator[str]:
+    salts = {each.scope.salt for each in trace.requests}
+    if len(salts) > max(1, len(trace.requests) / 2):
+        yield f"The requests have {len(salts):,} salts, and share a cache only within one."
+    if (trace.recorded_hit_rate() or 0) > max_hit_rate + 0.01:
+        yield (
+            "The replicas hit more than the trace explains: on answers, on what came before it "
+            "began, or across a restart of a gateway with no --secret."
+        )
 
 
 def _cache_sizes(most_tokens: int) -> list[int]:

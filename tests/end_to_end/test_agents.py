@@ -1,6 +1,7 @@
 """Tool calls and prompt caching on the real model, through the gateway, with the official SDKs."""
 
 import json
+from pathlib import Path
 
 import anthropic
 import jsonschema
@@ -9,19 +10,19 @@ import pytest
 
 from tests.support import tiny
 from tests.support.commands import Command
-from tests.support.tools import CHAT_TOOLS, MESSAGE_TOOLS, WEATHER, template
+from tests.support.tools import CHAT_TOOLS, MESSAGE_TOOLS, WEATHER
 
 pytestmark = pytest.mark.real_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEMPLATE = Path(__file__).parents[2] / "docs/smollm2-tools.jinja"
 ASKED = {"model": MODEL, "max_tokens": 60}
 
 
 @pytest.fixture(scope="module")
 def up(tmp_path_factory):
     folder = tmp_path_factory.mktemp("agents")
-    (folder / "tools.jinja").write_text(template("hermes", "<|im_start|>", "<|im_end|>"))
-    with Command(folder, "up", "--chat-template=tools.jinja") as command:
+    with Command(folder, "up", f"--chat-template={TEMPLATE}") as command:
         command.wait_until_ready()
         yield command
 

@@ -83,3 +83,25 @@ def test_changing_text_is_found_with_its_place_and_cost(tmp_path, llama, has_tok
     gain = mended["max_hit_rate"] - spoiled["max_hit_rate"]
     assert spoiler["tokens"] / spoiled["prompt_tokens"] == pytest.approx(gain, abs=0.05)
     assert mended["spoilers"] == []
+
+
+CHAT = {"messages": [{"role": "user", "content": "a"}]}
+
+
+@pytest.mark.parametrize(
+    ("row", "note"),
+    [
+        (lambda at: CHAT | {"tools": [{"function": {"name": "f"}}]}, "does not print tools"),
+        (lambda at: CHAT | {"cache_salt": str(at)}, "have 4 salts"),
+        (lambda at: CHAT | {"timestamp": at}, "within 0.003 s"),
+        (lambda at: {"input": "a", "previous_response_id": "b"}, "history is not in the file"),
+        (lambda at: hashed(at, [at], cached_tokens=512), "more than the trace explains"),
+    ],
+)
+def test_what_would_make_a_result_misleading_is_noted(tmp_path, llama, row, note):
+    def notes(rows):
+        found = found_by("analyze", write(tmp_path / "trace", rows), f"--tokenizer={llama}")
+        return " ".join(found["notes"])
+
+    assert note in notes(map(row, range(4)))
+    assert note not in notes([CHAT] * 4)

@@ -60,6 +60,22 @@ async def test_simulating_the_recording_of_a_replay_gives_its_hit_rate(servers, 
     assert found["runs"][0]["hit_rate"] == pytest.approx(real["hit_rate"], abs=0.03)
 
 
+@pytest.mark.usefixtures("hurried", "compute_speed")
+async def test_simulation_takes_a_running_fleets_tiers_too(servers, llama, tmp_path):
+    replica = await servers.replica(llama, kv_blocks=40, host_cache_gib=0.01)
+    gateway = await servers.gateway([replica])
+    rows = [
+        hashed(at, range(100 * (at % 20), 100 * (at % 20) + 5 + at % 20), 16) for at in range(60)
+    ]
+    trace = write(tmp_path / "trace", rows)
+    [real] = (await run("replay", trace, f"--url={gateway.url}", "--concurrency=1"))["runs"]
+    found = await run(
+        "simulate", trace, f"--stats={gateway.admin.url}", "--policy=auto", "--host-token-s=1e-9"
+    )
+    with_tier, without = (each["hit_rate"] for each in found["runs"])
+    assert without < 0.1 < with_tier == pytest.approx(real["hit_rate"], abs=0.03)
+
+
 async def test_recording_has_no_text_and_its_ids_depend_on_the_secret(
     servers, llama, adapters, config, tmp_path
 ):

@@ -32,6 +32,15 @@ def test_tier_that_is_too_slow_to_read_is_pointed_out():
     assert [note.partition(":")[0] for note in found["notes"]] == ["The disk tier is never read"]
 
 
+def test_workload_that_ends_before_its_load_settles_is_pointed_out():
+    def is_short(*options):
+        return "short beside" in " ".join(found_by("simulate", *options, *ALONE)["notes"])
+
+    assert is_short("multi-turn", "--requests=100")
+    assert not is_short("rag", "--requests=100")
+    assert found_by("analyze", "multi-turn", "--speed=3")["requests"] == 6000
+
+
 def test_servers_variables_do_not_change_a_plan(monkeypatch):
     monkeypatch.setenv("WARMROUTE_SCHEDULING_POLICY", "lpm")
     monkeypatch.setenv("WARMROUTE_PLAN_REPLICAS", "3")
@@ -106,4 +115,5 @@ def test_fewest_replicas_meet_the_target_and_one_fewer_does_not():
     assert run("--ttft-target=0.2", "--replicas=12")["fewest_replicas"] == fewest
     p90s = [run(f"--replicas={count}")["ttft_s"]["p90"] for count in (fewest, fewest - 1)]
     assert p90s[0] <= 0.2 < p90s[1]
+    assert run("--ttft-target=0.2")["at_fewest"]["ttft_s"]["p90"] == p90s[0]
     assert "over 16" in invoke(*arguments, "--ttft-target=0.001").stdout

@@ -79,6 +79,8 @@ def line(**changes):
         (GOOD + line(input_length=-1), "line 2: Expected `int` >= 1 - at `input_length`"),
         (GOOD + line(timestamp=None), "line 2: Object missing required field `timestamp`"),
         (GOOD + line(timestamp="noon"), "line 2: "),
+        (GOOD + line(timestamp=1.8e15), "Give milliseconds"),
+        (b"PK\x03\x04", "a zip archive"),
         (GOOD + line(input_length=40), "line 2: it has 3 `hash_ids`, but 40 tokens make 1 block"),
         (GOOD + line(version=2), "line 2: `version` is 2"),
         (GOOD + REAL, "line 2: Object missing required field"),

@@ -33,7 +33,8 @@ _CALLS = {
 }
 
 
-def template(format, start="<|start|>", end="<|end|>"):
+def template(format):
+    start, end = "<|start|>", "<|end|>"
     return (
         f"{{% if tools %}}{start}system\nYou can call these tools:\n"
         f"{{% for tool in tools %}}{{{{ tool | tojson }}}}\n{{% endfor %}}{end}\n{{% endif %}}"

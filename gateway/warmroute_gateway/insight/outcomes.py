@@ -28,7 +28,7 @@ MISSES = {
     ),
     "new": (
         "Their text had not been seen lately.",
-        "No cache could have served them under their `cache_salt`.",
+        "None, unless each request has a `cache_salt` of its own.",
     ),
 }
 """Each cause's meaning and remedy."""

@@ -98,7 +98,7 @@ async def _prepare(server: Server, trace: Trace, shrink: float) -> list[str]:
     await server.try_prompt()
     notes = []
     if not server.takes_extensions:
-        notes.append(f"{server.url} refuses `ignore_eos`, so its answers may be shorter.")
+        notes.append(f"{server.url} refuses ignore_eos, so its answers may be shorter.")
     if missing := {each.scope.adapter for each in trace.requests} - {None, *server.models}:
         notes.append(f"{server.url} lacks {len(missing)} adapters, so its base model stood in.")
     return notes

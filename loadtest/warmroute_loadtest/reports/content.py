@@ -5,6 +5,7 @@ from warmroute_loadtest.reports.document import Axis, Bars, Curves, Document, He
 from warmroute_loadtest.reports.units import count, duration, place, seconds, share
 
 _HIT_RATE = Axis("Hit rate", "share")
+_FIGURES = ("Hit rate", "Mean TTFT", "p50", "p90", "p99", "Per token", "Failed")
 _CACHE_ROWS, _PLATEAU = 10, 0.995
 
 
@@ -44,8 +45,14 @@ def of_analysis(found: Json) -> Document:
             text_columns=0,
         ),
     ]
+    if found["spoilers"]:
+        lost = sum(each["tokens"] for each in found["spoilers"]) / found["prompt_tokens"]
+        where = place(found["spoilers"][0]["field"], found["spoilers"][0]["offset"])
+        headlines.insert(
+            1, Headline("Lost to changing text", f"about {lost:.0%}", f"most at {where}")
+        )
     if found["spoilers"] is not None:
-        sections.append(_spoilers(found))
+        sections.insert(0 if found["spoilers"] else len(sections), _spoilers(found))
     return _document("What caching can give", found, headlines, sections)
 
 
@@ -66,30 +73,38 @@ def _spoilers(found: Json) -> Section:
         ]
         for each in found["spoilers"]
     ]
-    advice = "The text after each place came before. Move what changes there to the prompt's end."
+    advice = (
+        "Prompts differ at each place, so the familiar text that follows cannot hit. Move what "
+        "changes to the prompt's end, and analyse again: only a prompt's first such place shows. "
+        "The counts are estimates, and are low for short prompts."
+    )
     return Section(title, advice, ["Place", "Prompts", "Tokens lost", "Of all tokens"], rows)
 
 
 def of_simulation(found: Json) -> Document:
     runs, hardware, target = found["runs"], found["hardware"], found["target"]
     names, first = [*map(_scenario_name, runs)], runs[0]
-    detail = f"{names[0]}, on {first['replicas']} replicas"
-    headlines = _run_headlines(first, detail)
+    size = first.get("fewest_replicas") or first["replicas"]
+    headlines = _run_headlines(first.get("at_fewest") or first, f"{names[0]}, on a fleet of {size}")
     overview = _overview("Policies and tiers", "Fleet", names, runs)
     overview.text = (
         f"{first['replicas']} modelled replicas. Each has {count(hardware['pool_tokens'])} tokens "
         f"of KV, {count(1 / hardware['token_s'])} tokens a second of prefill, steps of "
         f"{seconds(hardware['step_s'])} and {hardware['scheduling_policy']} scheduling."
     )
-    if target:
-        fewest = [
-            str(each["fewest_replicas"] or f"over {target['most_replicas']}") for each in runs
-        ]
-        aim = f"for a p{target['percentile']:g} first token within {seconds(target['ttft_s'])}"
-        headlines.insert(0, Headline("Fewest replicas", fewest[0], aim))
-        overview.columns.append("Fewest replicas")
-        overview.rows = [[*row, each] for row, each in zip(overview.rows, fewest, strict=True)]
     sections = [overview, _by_size(names[:1], runs[:1]), *_errors(names, runs)]
+    if target:
+        aim = f"for a p{target['percentile']:g} first token within {seconds(target['ttft_s'])}"
+        rows = [
+            [name, str(run["fewest_replicas"]), *_figures(run["at_fewest"])]
+            if run["at_fewest"]
+            else [name, f"over {target['most_replicas']}", *["-"] * len(_FIGURES)]
+            for name, run in zip(names, runs, strict=True)
+        ]
+        headlines.insert(0, Headline("Fewest replicas", rows[0][1], aim))
+        sections.insert(
+            0, Section(f"Fewest replicas {aim}", "", ["Fleet", "Replicas", *_FIGURES], rows)
+        )
     return _document("Simulation", found, headlines, sections)
 
 
@@ -126,7 +141,10 @@ def of_replay(found: Json) -> Document:
         ],
     )
     sections = [overview, _by_size(names, runs), throughput, *_errors(names, runs)]
-    return _document("Replay", found, headlines, sections)
+    subtitle = (
+        f"{_name_and_size(found)}, replayed in {duration(sum(r['duration_s'] for r in runs))}"
+    )
+    return Document("Replay", subtitle, headlines, sections, found["notes"])
 
 
 def _run_headlines(run: Json, detail: str) -> list[Headline]:
@@ -144,19 +162,20 @@ def _spread(times: Json | None) -> list[str]:
     return [seconds(times[each] if times else None) for each in ("mean", "p50", "p90", "p99")]
 
 
+def _figures(run: Json) -> list[str]:
+    gap = _spread(run["time_per_output_token_s"])[0]
+    return [share(run["hit_rate"]), *_spread(run["ttft_s"]), gap, f"{run['failed']:,}"]
+
+
 def _overview(title: str, subject: str, names: list[str], runs: list[Json]) -> Section:
     rows, lines, rates = [], [], []
     for name, run in zip(names, runs, strict=True):
-        gap = _spread(run["time_per_output_token_s"])[0]
-        rows.append(
-            [name, share(run["hit_rate"]), *_spread(run["ttft_s"]), gap, f"{run['failed']:,}"]
-        )
+        rows.append([name, *_figures(run)])
         if times_s := run["ttft_quantiles_s"]:
             lines.append((name, [(s, at / (len(times_s) - 1)) for at, s in enumerate(times_s)]))
         if run["hit_rate"] is not None:
             rates.append((name, run["hit_rate"]))
-    columns = [subject, "Hit rate", "Mean TTFT", "p50", "p90", "p99", "Per token", "Failed"]
-    section = Section(title, "", columns, rows)
+    section = Section(title, "", [subject, *_FIGURES], rows)
     if lines:
         axes = Axis("Time to first token", "seconds"), Axis("Requests within that", "share")
         section.plots.append(Curves(*axes, lines))
@@ -186,11 +205,15 @@ def _errors(names: list[str], runs: list[Json]) -> list[Section]:
     return [Section("Errors", "", ["", "Error", "Requests"], rows, [], 2)] if rows else []
 
 
+def _name_and_size(found: Json) -> str:
+    return f"{found['trace']}: {found['requests']:,} request{'s' * (found['requests'] > 1)}"
+
+
 def _document(title: str, found: Json, headlines: list[Headline], parts: list[Section]) -> Document:
     if (recorded := found.get("recorded_hit_rate")) is not None:
         headlines.append(Headline("Recorded hit rate", share(recorded), "as the replicas reported"))
     subtitle = (
-        f"{found['trace']}: {found['requests']:,} requests over {duration(found['duration_s'])}, "
+        f"{_name_and_size(found)} over {duration(found['duration_s'])}, "
         f"with {count(found['prompt_tokens'])} prompt tokens"
     )
     return Document(title, subtitle, headlines, parts, found["notes"])

@@ -45,7 +45,8 @@ def _draw_curves(axes: Axes, plot: Curves) -> None:
     for (name, points), colour in zip(plot.lines, _COLOURS, strict=False):
         marker = "o" if len(points) <= _MOST_MARKED_POINTS else ""
         xs, ys = zip(*points, strict=True)
-        axes.plot(xs, ys, color=colour, label=name, linewidth=2, marker=marker, markersize=3.5)
+        layer = 3 if colour == _COLOURS[0] else 2  # the first is the one that the headlines are of
+        axes.plot(xs, ys, color=colour, label=name, lw=2, marker=marker, ms=3.5, zorder=layer)
     axes.set_xscale("log")
     low, high = axes.get_xlim()
     axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
@@ -58,7 +59,7 @@ def _draw_curves(axes: Axes, plot: Curves) -> None:
         axis.set_major_formatter(_formatter(unit))
         axis.set_label_text(label, color=_INK)
     if len(plot.lines) > 1:
-        axes.legend(loc="best", fontsize=8, edgecolor=_LINE)
+        axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, fontsize=8, frameon=False)
 
 
 def _formatter(unit: Unit) -> ticker.Formatter:

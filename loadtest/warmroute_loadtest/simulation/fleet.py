@@ -89,6 +89,9 @@ class Fleet:
         self._answers: list[Answer] = []
         self._errors: Counter[str] = Counter()
         self._late = 0
+        self._last_opening_s = self._due[-1][0]
+        self.sent_in_wind_down = 0
+        """Turns that came after the last session had begun."""
         self._target_s = math.inf
 
     def run(self, target_s: float = math.inf, most_late: float = math.inf) -> Run | None:
@@ -133,6 +136,7 @@ class Fleet:
     def _arrive(self, number: int) -> bool:
         """True if it is held."""
         _, prompt, output_tokens, tenant, _ = self._arrivals[number]
+        self.sent_in_wind_down += self._now_s > self._last_opening_s
         if prompt.length + output_tokens > self._most_tokens:
             self._fail(number, "The request is larger than a replica's KV pool")
             return False

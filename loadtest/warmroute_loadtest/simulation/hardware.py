@@ -36,8 +36,8 @@ PRESETS = {
 }
 
 
-def from_stats(stats: dict[str, Any], name: str | None) -> tuple[Hardware, int]:
-    """A running gateway's typical replica of one model, and how many it has."""
+def from_stats(stats: dict[str, Any], name: str | None) -> tuple[Hardware, dict[str, int]]:
+    """A running gateway's typical replica of one model, and its fleet, as options by name."""
     models = {each["model"]: each for each in stats["models"]}
     if name is None and len(models) == 1:
         [name] = models
@@ -67,4 +67,8 @@ def from_stats(stats: dict[str, Any], name: str | None) -> tuple[Hardware, int]:
     )
     if replicas[0]["scheduling_policy"] in ("fcfs", "priority"):
         hardware = dataclasses.replace(hardware, scheduling_policy="fcfs")
-    return hardware, len(replicas)
+    fleet = {"replicas": len(replicas)}
+    for tier in LOWER_TIERS:
+        held = [each["tiers"].get(tier.label, {}).get("held_tokens") or 0 for each in replicas]
+        fleet |= {f"{tier.label}_tokens": max(held)} if any(held) else {}
+    return hardware, fleet

@@ -5,12 +5,13 @@ import concurrent.futures
 import dataclasses
 import math
 import multiprocessing
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
+from warmroute_core.bodies import Json
 from warmroute_core.host import usable_cores
 from warmroute_gateway.routing.policies import POLICIES
-from warmroute_loadtest.figures import figures_of
+from warmroute_loadtest.figures import Run, figures_of
 from warmroute_loadtest.progress import progress
 from warmroute_loadtest.simulation.fleet import Fleet, Scenario, Traffic, cut_into_blocks
 from warmroute_loadtest.simulation.hardware import Hardware
@@ -21,6 +22,7 @@ _BUSY_SHARE = 0.7
 _MEAN_PROMPT_BLOCKS = 256
 """Blocks are made larger until prompts have about so many. That costs under half a point."""
 _SEARCH_REACH, _LEAST_REACH = 4, 16
+_TOLERABLE_WIND_DOWN = 0.1
 _WORTH_A_PROCESS = 10_000
 """Requests, over all the runs."""
 
@@ -38,7 +40,7 @@ class StudyConfig:
     percentile: float = 90.0
 
 
-def simulate(trace: Trace, hardware: Hardware, config: StudyConfig) -> dict[str, Any]:
+def simulate(trace: Trace, hardware: Hardware, config: StudyConfig) -> Json:
     summary = trace.summary()
     block_size = -(-config.block_size // trace.block_size) * trace.block_size
     while summary["prompt_tokens"] / summary["requests"] > 2 * _MEAN_PROMPT_BLOCKS * block_size:
@@ -54,17 +56,7 @@ def simulate(trace: Trace, hardware: Hardware, config: StudyConfig) -> dict[str,
         spawn = multiprocessing.get_context("spawn")
         with concurrent.futures.ProcessPoolExecutor(workers, spawn) as pool:
             results = [*progress("Simulating", "fleets", pool.map(_study, jobs), len(jobs))]
-    notes = list(trace.notes)
-    if len({each.scope.model for each in trace.requests}) > 1:
-        notes.append("The trace has several models. They are simulated as sharing one fleet.")
-    for tier, copy_s, is_used in (
-        ("host", hardware.host_token_s, any(each.host_tokens for each in scenarios)),
-        ("disk", hardware.disk_token_s, any(each.disk_tokens for each in scenarios)),
-    ):
-        if is_used and copy_s >= hardware.token_s:
-            notes.append(
-                f"The {tier} tier is never read: --{tier}-token-s is no less than --token-s."
-            )
+    notes = [*trace.notes, *_caveats(trace, hardware, results)]
     if not config.replicas:
         notes.append(f"{uncached} replicas could serve this with no cache. Try other --replicas.")
     target = {"ttft_s": config.ttft_target, "percentile": config.percentile, "most_replicas": most}
@@ -102,22 +94,44 @@ def _scenarios(config: StudyConfig, replicas: int, pool_tokens: int) -> list[Sce
     ]
 
 
-def _study(job: tuple[Traffic, Hardware, Scenario, StudyConfig, int]) -> dict[str, Any]:
-    traffic, hardware, scenario, config, most = job
-    run = Fleet(traffic, hardware, scenario).run()
-    assert run
-    result = dataclasses.asdict(scenario) | figures_of(run)
-    if target_s := config.ttft_target:
-        most_late = round(len(traffic.arrivals) * (1 - config.percentile / 100), 6)
-
-        def is_enough(replicas: int) -> bool:
-            fleet = Fleet(traffic, hardware, dataclasses.replace(scenario, replicas=replicas))
-            return fleet.run(target_s, most_late) is not None
-
-        late = run.errors.total() + sum(each.first_token_s > target_s for each in run.answers)
-        low, high = (
-            (1, scenario.replicas) if late <= most_late else (scenario.replicas + 1, most + 1)
+def _caveats(trace: Trace, hardware: Hardware, runs: list[Json]) -> Iterator[str]:
+    if len({each.scope.model for each in trace.requests}) > 1:
+        yield "The trace has several models. They are simulated as sharing one fleet."
+    for tier, copy_s in (("host", hardware.host_token_s), ("disk", hardware.disk_token_s)):
+        if copy_s >= hardware.token_s and any(each[f"{tier}_tokens"] for each in runs):
+            yield f"The {tier} tier is never read: --{tier}-token-s is no less than --token-s."
+    share = (runs[0].get("at_fewest") or runs[0])["wind_down_share"]
+    if share > _TOLERABLE_WIND_DOWN:
+        yield (
+            f"The trace is short beside its sessions: {share:.0%} of the requests come after the "
+            "last session has begun. Steady traffic may need more replicas. Try more --requests."
         )
-        fewest = bisect.bisect_left(range(high), True, low, key=is_enough)
-        result["fewest_replicas"] = fewest if fewest <= most else None
-    return result
+
+
+def _study(job: tuple[Traffic, Hardware, Scenario, StudyConfig, int]) -> Json:
+    traffic, hardware, scenario, config, most = job
+    requests, target_s = len(traffic.arrivals), config.ttft_target
+
+    def figures(fleet: Fleet, run: Run) -> Json:
+        return figures_of(run) | {"wind_down_share": fleet.sent_in_wind_down / requests}
+
+    run = (fleet := Fleet(traffic, hardware, scenario)).run()
+    assert run
+    by_size = {scenario.replicas: figures(fleet, run)}
+    result = dataclasses.asdict(scenario) | by_size[scenario.replicas]
+    if not target_s:
+        return result
+    most_late = round(requests * (1 - config.percentile / 100), 6)
+
+    def is_enough(replicas: int) -> bool:
+        fleet = Fleet(traffic, hardware, dataclasses.replace(scenario, replicas=replicas))
+        if run := fleet.run(target_s, most_late):
+            by_size[replicas] = figures(fleet, run)
+        return run is not None
+
+    late = run.errors.total() + sum(each.first_token_s > target_s for each in run.answers)
+    low, high = (1, scenario.replicas) if late <= most_late else (scenario.replicas + 1, most + 1)
+    fewest = bisect.bisect_left(range(high), True, low, key=is_enough)
+    if fewest > most:
+        return result | {"fewest_replicas": None, "at_fewest": None}
+    return result | {"fewest_replicas": fewest, "at_fewest": by_size[fewest]}

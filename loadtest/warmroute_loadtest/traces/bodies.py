@@ -73,6 +73,11 @@ def read_bodies(name: str, lines: Iterable[Line], reader: TextReader, most: int 
         )
     trace.spoilers = sorted(finder.spoilers.values(), key=lambda each: -each.tokens)
     trace.notes += reader.notes
+    if stored := sum(bool(row.body.fields.get("previous_response_id")) for _, row in timed):
+        trace.notes.append(
+            f"{stored:,} of the requests go on from a previous_response_id. "
+            "That history is not in the file, so it is left out."
+        )
     return trace
 
 
@@ -84,7 +89,7 @@ def _limited(body: Body, tokens: int) -> Body:
 
 def _timed(rows: list[_Row], trace: Trace) -> list[tuple[float, _Row]]:
     if not any(row.wrapper.timestamp is not None for row in rows):
-        trace.notes.append("The requests have no `timestamp`, so they come one a second.")
+        trace.notes.append("The requests have no timestamps, so their pace is one a second.")
         return [(float(number), row) for number, row in enumerate(rows)]
     timestamps, ties = [], []
     for line, wrapper, body in rows:

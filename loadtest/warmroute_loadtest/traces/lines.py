@@ -12,7 +12,7 @@ import msgspec
 
 from warmroute_loadtest.traces.trace import TraceError
 
-_GZIP_MAGIC = b"\x1f\x8b"
+_GZIP_MAGIC, _ZIP_MAGIC = b"\x1f\x8b", b"PK\x03\x04"
 _UNIX_SECONDS = (1e9, 4e9)
 """From 2001 to 2096. As milliseconds, they would be a trace that starts on its twelfth day."""
 
@@ -33,13 +33,17 @@ class Line(NamedTuple):
         try:
             return msgspec.convert(given, kind, strict=False)
         except msgspec.ValidationError as error:
-            raise self.error(str(error).replace("$.", "")) from None
+            problem = str(error).replace("$.", "")
+            hint = ". Give milliseconds, or an RFC 3339 time" * problem.endswith("at `timestamp`")
+            raise self.error(problem + hint) from None
 
 
 def read_lines(path: Path) -> Iterator[Line]:
     number = 0
     try:
         with path.open("rb") as file:
+            if file.peek(4)[:4] == _ZIP_MAGIC:
+                raise TraceError("it is a zip archive. Unpack it first")
             data = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == _GZIP_MAGIC else file
             text = io.TextIOWrapper(data, "utf-8-sig", "surrogateescape")
             for number, line in enumerate(text, 1):

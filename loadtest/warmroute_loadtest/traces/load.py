@@ -12,6 +12,9 @@ from warmroute_loadtest.traces.texts import TextReader
 from warmroute_loadtest.traces.trace import Trace, TraceError
 from warmroute_loadtest.traces.workloads import DEFAULT_REQUESTS, WORKLOADS, make_workload
 
+_MOST_LENGTHENING = 20
+_LIKELY_GAP_S = 0.002
+
 
 @dataclass(frozen=True, slots=True)
 class TraceConfig:
@@ -29,7 +32,9 @@ def load_trace(config: TraceConfig) -> Trace:
     """Raises `TraceError`, or `StartupError` for a tokenizer."""
     path, workload = Path(config.trace), config.trace.lower().replace("_", "-")
     if workload in WORKLOADS and not path.is_file():
-        trace = make_workload(workload, config.requests or DEFAULT_REQUESTS, config.seed)
+        # So that it lasts as long: a short burst would need fewer replicas than steady traffic.
+        requests = round(DEFAULT_REQUESTS * min(max(1, config.speed), _MOST_LENGTHENING))
+        trace = make_workload(workload, config.requests or requests, config.seed)
     elif not path.exists():
         known = ", ".join(WORKLOADS)
         raise TraceError(f"{config.trace} is neither a file nor one of the workloads: {known}.")
@@ -40,6 +45,8 @@ def load_trace(config: TraceConfig) -> Trace:
             raise TraceError(f"{config.trace}, {str(error).removesuffix('.')}.") from None
     trace.requests = trace.requests[: config.requests]
     start_s = trace.requests[0].time_s
+    if 0 < (span_s := trace.requests[-1].time_s - start_s) < _LIKELY_GAP_S * len(trace.requests):
+        trace.notes.append(f"All the requests come within {span_s:.2g} s. Times are milliseconds.")
     for request in trace.requests:
         request.time_s = (request.time_s - start_s) / config.speed
     return trace

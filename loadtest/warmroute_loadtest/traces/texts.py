@@ -27,6 +27,8 @@ from warmroute_loadtest.traces.trace import (
     Body,
 )
 
+_NO_TOKENIZER = "A token is taken to be 4 bytes. --tokenizer gives exact counts."
+_NO_TOOLS = "The chat template does not print tools, so they are left out. Try --chat-template."
 _TO_CHAT: dict[str, Callable[[Json], Json]] = {
     CHAT_PATH: dict,
     MESSAGES_PATH: as_chat,
@@ -52,6 +54,7 @@ class _Encoder:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer, self._cutter = tokenizer, Cutter(tokenizer)
+        self.drops_tools = tokenizer.has_chat_template and "tools" not in tokenizer.control_text
         self._known: dict[int, array[int]] = {}
 
     def encode(self, text: str) -> Text:
@@ -80,6 +83,8 @@ class TextReader:
             return Text(b"", content)
         encoder = self._given or self._encoder_for(str(body.fields.get("model")))
         if isinstance(content, Chat):
+            if encoder and content.tools and encoder.drops_tools and _NO_TOOLS not in self.notes:
+                self.notes.append(_NO_TOOLS)
             is_renderable = encoder and encoder.tokenizer.has_chat_template
             content = (
                 encoder.tokenizer.render(content) if encoder and is_renderable else _plain(content)
@@ -97,8 +102,8 @@ class TextReader:
                     self._by_model[model] = _Encoder(Tokenizer.load(model, self._chat_template))
             except StartupError:
                 pass
-            if not (self._by_model[model] or self.notes):
-                self.notes.append("A token is taken to be 4 bytes. --tokenizer gives exact counts.")
+            if not (self._by_model[model] or _NO_TOKENIZER in self.notes):
+                self.notes.append(_NO_TOKENIZER)
         return self._by_model[model]
 
 

@@ -56,6 +56,12 @@ async def open_replica(config: ReplicaConfig) -> AsyncIterator[web.Application]:
             engine.max_model_len,
             ", ".join(name for name, is_on in engine.fast_paths.items() if is_on) or "none",
         )
+        if host := engine.cache.host:
+            log.info("Host memory takes %d more blocks.", host.slots.size)
+        if engine.disk:
+            log.info(
+                "The disk cache is in %s, up to %g GiB.", config.disk_cache, config.disk_cache_gib
+            )
         yield routes.application()
     finally:
         logging_task.cancel()
@@ -77,6 +83,7 @@ class Routes:
         app.add_routes(
             [
                 *PromptRoutes(self._config, self._loop, self.catalog).routes(),
+                web.post("/v1/responses", self._responses),
                 web.get("/v1/models", self._models),
                 web.get("/health", self._health),
                 web.get("/metrics", self._metrics),
@@ -87,6 +94,10 @@ class Routes:
             ]
         )
         return app
+
+    async def _responses(self, _: web.Request) -> web.Response:
+        message = "This replica lacks /v1/responses. Use /v1/chat/completions or /v1/messages."
+        raise ApiError(message, status=404)
 
     async def _models(self, _: web.Request) -> web.Response:
         return json_response(self.catalog.listing())
