@@ -62,6 +62,10 @@ class Tokenizer:
         pretrained = self._pretrained
         return f"{pretrained.chat_template} {pretrained.bos_token} {pretrained.eos_token}"
 
+    @property
+    def prints_tools(self) -> bool:
+        return "tools" in self.control_text
+
     def render(self, chat: Chat, rules: Rules = VLLM_RULES) -> str:
         if not self.has_chat_template:
             raise ApiError(

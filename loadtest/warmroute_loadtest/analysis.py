@@ -17,7 +17,7 @@ _ENOUGH = 0.95
 
 
 def analyze(trace: Trace, block_size: int) -> dict[str, Any]:
-    block_size = -(-block_size // trace.block_size) * trace.block_size
+    block_size = trace.nearest_block_size(block_size)
     summary, requests = trace.summary(), trace.requests
     total, lengths = summary["prompt_tokens"], [each.prompt.end for each in requests]
     sizes = _cache_sizes(total)
@@ -27,7 +27,7 @@ def analyze(trace: Trace, block_size: int) -> dict[str, Any]:
         """The last token is always computed."""
         return (min(s, n - 1) // size * size for s, n in zip(shared, lengths, strict=True))
 
-    best = sum(hits(block_size))
+    best, recorded = sum(hits(block_size)), trace.recorded_hit_rate()
     enough = bisect.bisect_left(hits_by_size, _ENOUGH * best)
     prefill_s = PRESETS["h100-8b"].prefill_s
     warm_s = sum(map(prefill_s, hits(block_size), lengths))
@@ -36,7 +36,7 @@ def analyze(trace: Trace, block_size: int) -> dict[str, Any]:
     return summary | {
         "block_size": block_size,
         "max_hit_rate": best / total,
-        "recorded_hit_rate": trace.recorded_hit_rate(),
+        "recorded_hit_rate": recorded,
         "max_prefill_speed_up": total / (total - best),
         "modelled_prefill_speed_up": sum(prefill_s(0, each) for each in lengths) / warm_s,
         "distinct_tokens": total - sum(shared),
@@ -50,15 +50,15 @@ def analyze(trace: Trace, block_size: int) -> dict[str, Any]:
             for size in sorted(block_sizes)
         ],
         "spoilers": None if trace.spoilers is None else spoilers,
-        "notes": [*trace.notes, *_caveats(trace, best / total)],
+        "notes": [*trace.notes, *_caveats(trace, best / total, recorded)],
     }
 
 
-def _caveats(trace: Trace, max_hit_rate: float) -> Iterator[str]:
+def _caveats(trace: Trace, max_hit_rate: float, recorded: float | None) -> Iterator[str]:
     salts = {each.scope.salt for each in trace.requests}
     if len(salts) > max(1, len(trace.requests) / 2):
         yield f"The requests have {len(salts):,} salts, and share a cache only within one."
-    if (trace.recorded_hit_rate() or 0) > max_hit_rate + 0.01:
+    if (recorded or 0) > max_hit_rate + 0.01:
         yield (
             "The replicas hit more than the trace explains: on answers, on what came before it "
             "began, or across a restart of a gateway with no --secret."

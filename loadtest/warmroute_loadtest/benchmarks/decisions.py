@@ -1,8 +1,7 @@
 """The routing decision alone: its time, the index's memory, and the longest stall under overload.
 
-Run `python -m warmroute_loadtest.benchmarks.decisions`
-with nothing else running. It drives the gateway's own
-routing classes with no sockets, over full caches.
+Run `python -m warmroute_loadtest.benchmarks.decisions` with nothing else running. It drives the
+gateway's own routing classes with no sockets, over full caches.
 """
 
 import gc

@@ -22,6 +22,13 @@ from warmroute_loadtest.traces.trace import (
 from warmroute_loadtest.words import text_of
 
 _MAX_REMEMBERED_SPANS = 20_000
+_PROMPT_FIELDS = {
+    CHAT_PATH: ["messages"],
+    COMPLETIONS_PATH: ["prompt"],
+    MESSAGES_PATH: ["system", "messages"],
+    RESPONSES_PATH: ["instructions", "input"],
+}
+"""In the order in which they are printed."""
 
 
 class Payloads:
@@ -67,13 +74,8 @@ class Payloads:
     def _real(self, body: Body) -> Body:
         """As it was sent, with the salt before its first text."""
         path, fields = body
-        names = {
-            CHAT_PATH: ["messages"],
-            MESSAGES_PATH: ["system", "messages"],
-            COMPLETIONS_PATH: ["prompt"],
-        }
-        names[RESPONSES_PATH] = ["instructions", "input"]
-        name = next((each for each in names[path] if fields.get(each)), names[path][-1])
+        names = _PROMPT_FIELDS[path]
+        name = next((each for each in names if fields.get(each)), names[-1])
         value = fields[name]
         is_batch = path == COMPLETIONS_PATH and batch_in(fields)
         salted = [*map(self._salted, value)] if is_batch else self._salted(value)

@@ -1,6 +1,7 @@
 """One server under test: what it serves and accepts, and one timed request to it."""
 
 import contextlib
+import itertools
 import re
 import time
 from typing import Any
@@ -80,9 +81,8 @@ class Server:
     async def try_prompt(self) -> None:
         """Find a form of request that it takes, which warms it up too. Raises `StartupError`."""
         failures = []
-        for self.path, self.takes_extensions in (
-            (path, extended) for path in (COMPLETIONS_PATH, CHAT_PATH) for extended in (True, False)
-        ):
+        for form in itertools.product((COMPLETIONS_PATH, CHAT_PATH), (True, False)):
+            self.path, self.takes_extensions = form
             fields = {"model": self._model, "max_tokens": 1, "stream": True}
             fields |= {"ignore_eos": True} if self.takes_extensions else {}
             try:

@@ -5,7 +5,6 @@ import math
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from warmroute_core.events import Tier
 from warmroute_gateway.routing.target import Dispatch
 from warmroute_gateway.routing.ticket import Ticket
 from warmroute_loadtest.simulation.cache import Cache
@@ -48,7 +47,7 @@ class Engine:
         self.next_s = math.inf
         """When `finish` is due."""
         self._hardware, self._cache, self._block_size = hardware, cache, block_size
-        self._copy_s = {Tier.HOST: hardware.host_token_s, Tier.DISK: hardware.disk_token_s}
+        self._copy_s = hardware.copy_s
         self._waiting: list[tuple[tuple[float, int], Job]] = []
         self._begun: list[Job] = []
         self._decoding: list[tuple[int, int, Job]] = []

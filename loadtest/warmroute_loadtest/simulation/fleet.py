@@ -7,7 +7,7 @@ from collections import Counter, OrderedDict
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from warmroute_core.events import Tier
+from warmroute_core.events import LOWER_TIERS, Tier
 from warmroute_core.scope import Scope
 from warmroute_gateway.routing.prompt import Prompt, Usage
 from warmroute_gateway.routing.router import Router
@@ -73,7 +73,11 @@ class Fleet:
         self._router = Router("", KeyChain(size), scenario.policy)
         self._now_s = 0.0
         tiers = hardware.pool_tokens, scenario.host_tokens, scenario.disk_tokens
-        sizes = {tier: max(1, n // size) for tier, n in zip(Tier, tiers, strict=True) if n}
+        sizes = {
+            tier: max(1, tokens // size)
+            for tier, tokens in zip(Tier, tiers, strict=True)
+            if tokens and tier not in hardware.slow_tiers
+        }
         self._most_tokens = sizes[Tier.DEVICE] * size
         adapters = {each.prompt.scope.adapter: None for each in self._arrivals}
         self._engines: dict[Target, Engine] = {}
@@ -123,11 +127,9 @@ class Fleet:
         self, target: Target, hardware: Hardware, sizes: dict[Tier, int], block_size: int
     ) -> Engine:
         """The target is told what the gateway would scrape."""
-        copy_s = {Tier.HOST: hardware.host_token_s, Tier.DISK: hardware.disk_token_s}
-        sizes = {t: n for t, n in sizes.items() if copy_s.get(t, 0) < hardware.token_s}
         target.index.follows_events = True
-        target.index.reads_tier = {tier: True for tier in copy_s if tier in sizes}
-        target.copying.reported_s = copy_s
+        target.index.reads_tier = {tier: True for tier in LOWER_TIERS if tier in sizes}
+        target.copying.reported_s = hardware.copy_s
         target.backlog.policy = hardware.scheduling_policy
         target.take_gauges(None)
         cache = Cache(sizes, lambda event: target.apply(event, self._now_s))

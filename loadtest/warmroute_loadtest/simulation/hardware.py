@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from warmroute_core.errors import StartupError, quote
-from warmroute_core.events import LOWER_TIERS
+from warmroute_core.events import LOWER_TIERS, Tier
 from warmroute_gateway.routing.copying import TYPICAL_SHARES
 
 
@@ -23,6 +23,16 @@ class Hardware:
     pool_tokens: int
     step_tokens: int = 2048
     scheduling_policy: str = "cheapest"
+
+    @property
+    def copy_s(self) -> dict[Tier, float]:
+        """For a token of each lower tier."""
+        return {Tier.HOST: self.host_token_s, Tier.DISK: self.disk_token_s}
+
+    @property
+    def slow_tiers(self) -> list[Tier]:
+        """Those that are never read, since computing is no slower."""
+        return [tier for tier, token_s in self.copy_s.items() if token_s >= self.token_s]
 
     def prefill_s(self, start: int, end: int) -> float:
         return (end - start) * (self.token_s + self.depth_s * (start + end) / 2)

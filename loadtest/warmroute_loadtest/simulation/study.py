@@ -42,7 +42,7 @@ class StudyConfig:
 
 def simulate(trace: Trace, hardware: Hardware, config: StudyConfig) -> Json:
     summary = trace.summary()
-    block_size = -(-config.block_size // trace.block_size) * trace.block_size
+    block_size = trace.nearest_block_size(config.block_size)
     while summary["prompt_tokens"] / summary["requests"] > 2 * _MEAN_PROMPT_BLOCKS * block_size:
         block_size *= 2
     traffic, uncached = cut_into_blocks(trace, block_size), _replicas_with_no_cache(trace, hardware)
@@ -97,8 +97,8 @@ def _scenarios(config: StudyConfig, replicas: int, pool_tokens: int) -> list[Sce
 def _caveats(trace: Trace, hardware: Hardware, runs: list[Json]) -> Iterator[str]:
     if len({each.scope.model for each in trace.requests}) > 1:
         yield "The trace has several models. They are simulated as sharing one fleet."
-    for tier, copy_s in (("host", hardware.host_token_s), ("disk", hardware.disk_token_s)):
-        if copy_s >= hardware.token_s and any(each[f"{tier}_tokens"] for each in runs):
+    for tier in (each.label for each in hardware.slow_tiers):
+        if any(each[f"{tier}_tokens"] for each in runs):
             yield f"The {tier} tier is never read: --{tier}-token-s is no less than --token-s."
     share = (runs[0].get("at_fewest") or runs[0])["wind_down_share"]
     if share > _TOLERABLE_WIND_DOWN:

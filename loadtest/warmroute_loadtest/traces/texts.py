@@ -54,7 +54,6 @@ class _Encoder:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer, self._cutter = tokenizer, Cutter(tokenizer)
-        self.drops_tools = tokenizer.has_chat_template and "tools" not in tokenizer.control_text
         self._known: dict[int, array[int]] = {}
 
     def encode(self, text: str) -> Text:
@@ -83,16 +82,22 @@ class TextReader:
             return Text(b"", content)
         encoder = self._given or self._encoder_for(str(body.fields.get("model")))
         if isinstance(content, Chat):
-            if encoder and content.tools and encoder.drops_tools and _NO_TOOLS not in self.notes:
-                self.notes.append(_NO_TOOLS)
-            is_renderable = encoder and encoder.tokenizer.has_chat_template
-            content = (
-                encoder.tokenizer.render(content) if encoder and is_renderable else _plain(content)
-            )
+            content = self._render(content, encoder)
         if encoder:
             return encoder.encode(content)
         data = content.encode()
         return Text(data, array("I", data + bytes(-len(data) % TOKEN_BYTES)))
+
+    def _render(self, chat: Chat, encoder: _Encoder | None) -> str:
+        if not (encoder and encoder.tokenizer.has_chat_template):
+            return _plain(chat)
+        if chat.tools and not encoder.tokenizer.prints_tools:
+            self._note(_NO_TOOLS)
+        return encoder.tokenizer.render(chat)
+
+    def _note(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
 
     def _encoder_for(self, model: str) -> _Encoder | None:
         if model not in self._by_model:
@@ -102,8 +107,8 @@ class TextReader:
                     self._by_model[model] = _Encoder(Tokenizer.load(model, self._chat_template))
             except StartupError:
                 pass
-            if not (self._by_model[model] or _NO_TOKENIZER in self.notes):
-                self.notes.append(_NO_TOKENIZER)
+            if not self._by_model[model]:
+                self._note(_NO_TOKENIZER)
         return self._by_model[model]
 
 

@@ -79,6 +79,10 @@ class Trace:
     """None if it has no text."""
     notes: list[str] = field(default_factory=list)
 
+    def nearest_block_size(self, wanted: int) -> int:
+        """Rounded up to one for which it can tell what is shared."""
+        return -(-wanted // self.block_size) * self.block_size
+
     def summary(self) -> dict[str, Any]:
         return {
             "trace": self.name,

@@ -31,7 +31,7 @@ class _Offer(msgspec.Struct):
 
 class ToolChooser:
     def __init__(self, tokenizer: Tokenizer, parser: str) -> None:
-        self._prints_tools = "tools" in tokenizer.control_text
+        self._prints_tools = tokenizer.prints_tools
         self._format = CALL_FORMATS.get(parser) or template_format(tokenizer)
 
     def read(self, chat: Chat, *, allows_several: bool) -> ToolUse | None:

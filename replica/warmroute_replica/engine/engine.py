@@ -125,8 +125,9 @@ class Engine:
             if self.model.device.type == "cuda":
                 torch.cuda.synchronize()  # raises again if the GPU is lost for good
             report.failed = [generation for generation, _ in batch]
-        report.failed += [each.generation for each in report.outputs if each.generation.failure]
-        report.outputs = [each for each in report.outputs if not each.generation.failure]
+        if stuck := [each.generation for each in report.outputs if each.generation.failure]:
+            report.failed += stuck
+            report.outputs = [each for each in report.outputs if each.generation not in stuck]
         if self.mover:
             self.mover.save()
         finished = [output.generation for output in report.outputs if output.finish_reason]

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from warmroute_core.anthropic import tool_call
 from warmroute_core.chat import Chat, Message
 from warmroute_core.errors import ApiError
 from warmroute_core.tokenizer import Tokenizer
@@ -46,11 +47,7 @@ def template_format(tokenizer: Tokenizer) -> CallFormat | None:
         "description": "",
         "parameters": {"type": "object", "properties": {}},
     }
-    call = {
-        "id": "123456789",
-        "type": "function",
-        "function": {"name": "probe", "arguments": {"a": "xyzzy"}},
-    }
+    call = tool_call("123456789", "probe", {"a": "xyzzy"})
     messages = [Message("user", "a"), Message("assistant", "", tool_calls=[call])]
     try:
         text = tokenizer.render(Chat(messages, [{"function": function}]))
