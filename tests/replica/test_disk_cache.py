@@ -213,6 +213,13 @@ async def test_reset_leaves_the_disk_unless_told_otherwise(servers, llama, folde
     assert (await gateway.admin.post("/reset_prefix_cache?reset_external=maybe")).status == 400
 
 
+async def test_reset_that_is_refused_empties_nothing(servers, llama):
+    replica = await servers.replica(llama)
+    await replica.complete(PROMPT)
+    assert (await replica.post("/reset_prefix_cache?reset_external=maybe")).status == 400
+    assert cached(await replica.complete(PROMPT)) == 992
+
+
 def save_fixed_model(folder):
     """Its weights come from no random generator, so they are the same with any torch."""
     folder.mkdir()

@@ -112,9 +112,9 @@ class Routes:
         return metrics_response(self.metrics.registry)
 
     async def _reset(self, request: web.Request) -> web.Response:
-        engine = self._loop.engine
+        engine, is_external = self._loop.engine, resets_external(request)
         await self._loop.call(engine.cache.clear)
-        if resets_external(request) and engine.disk:
+        if is_external and engine.disk:
             await asyncio.wrap_future(engine.disk.erase())
         self.metrics.clear_window()
         return json_response({"success": True})
