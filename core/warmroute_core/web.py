@@ -1,4 +1,4 @@
-"""The HTTP conventions that every warmroute server keeps: errors, request ids and trust."""
+"""The HTTP conventions that every warmroute server keeps: bodies, errors, request ids and trust."""
 
 import asyncio
 import base64
@@ -15,10 +15,13 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CollectorRegistry, generate_latest
 
+from warmroute_core.bodies import MAX_BODY_BYTES, Json, parse_object
 from warmroute_core.errors import ApiError, quote
 
 log = logging.getLogger(__name__)
 
+MAX_PAUSE_S = 60.0
+"""How long a request's body may stop arriving."""
 SECRET_HEADER = "x-warmroute-secret"
 """How a gateway gives the deployment's secret, since `Authorization` may hold the upstream key."""
 
@@ -69,6 +72,31 @@ def new_application() -> web.Application:
     app = web.Application(middlewares=[conventions])
     app[SHUTDOWN] = shutdown
     return app
+
+
+async def read_body(request: web.Request) -> bytes:
+    """Piece by piece: `request.read()` would inflate a compressed body 64 MiB at a time."""
+    pieces, size, content = [], 0, request.content
+    try:
+        while max(size, request.content_length or 0) <= MAX_BODY_BYTES:
+            if content.is_eof():
+                pieces.append(content.read_nowait())
+            else:
+                async with asyncio.timeout(MAX_PAUSE_S):
+                    pieces.append(await content.readany())
+            size += len(pieces[-1])
+            if content.at_eof() and size <= MAX_BODY_BYTES:
+                return b"".join(pieces)
+    except TimeoutError:
+        raise ApiError(f"The request body stopped for {MAX_PAUSE_S:g} s.", status=408) from None
+    except web.RequestPayloadError:
+        message = "The request body cannot be read. Check its Content-Encoding and its chunks."
+        raise ApiError(message) from None
+    raise ApiError(f"The request body is over {MAX_BODY_BYTES >> 20} MiB.", status=413)
+
+
+async def read_object(request: web.Request) -> Json:
+    return parse_object(await read_body(request))
 
 
 def refuse_if_stopping(request: web.Request) -> None:

@@ -9,13 +9,14 @@ import msgspec
 from aiohttp import web
 from msgspec import Meta
 
-from warmroute_core.bodies import read_fields, read_object
+from warmroute_core.bodies import read_fields
 from warmroute_core.errors import ApiError, quote
 from warmroute_core.web import (
     guarded,
     json_response,
     metrics_response,
     new_application,
+    read_object,
     resets_external,
 )
 from warmroute_gateway.api.explain import explain_body, explain_request

@@ -6,8 +6,9 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from warmroute_core.bodies import parse_object, read_body
+from warmroute_core.bodies import parse_object
 from warmroute_core.errors import ApiError, quote
+from warmroute_core.web import read_body
 from warmroute_gateway.api.call import read_call
 from warmroute_gateway.api.endpoints import ENDPOINTS, Endpoint
 from warmroute_gateway.api.tenants import Tenant

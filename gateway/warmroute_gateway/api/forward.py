@@ -7,9 +7,8 @@ import time
 
 from aiohttp import web
 
-from warmroute_core.bodies import read_body
 from warmroute_core.errors import ApiError
-from warmroute_core.web import request_id
+from warmroute_core.web import read_body, request_id
 from warmroute_gateway.api.attempt import Attempt
 from warmroute_gateway.api.budget import RetryBudget
 from warmroute_gateway.api.call import Call, read_call

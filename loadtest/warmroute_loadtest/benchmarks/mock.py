@@ -17,13 +17,13 @@ from aiohttp import web
 from tokenizers import Tokenizer
 
 from warmroute_core import events
-from warmroute_core.bodies import read_fields, read_object
+from warmroute_core.bodies import read_fields
 from warmroute_core.chain import HashChain, pack
 from warmroute_core.errors import ApiError
 from warmroute_core.event_feed import Backlog, EventFeed
 from warmroute_core.resume import Resume
 from warmroute_core.scope import Scope
-from warmroute_core.web import json_response, new_application
+from warmroute_core.web import json_response, new_application, read_object
 
 MODEL = "mock"
 BLOCK_SIZE = 16

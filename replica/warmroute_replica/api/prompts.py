@@ -5,10 +5,10 @@ from typing import Any
 
 from aiohttp import web
 
-from warmroute_core.bodies import read_fields, read_object
+from warmroute_core.bodies import read_fields
 from warmroute_core.chat import Chat
 from warmroute_core.errors import too_busy
-from warmroute_core.web import SHUTDOWN, json_response
+from warmroute_core.web import SHUTDOWN, json_response, read_object
 from warmroute_replica.api import fields
 from warmroute_replica.api.catalog import Catalog
 from warmroute_replica.api.formats import ChatFormat, CompletionFormat, Format, ToolChatFormat

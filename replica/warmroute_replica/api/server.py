@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from warmroute_core.bodies import read_fields, read_object
+from warmroute_core.bodies import read_fields
 from warmroute_core.errors import ApiError, StartupError
 from warmroute_core.events import EVENTS_PATH
 from warmroute_core.web import (
@@ -16,6 +16,7 @@ from warmroute_core.web import (
     json_response,
     metrics_response,
     new_application,
+    read_object,
     refuse_if_stopping,
     resets_external,
 )
