@@ -45,7 +45,7 @@ async def run_up(values: dict[str, Any], replica: ReplicaConfig) -> None:
         await _wait_until_ready(children)
         keepers = [asyncio.create_task(child.keep_running()) for child in children]
         async with serving_gateway(config, ports) as (gateway, listener):
-            chainer = gateway.fleet.models[replica.name].reader.chainer
+            chainer = gateway.fleet.models[replica.name].reader.hasher
             can_chat = chainer is None or chainer.tokenizer.has_chat_template
             needs_key = gateway.fleet.settings.tenants is not None
             welcome = _welcome(ports, urls, replica.name, can_chat=can_chat, needs_key=needs_key)

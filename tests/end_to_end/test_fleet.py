@@ -19,7 +19,7 @@ async def start(servers, model, count=2, gateway=None, **settings):
 
 
 def mirrored_blocks(gateway):
-    return [len(target.index.mirror.copies) for target in gateway.targets]
+    return [len(endpoint.index.announced.in_pool) for endpoint in gateway.endpoints]
 
 
 @pytest.mark.parametrize("block_sizes", [(16, 16), (4, 4), (64, 64), (16, 48)])

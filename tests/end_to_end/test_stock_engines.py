@@ -96,7 +96,7 @@ async def test_predictions_equal_vllms_own_counts(servers, vllm, monkeypatch, ha
 
     async def start_gateway():
         gateway = await servers.gateway(replicas)
-        indexes = [target.index for target in gateway.targets]
+        indexes = [endpoint.index for endpoint in gateway.endpoints]
         await eventually(lambda: all(each.relies_on_events == has_events for each in indexes))
         return gateway
 

@@ -13,8 +13,8 @@ from tests.support.commands import operate
 from tests.support.config_file import tenants
 from tests.support.servers import cached, has_metric
 from warmroute_core.scope import Scope
-from warmroute_gateway.insight.changes import Changes
-from warmroute_gateway.insight.places import Place, locate
+from warmroute_gateway.monitoring.changes import ChangeDetector
+from warmroute_gateway.monitoring.positions import FieldPosition, locate
 from warmroute_gateway.routing.prompt import Prompt
 
 pytestmark = pytest.mark.usefixtures("hurried")
@@ -170,7 +170,7 @@ async def test_one_tenants_text_is_new_to_another(servers, llama, config):
 
 @pytest.mark.parametrize("alphabet", ["abcdefgh ijklmnop ", "前缀缓存命中率路由网关", "01"])
 def test_most_of_a_moved_text_is_found_in_any_script(alphabet):
-    rng, changes = random.Random(0), Changes()
+    rng, changes = random.Random(0), ChangeDetector()
     text = "".join(rng.choices(alphabet, k=20_000)).encode()
 
     def examine(stamp):
@@ -179,24 +179,24 @@ def test_most_of_a_moved_text_is_found_in_any_script(alphabet):
 
     assert examine(b"A") is None
     assert examine(b"A") is None
-    assert 4000 < examine(b"BB").parts_at <= 5000
-    moved_bytes, parts_at, is_exact = examine(b"CCC")
-    assert (moved_bytes > 0.9 * (len(text) - 5000), parts_at, is_exact) == (True, 5000, True)
+    assert 4000 < examine(b"BB").diverges_at <= 5000
+    moved_bytes, diverges_at, is_exact = examine(b"CCC")
+    assert (moved_bytes > 0.9 * (len(text) - 5000), diverges_at, is_exact) == (True, 5000, True)
 
 
 def test_position_is_named_by_its_message_and_counted_in_characters():
     parts = [{"type": "text", "text": "same"}, {"type": "text", "text": " café 12"}]
     body = {"messages": [{"content": "same"}, {"content": None}, {"content": parts}]}
     text = "[Today: 3] <s>same</s><u>same café 12</u>".encode()
-    assert locate(body, text, text.index(b"3")) == Place("template")
-    assert locate(body, text, 0, is_exact=False) == Place("messages[0]")
-    assert locate(body, text, text.index(b"u>")) == Place("messages[2] part 0")
-    assert locate(body, text, text.index(b"me")) == Place("messages[0]", 2)
-    assert locate(body, text, text.index(b"12")) == Place("messages[2] part 1", 6)
+    assert locate(body, text, text.index(b"3")) == FieldPosition("template")
+    assert locate(body, text, 0, is_exact=False) == FieldPosition("messages[0]")
+    assert locate(body, text, text.index(b"u>")) == FieldPosition("messages[2] part 0")
+    assert locate(body, text, text.index(b"me")) == FieldPosition("messages[0]", 2)
+    assert locate(body, text, text.index(b"12")) == FieldPosition("messages[2] part 1", 6)
 
 
 @pytest.mark.timeout(60)
 def test_text_with_nowhere_to_cut_does_not_hang():
     text = b"a" * 2**22
     prompt = Prompt(Scope("m"), [], 1, text=text, text_bytes=len(text))
-    assert Changes().examine(prompt, 0, 0) is None
+    assert ChangeDetector().examine(prompt, 0, 0) is None

@@ -61,8 +61,8 @@ async def vllm_with(servers, llama, *publishers):
     return gateway
 
 
-def held(target):
-    return len(target.index.mirror.copies)
+def held(endpoint):
+    return len(endpoint.index.announced.in_pool)
 
 
 async def test_late_gateway_and_a_gap_are_made_good_by_replay_and_nothing_counts_twice(
@@ -70,21 +70,21 @@ async def test_late_gateway_and_a_gap_are_made_good_by_replay_and_nothing_counts
 ):
     publisher = Publisher(servers)
     await publisher.store(0, lost=True)
-    [target] = (await vllm_with(servers, llama, publisher)).targets
-    await eventually(lambda: held(target) == 1)
+    [endpoint] = (await vllm_with(servers, llama, publisher)).endpoints
+    await eventually(lambda: held(endpoint) == 1)
     await publisher.store(1, lost=True)
     await publisher.store(2)
     await publisher.store(3)
-    await eventually(lambda: held(target) == 4)
-    assert target.index.relies_on_events
-    assert len(target.index.mirror.remove([0, 1, 2, 3], Tier.DEVICE)) == 4
+    await eventually(lambda: held(endpoint) == 4)
+    assert endpoint.index.relies_on_events
+    assert len(endpoint.index.announced.remove([0, 1, 2, 3], Tier.DEVICE)) == 4
 
 
 async def test_gap_that_cannot_be_filled_falls_back_on_our_own_requests(servers, llama, caplog):
     publisher = Publisher(servers, replays=False)
     gateway = await vllm_with(servers, llama, publisher)
     await publisher.store(0)
-    await eventually(lambda: gateway.targets[0].index.relies_on_events)
+    await eventually(lambda: gateway.endpoints[0].index.relies_on_events)
     await publisher.store(1, lost=True)
     await publisher.store(2)
     await eventually(lambda: "incomplete" in caplog.text)
@@ -95,20 +95,20 @@ async def test_gap_that_cannot_be_filled_falls_back_on_our_own_requests(servers,
 
 async def test_numbers_that_start_again_mean_a_restart(servers, llama):
     publisher = Publisher(servers)
-    [target] = (await vllm_with(servers, llama, publisher)).targets
+    [endpoint] = (await vllm_with(servers, llama, publisher)).endpoints
     for seed in range(3):
         await publisher.store(seed)
-    await eventually(lambda: held(target) == 3)
+    await eventually(lambda: held(endpoint) == 3)
     publisher.batches.clear()
     await publisher.store(7)
-    await eventually(lambda: held(target) == 1)
+    await eventually(lambda: held(endpoint) == 1)
 
 
 async def test_each_data_parallel_rank_is_a_replica(servers, llama):
     publishers = Publisher(servers), Publisher(servers)
     gateway = await vllm_with(servers, llama, *publishers)
     await publishers[1].store(5)
-    await eventually(lambda: held(gateway.targets[1]))
+    await eventually(lambda: held(gateway.endpoints[1]))
     answer = await gateway.complete([*tiny.tokens(16, seed=5), 9])
     assert (answer["replica"], answer["rank"], answer["predicted"]) == ("r0.1", "1", 16)
 
@@ -133,7 +133,7 @@ async def test_sglang_and_vllm_in_one_fleet_each_get_their_own_tokens_and_adapte
     ids = tiny.byte_level_tokenizer().apply_chat_template(joined)["input_ids"]
     event = ["BlockStored", list(range(len(ids))), None, ids, 1, None, "GPU"]
     await publisher.live.send_multipart([b"", bytes(8), msgspec.msgpack.encode([0, [event]])])
-    await eventually(lambda: held(gateway.targets[1]))
+    await eventually(lambda: held(gateway.endpoints[1]))
 
     parts = [{"type": "text", "text": text} for text in texts]
     answer = await gateway.chat([{"role": "user", "content": parts}])

@@ -92,21 +92,21 @@ def test_hybrid_model_is_followed_through_its_full_attention_group_alone():
 
 def test_block_is_held_until_its_last_copy_is_removed():
     bench, ids = Bench(replicas=1), list(range(17))
-    [target] = bench.targets
-    target.index.follows_events = True
+    [endpoint] = bench.endpoints
+    endpoint.index.follows_events = True
     for event in [BlockStored([1], None, ids[:16], 16)] * 2 + [BlockRemoved([1])]:
-        target.apply(event, 0)
+        endpoint.apply(event, 0)
     assert bench.predicted(ids) == 16
-    target.apply(BlockRemoved([1]), 0)
+    endpoint.apply(BlockRemoved([1]), 0)
     assert bench.predicted(ids) == 0
 
 
 @pytest.mark.parametrize(("engine_size", "hit"), [(1, 1056), (64, 1024), (528, 1056)])
 def test_any_block_size_is_cut_again_to_the_gateways(engine_size, hit):
     bench, ids = Bench(replicas=1), list(range(1060))
-    [target] = bench.targets
-    target.index.engine_block_size, blocks = engine_size, 1060 // engine_size
-    target.apply(
+    [endpoint] = bench.endpoints
+    endpoint.index.engine_block_size, blocks = engine_size, 1060 // engine_size
+    endpoint.apply(
         BlockStored(list(range(blocks)), None, ids[: blocks * engine_size], engine_size), 0
     )
     assert bench.predicted([*ids, 5]) == hit
@@ -117,26 +117,26 @@ def test_recorded_vllm_events_predict_its_recorded_hits():
         Path(__file__).with_name("captures").joinpath("vllm-events.json").read_text()
     )
     bench, decoder, predicted = Bench(replicas=1), EngineEventDecoder(), []
-    [target] = bench.targets
-    target.index.follows_events = True
+    [endpoint] = bench.endpoints
+    endpoint.index.follows_events = True
     for step in capture["steps"]:
         events = [
             event for data in step["payloads"] for event in decoder.decode(bytes.fromhex(data))
         ]
         if events[0] == AllBlocksCleared():  # vLLM tells of a reset with its next step
-            target.apply(events.pop(0), 0)
+            endpoint.apply(events.pop(0), 0)
         prompt = bench.prompt(capture["prompt"], salt=step["cache_salt"])
-        predicted.append(target.index.cached_tokens(prompt, 0))
+        predicted.append(endpoint.index.cached_tokens(prompt, 0))
         for event in events:
-            target.apply(event, 0)
-        assert target.index.cached_tokens(prompt, 0) == 48
+            endpoint.apply(event, 0)
+        assert endpoint.index.cached_tokens(prompt, 0) == 48
     usages = [step["usage"]["prompt_tokens_details"] for step in capture["steps"]]
     assert predicted == [usage["cached_tokens"] for usage in usages] == [0, 48, 0, 0]
 
 
 def test_damaged_batch_is_refused_or_applied_and_never_crashes():
     rng, refused = random.Random(0), 0
-    [target] = Bench(replicas=1).targets
+    [endpoint] = Bench(replicas=1).endpoints
     for _ in range(20_000):
         payload = bytearray(msgspec.msgpack.encode([1.5, rng.choice([*ENCODINGS.values()])[:2], 0]))
         for _ in range(rng.randint(1, 3)):
@@ -147,5 +147,5 @@ def test_damaged_batch_is_refused_or_applied_and_never_crashes():
             refused += 1
             continue
         for event in events:
-            target.apply(event, 0)
+            endpoint.apply(event, 0)
     assert 0 < refused < 20_000

@@ -205,7 +205,7 @@ async def test_long_request_counts_as_load_across_probes_until_its_client_leaves
     writer.close()
     await eventually(lambda: not gate.waiting)
     await has_metric(gateway, "requests_total", 1, status="499")
-    assert gateway.targets[0].sequences == 0
+    assert gateway.endpoints[0].sequences == 0
 
 
 async def test_clients_that_share_a_request_id_get_their_own_answers(servers):

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.bench import Bench
 from tests.support.tiny import tokens
-from warmroute_gateway.routing.ticket import Share
+from warmroute_gateway.routing.request import Flow
 
 
 def serve_in_turn(bench, running, count):
@@ -14,50 +14,50 @@ def serve_in_turn(bench, running, count):
     sent = []
     while len(sent) < count:
         bench.now_s += running.prompt.length / 1000
-        running.target.first_token(running, bench.now_s)
-        running.target.end(running, bench.now_s, served=True)
+        running.endpoint.first_token(running, bench.now_s)
+        running.endpoint.end(running, bench.now_s, served=True)
         [ticket] = bench.router.release(bench.now_s)
         sent.append(ticket)
-        running = ticket.dispatch
+        running = ticket.leg
     return sent, running
 
 
 @pytest.mark.parametrize("knows_speeds", [False, True])
 def test_quiet_tenant_goes_ahead_of_a_flood_of_cheaper_requests(knows_speeds):
-    bench, flooder, quiet = Bench(replicas=1), Share(), Share()
+    bench, flooder, quiet = Bench(replicas=1), Flow(), Flow()
     if knows_speeds:
         bench.teach()
-    running = bench.send(tokens(500, "first"), share=flooder)
+    running = bench.send(tokens(500, "first"), flow=flooder)
     for seed in range(100):
-        assert bench.submit(tokens(500, seed), share=flooder).awaited
+        assert bench.submit(tokens(500, seed), flow=flooder).awaited
     for seed in range(2):
         _, running = serve_in_turn(bench, running, 2)
-        ticket = bench.submit(tokens(600, f"quiet {seed}"), share=quiet)
+        ticket = bench.submit(tokens(600, f"quiet {seed}"), flow=quiet)
         sent, running = serve_in_turn(bench, running, 1)
         assert sent == [ticket]
 
 
 def test_busy_fleet_is_shared_by_weight_in_tokens():
-    bench, sizes = Bench(replicas=1).teach(), {Share(1): 500, Share(3): 500, Share(1): 1000}
+    bench, sizes = Bench(replicas=1).teach(), {Flow(1): 500, Flow(3): 500, Flow(1): 1000}
     running = bench.send(tokens(500, "first"))
     for place, (share, size) in enumerate(sizes.items()):
         for seed in range(60):
-            bench.submit(tokens(size, f"{place} {seed}"), share=share)
-    served = Counter(ticket.share for ticket in serve_in_turn(bench, running, 45)[0])
+            bench.submit(tokens(size, f"{place} {seed}"), flow=share)
+    served = Counter(ticket.flow for ticket in serve_in_turn(bench, running, 45)[0])
     assert [served[share] for share in sizes] == pytest.approx([10, 30, 5], abs=1)
 
 
 def test_full_queue_turns_away_the_flood_and_not_the_newcomer():
-    bench, flooder = Bench(replicas=1).teach(), Share()
+    bench, flooder = Bench(replicas=1).teach(), Flow()
     bench.send(tokens(500, "first"))
-    flood = [bench.submit(tokens(500, seed), share=flooder, size_bytes=1) for seed in range(5)]
-    bench.submit(tokens(500, "quiet"), share=Share(), size_bytes=1)
+    flood = [bench.submit(tokens(500, seed), flow=flooder, size_bytes=1) for seed in range(5)]
+    bench.submit(tokens(500, "quiet"), flow=Flow(), size_bytes=1)
     assert bench.router.least_deserving() is flood[-1]
 
 
 def join(bench):
-    newcomer = bench.router.add_target("new")
-    newcomer.pool_tokens = bench.targets[0].pool_tokens
+    newcomer = bench.router.add_endpoint("new")
+    newcomer.pool_tokens = bench.endpoints[0].pool_tokens
     newcomer.take_gauges(None)
     bench.router.set_healthy(newcomer, True)
     return newcomer
@@ -68,15 +68,15 @@ def test_empty_replica_is_not_flooded_with_every_new_chat():
     for seed in range(90):
         bench.send(tokens(200, seed))
     newcomer = join(bench)
-    chosen = [bench.send(tokens(200, f"new {seed}")).target for seed in range(24)]
+    chosen = [bench.send(tokens(200, f"new {seed}")).endpoint for seed in range(24)]
     assert 3 <= chosen.count(newcomer) <= 8
 
 
 def test_cold_replica_gets_new_chats_under_a_warm_prompt_and_no_old_chat_moves():
     bench, system = Bench(replicas=2).teach(), tokens(3000, "system")
     chats = [system + tokens(100, seed) for seed in range(10)]
-    homes = [bench.ask(chat).target for chat in chats]
+    homes = [bench.ask(chat).endpoint for chat in chats]
     newcomer = join(bench)
-    assert [bench.ask(chat + tokens(50, "more")).target for chat in chats] == homes
-    chosen = [bench.ask(system + tokens(100, f"new {seed}")).target for seed in range(30)]
+    assert [bench.ask(chat + tokens(50, "more")).endpoint for chat in chats] == homes
+    chosen = [bench.ask(system + tokens(100, f"new {seed}")).endpoint for seed in range(30)]
     assert chosen.count(newcomer) >= 5

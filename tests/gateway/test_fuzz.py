@@ -11,11 +11,11 @@ from msgspec.structs import astuple
 from tests.support.bench import Bench
 from tests.support.stand_ins import CHUNKED_HEAD, EVENTS, STREAM_HEAD, chunk
 from warmroute_core import events
-from warmroute_gateway.api.endpoints import ENDPOINTS
+from warmroute_gateway.api.apis import APIS
+from warmroute_gateway.relay.scanner import AnswerScanner
 from warmroute_gateway.relay.sse import EventSplitter
 from warmroute_gateway.relay.transcript import Transcript
 from warmroute_gateway.relay.upstream import Connection
-from warmroute_gateway.relay.watch import Watcher
 
 _AWKWARD = b"\n", b"\r", b"\r\n", b"\n\n", b"\0", b"\xff", b"-1", b"0", b"9" * 25, b"null", b'"'
 _AWKWARD += b"[" * 2000, b"{", b"}", b",", b":", b" ", b"1e999", b"data:", b"HTTP/1.1 101 x\r\n"
@@ -59,7 +59,7 @@ def test_event_stream_is_refused_or_applied_and_the_index_still_answers(rngs):
         with contextlib.suppress(ValueError):
             for data in in_pieces(damaged(wire, rng), rng):
                 for event in decoder.feed(data):
-                    bench.targets[0].apply(event, 0)
+                    bench.endpoints[0].apply(event, 0)
             outcome = "applied"
         outcomes.add(outcome)
         assert bench.predicted(range(40)) in (0, 16, 32)
@@ -85,16 +85,16 @@ def test_watcher_passes_any_stream_on_unchanged(rngs):
     )
     for rng in rngs:
         stream, splitter, transcript = damaged(wire, rng), EventSplitter(), Transcript()
-        watcher = Watcher(
-            lambda: None, rng.choice([*ENDPOINTS.values()]).marks, keep=transcript.add
+        scanner = AnswerScanner(
+            lambda: None, rng.choice([*APIS.values()]).markers, keep=transcript.add
         )
         passed = b"".join(
-            watcher.see_events(splitter.feed(each)) for each in in_pieces(stream, rng)
+            scanner.see_events(splitter.feed(each)) for each in in_pieces(stream, rng)
         )
         assert passed + splitter.unfinished == stream
-        watcher.is_cut_short(splitter.unfinished)
+        scanner.is_cut_short(splitter.unfinished)
         transcript.read()
-        assert not watcher.usage or min(each or 0 for each in astuple(watcher.usage)) >= 0
+        assert not scanner.usage or min(each or 0 for each in astuple(scanner.usage)) >= 0
 
 
 class Recorder:

@@ -10,10 +10,10 @@ from tests.support.tiny import tokens
 from warmroute_core.errors import ApiError
 from warmroute_core.events import BlockStored
 from warmroute_gateway.fleet import dispatcher
+from warmroute_gateway.routing.endpoint import Gauges
 from warmroute_gateway.routing.prompt import Usage
-from warmroute_gateway.routing.speed import Speed, depth_sum
-from warmroute_gateway.routing.target import Gauges
-from warmroute_gateway.routing.ticket import Ticket
+from warmroute_gateway.routing.request import Ticket
+from warmroute_gateway.routing.speed import PrefillSpeed, depth_sum
 from warmroute_gateway.settings.schema import Limits
 
 
@@ -22,7 +22,7 @@ def test_prefill_time_is_learned_at_any_scale_despite_noise_and_stalls(scale):
     def true_s(start, end):
         return scale * (30e-6 * (end - start) + 1e-9 * depth_sum(start, end))
 
-    rng, speed = random.Random(0), Speed()
+    rng, speed = random.Random(0), PrefillSpeed()
     for number in range(1000):
         start = rng.randrange(60_000)
         end = start + int(10 ** rng.uniform(1, 4.5))
@@ -37,7 +37,7 @@ def test_until_speeds_are_known_only_a_lack_of_room_holds_anything():
     bench = Bench(replicas=1, capacity=5000)
     tickets = [bench.submit(tokens(1000, seed)) for seed in range(5)]
     assert bench.router.held == tickets[4:]
-    bench.finish(tickets[0].dispatch)
+    bench.finish(tickets[0].leg)
     assert bench.router.release(bench.now_s) == tickets[4:]
 
 
@@ -50,7 +50,7 @@ def test_cheapest_goes_first_and_at_once_on_a_first_token():
     running = bench.send(tokens(5000, seed=0))
     long, short = bench.submit(tokens(9000, seed=1)), bench.submit(tokens(4000, seed=2))
     assert bench.router.release(bench.now_s) == []
-    running.target.first_token(running, bench.now_s + 5)
+    running.endpoint.first_token(running, bench.now_s + 5)
     assert bench.router.release(bench.now_s + 5) == [short]
     assert bench.router.held == [long]
 
@@ -58,7 +58,7 @@ def test_cheapest_goes_first_and_at_once_on_a_first_token():
 @pytest.mark.parametrize(("policy", "first"), [("priority", 0), ("cheapest", 1)])
 def test_priority_orders_those_held_for_a_replica_with_that_policy(policy, first):
     bench = Bench(replicas=1, capacity=5000).teach()
-    bench.targets[0].backlog.policy = policy
+    bench.endpoints[0].prefills.policy = policy
     running = bench.send(tokens(4000, seed=0))
     held = [bench.submit(tokens(3500, 1), priority=-1), bench.submit(tokens(3000, 2))]
     bench.finish(running)
@@ -67,7 +67,7 @@ def test_priority_orders_those_held_for_a_replica_with_that_policy(policy, first
 
 def test_request_that_will_be_refused_skips_the_queue_but_one_that_will_be_cut_does_not():
     bench = Bench(replicas=1).teach()
-    bench.targets[0].max_model_len = 8000
+    bench.endpoints[0].max_model_len = 8000
     bench.send(tokens(5000, seed=0))
     assert bench.send(tokens(100, seed=1), max_tokens=32_000)
     assert bench.submit(tokens(100, seed=2), max_tokens=32_000, may_end_sooner=True).awaited
@@ -78,7 +78,7 @@ def test_unstreamed_prefill_drains_by_predicted_time_and_its_kv_stays():
     running, held = bench.send(tokens(5000, 0), streamed=False), bench.submit(tokens(5000, 1))
     assert bench.router.release(bench.now_s) == []
     assert bench.router.release(bench.now_s + 5) == [held]
-    assert running.target.own_kv_tokens() > 9900
+    assert running.endpoint.own_kv_tokens() > 9900
 
 
 def test_short_prompts_are_not_sent_one_at_a_time():
@@ -90,16 +90,16 @@ def test_held_request_goes_elsewhere_when_that_becomes_better_or_its_replica_die
     bench = Bench(replicas=2).teach()
     first, second = bench.send(tokens(5000, 0)), bench.send(tokens(9000, 1))
     ticket = bench.submit(tokens(100, 2))
-    assert (bench.router.release(bench.now_s), ticket.awaited) == ([], first.target)
+    assert (bench.router.release(bench.now_s), ticket.awaited) == ([], first.endpoint)
     bench.finish(second)
     assert bench.router.release(bench.now_s) == [ticket]
-    assert ticket.dispatch.target is second.target
+    assert ticket.leg.endpoint is second.endpoint
 
     doomed = [bench.submit(tokens(20_000, seed)) for seed in range(3, 6)][-1]
-    for target in bench.targets:
-        target.healthy = False
+    for endpoint in bench.endpoints:
+        endpoint.healthy = False
     assert doomed in bench.router.release(bench.now_s)
-    assert doomed.dispatch is None
+    assert doomed.leg is None
 
 
 def test_warm_burst_still_spreads_once_speeds_are_known():
@@ -110,15 +110,15 @@ def test_warm_burst_still_spreads_once_speeds_are_known():
 
 def test_slow_replica_loses_its_share_and_gets_it_back():
     bench = Bench(replicas=2).teach()
-    slow = bench.targets[0]
+    slow = bench.endpoints[0]
 
     def share(slowdown, seeds):
         chosen = []
         for seed in seeds:
-            dispatch = bench.send(tokens(1000, seed))
-            bench.now_s += 0.01 + (slowdown if dispatch.target is slow else 1)
-            dispatch.target.first_token(dispatch, bench.now_s)
-            chosen.append(bench.finish(dispatch).target is slow)
+            leg = bench.send(tokens(1000, seed))
+            bench.now_s += 0.01 + (slowdown if leg.endpoint is slow else 1)
+            leg.endpoint.first_token(leg, bench.now_s)
+            chosen.append(bench.finish(leg).endpoint is slow)
         return sum(chosen[-100:]) / 100
 
     assert share(4, range(200)) < 0.2
@@ -127,21 +127,21 @@ def test_slow_replica_loses_its_share_and_gets_it_back():
 
 def test_other_gateways_load_is_the_gauges_less_our_own_and_their_announced_prefill():
     bench = Bench(replicas=1, capacity=10_000).teach()
-    [target] = bench.targets
-    target.start_reading_gauges()
+    [endpoint] = bench.endpoints
+    endpoint.start_reading_gauges()
     bench.finish(bench.send(tokens(1000, 0)))
-    target.take_gauges(Gauges(running=1, waiting=0, kv_share=0.1))
-    assert (target.foreign_sequences, target.foreign_tokens) == (0, 0)
-    target.start_reading_gauges()
-    target.take_gauges(Gauges(running=2, waiting=0, kv_share=0.95))
+    endpoint.take_gauges(Gauges(running=1, waiting=0, kv_share=0.1))
+    assert (endpoint.foreign_sequences, endpoint.foreign_tokens) == (0, 0)
+    endpoint.start_reading_gauges()
+    endpoint.take_gauges(Gauges(running=2, waiting=0, kv_share=0.95))
     assert bench.submit(tokens(1000, 1)).awaited
-    target.take_gauges(None)  # a scrape that fails leaves our own counts
+    endpoint.take_gauges(None)  # a scrape that fails leaves our own counts
     assert bench.router.release(bench.now_s)
 
-    [target] = Bench(replicas=1).teach().targets
-    target.apply(BlockStored(list(range(125)), None, tokens(2000, 2), 16), 10, is_starting=True)
-    target.apply(BlockStored([999], None, tokens(4000, 3), 4000), 10)  # replayed: long done
-    assert target.backlog.seconds(10.5) == pytest.approx(1.5, rel=0.05)
+    [endpoint] = Bench(replicas=1).teach().endpoints
+    endpoint.apply(BlockStored(list(range(125)), None, tokens(2000, 2), 16), 10, is_starting=True)
+    endpoint.apply(BlockStored([999], None, tokens(4000, 3), 4000), 10)  # replayed: long done
+    assert endpoint.prefills.seconds(10.5) == pytest.approx(1.5, rel=0.05)
 
 
 def released_within(bench, ticket, seconds):
@@ -153,48 +153,48 @@ def test_request_that_stays_silent_counts_as_load_but_holds_up_nobody_for_long()
     silent = bench.send(tokens(100, 0))
     bench.now_s += 1
     assert released_within(bench, bench.submit(tokens(100, 1)), 5)
-    assert silent in bench.targets[0].in_flight
+    assert silent in bench.endpoints[0].in_flight
 
 
 @pytest.mark.parametrize("gauges", [Gauges(4, 9, 0.1), Gauges(4, 0, 0.99)])
 def test_other_senders_that_never_leave_a_gap_do_not_starve_us(gauges):
     bench = Bench(replicas=1, capacity=10_000).teach()
     bench.ask(tokens(500, 0))
-    bench.targets[0].start_reading_gauges()
-    bench.targets[0].take_gauges(gauges)
+    bench.endpoints[0].start_reading_gauges()
+    bench.endpoints[0].take_gauges(gauges)
     assert released_within(bench, bench.submit(tokens(500, 1)), 50)
 
 
 def test_request_does_not_wait_for_room_for_ever_beside_an_idle_replica():
     bench, chat = Bench(replicas=2, capacity=10_000).teach(), tokens(5500, 0)
-    home = bench.ask(chat[:4000]).target
+    home = bench.ask(chat[:4000]).endpoint
     home.first_token(bench.send(tokens(5000, 1), only=home), bench.now_s + 5)
     bench.now_s += 5
     ticket = bench.submit(chat)
     assert released_within(bench, ticket, 200)
-    assert ticket.dispatch.target is not home
+    assert ticket.leg.endpoint is not home
 
 
 def test_prompt_that_fits_nowhere_is_sent_at_once_to_be_refused():
     bench = Bench(replicas=1, capacity=1000).teach()
-    bench.targets[0].max_model_len = 1000
+    bench.endpoints[0].max_model_len = 1000
     assert bench.send(tokens(900, 0))
     assert bench.send(tokens(1000, 1))
 
 
 def test_room_is_kept_for_no_more_answer_than_was_asked_for():
     bench = Bench(replicas=1, capacity=30_000)
-    bench.targets[0].end(bench.send([5]), 0, served=True, usage=Usage(1, 10_000, None))
+    bench.endpoints[0].end(bench.send([5]), 0, served=True, usage=Usage(1, 10_000, None))
     assert all(bench.send(tokens(30, seed), max_tokens=5) for seed in range(40))
 
 
 def test_one_odd_request_teaches_nothing_that_harms_the_others():
     bench = Bench(replicas=1, capacity=20_000)
-    [target] = bench.targets
+    [endpoint] = bench.endpoints
     bench.ask(tokens(8000, 0))
     picture = Ticket(bench.prompt(tokens(40, 1))._replace(exact=False), bench.now_s)
     bench.router.submit(picture, bench.now_s)
-    target.end(picture.dispatch, bench.now_s, served=True, usage=Usage(4000, 500, None))
+    endpoint.end(picture.leg, bench.now_s, served=True, usage=Usage(4000, 500, None))
     bench.finish(bench.send([5], sequences=1024), served=False)
     assert bench.send(tokens(8000, 0)).cached_tokens == 7984
 
@@ -203,27 +203,27 @@ def test_idle_home_is_kept_even_if_it_is_slower():
     bench = Bench(replicas=2).teach()
     asked = []
     for seed in range(40):
-        asked.append(dispatch := bench.send(tokens(1000, seed), salt="s"))
+        asked.append(leg := bench.send(tokens(1000, seed), salt="s"))
         bench.now_s += 3
-        dispatch.target.first_token(dispatch, bench.now_s)
-        bench.finish(dispatch)
+        leg.endpoint.first_token(leg, bench.now_s)
+        bench.finish(leg)
     assert spread(asked) == [40]
 
 
 @pytest.mark.parametrize("seed", range(6))
 def test_nobody_starves_under_endless_overload_and_every_count_returns_to_zero(seed):
     rng, bench = random.Random(seed), Bench(replicas=3, capacity=4000).teach()
-    router, running, free_s = bench.router, {}, dict.fromkeys(bench.targets, 0.0)
+    router, running, free_s = bench.router, {}, dict.fromkeys(bench.endpoints, 0.0)
     shared, tracked = tokens(600, seed=-1), set()
 
     def start(ticket):
         tracked.discard(ticket)
-        if dispatch := ticket.dispatch:
-            new_tokens = dispatch.prompt.length - dispatch.cached_tokens
-            first_s = free_s[dispatch.target] = (
-                max(bench.now_s, free_s[dispatch.target]) + new_tokens / 1000
+        if leg := ticket.leg:
+            new_tokens = leg.prompt.length - leg.cached_tokens
+            first_s = free_s[leg.endpoint] = (
+                max(bench.now_s, free_s[leg.endpoint]) + new_tokens / 1000
             )
-            running[dispatch] = [first_s if ticket.streamed else None, first_s + rng.random()]
+            running[leg] = [first_s if ticket.streamed else None, first_s + rng.random()]
 
     def submit(ids):
         ticket = bench.submit(ids, streamed=rng.random() < 0.7, size_bytes=len(ids))
@@ -233,12 +233,12 @@ def test_nobody_starves_under_endless_overload_and_every_count_returns_to_zero(s
 
     def advance():
         bench.now_s += 0.1
-        for dispatch, times in list(running.items()):
+        for leg, times in list(running.items()):
             if times[0] and times[0] <= bench.now_s:
-                times[0] = dispatch.target.first_token(dispatch, bench.now_s)
+                times[0] = leg.endpoint.first_token(leg, bench.now_s)
             if (served := times[1] <= bench.now_s) or rng.random() < 0.005:
-                del running[dispatch]
-                dispatch.target.end(dispatch, bench.now_s, served=served)
+                del running[leg]
+                leg.endpoint.end(leg, bench.now_s, served=served)
         for ticket in router.release(bench.now_s):
             start(ticket)
 
@@ -249,17 +249,17 @@ def test_nobody_starves_under_endless_overload_and_every_count_returns_to_zero(s
             tracked.add(submit(tokens(3900, seed=step)))
         if rng.random() < 0.02 and (leaving := rng.choice(router.held)) not in tracked:
             router.withdraw(leaving)
-        bench.targets[0].healthy = step % 200 < 170
+        bench.endpoints[0].healthy = step % 200 < 170
         advance()
     assert not tracked
 
-    bench.targets[0].healthy = True
+    bench.endpoints[0].healthy = True
     for _ in range(1000):
         advance()
     assert (router.held, router.held_bytes, running) == ([], 0, {})
-    for target in bench.targets:
-        counts = target.sequences, target.prompt_tokens, target.own_kv_tokens()
-        assert (counts, target.in_flight, target.backlog.queue) == ((0, 0, 0), set(), [])
+    for endpoint in bench.endpoints:
+        counts = endpoint.sequences, endpoint.prompt_tokens, endpoint.own_kv_tokens()
+        assert (counts, endpoint.in_flight, endpoint.prefills.queue) == ((0, 0, 0), set(), [])
 
 
 @pytest.fixture
@@ -293,4 +293,4 @@ async def test_client_that_leaves_the_queue_leaves_no_load(full, turns_after_rel
     waiting.cancel()
     with pytest.raises(asyncio.CancelledError):
         await waiting
-    assert (bench.router.held, bench.targets[0].in_flight) == ([], set())
+    assert (bench.router.held, bench.endpoints[0].in_flight) == ([], set())

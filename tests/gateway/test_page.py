@@ -21,7 +21,7 @@ NO_CALLING_HOME = [
 
 @pytest.fixture
 async def page(tool, monkeypatch):
-    monkeypatch.setattr("warmroute_gateway.insight.ledger.PERIOD_S", 0.2)
+    monkeypatch.setattr("warmroute_gateway.monitoring.model_stats.PERIOD_S", 0.2)
     program = tool("chromium")
     expect.set_options(timeout=30_000)
     async with async_playwright() as playwright:

@@ -11,10 +11,10 @@ from tests.support import tiny
 from warmroute_core.chain import HashChain, pack
 from warmroute_core.scope import Scope
 from warmroute_core.tokenizer import Tokenizer
-from warmroute_gateway.prompts.chainer import TokenChainer
-from warmroute_gateway.prompts.memory import ChainMemory
+from warmroute_gateway.prompts.hasher import PromptHasher
+from warmroute_gateway.prompts.piece_cache import PieceCache
 from warmroute_gateway.prompts.reader import PromptReader
-from warmroute_gateway.prompts.words import Words
+from warmroute_gateway.prompts.word_cache import WordCache
 
 SCOPE = Scope("m")
 FRAGMENTS = [
@@ -50,7 +50,7 @@ def smollm():
 def make_reader(pretrained):
     chain = HashChain(3)
     reader = PromptReader(chain)
-    reader.chainer = pretrained and TokenChainer(Tokenizer(pretrained), chain)
+    reader.hasher = pretrained and PromptHasher(Tokenizer(pretrained), chain)
     return reader, lambda ids: (chain.extend(chain.start(SCOPE), pack(ids))[0], len(ids))
 
 
@@ -66,7 +66,7 @@ def make_reader(pretrained):
 )
 @pytest.mark.parametrize("piece_chars", [3, 2048])
 async def test_keys_equal_those_of_the_whole_text(make_tokenizer, piece_chars, monkeypatch):
-    monkeypatch.setattr("warmroute_gateway.prompts.cuts._PIECE_CHARS", piece_chars)
+    monkeypatch.setattr("warmroute_gateway.prompts.splitter._PIECE_CHARS", piece_chars)
     pretrained, rng = make_tokenizer(), random.Random(0)
     reader, expected = make_reader(pretrained)
     chats = [[]]
@@ -93,7 +93,7 @@ async def test_next_turn_tokenises_only_its_new_text_and_only_in_its_own_scope()
     messages += [{"role": "assistant", "content": "yes"}, {"role": "user", "content": "why"}]
 
     async def tokenised_chars(scope):
-        tokenizer = reader.chainer.tokenizer
+        tokenizer = reader.hasher.tokenizer
         with mock.patch.object(tokenizer, "encode_each", wraps=tokenizer.encode_each) as encode:
             await reader.read_chat({"messages": messages}, scope)
         return sum(map(len, encode.call_args.args[0]))
@@ -104,7 +104,7 @@ async def test_next_turn_tokenises_only_its_new_text_and_only_in_its_own_scope()
 
 async def test_plain_text_that_grows_is_not_tokenised_again():
     reader, _ = make_reader(tiny.byte_level_tokenizer())
-    text, tokenizer = tiny.words(5000, seed=0), reader.chainer.tokenizer
+    text, tokenizer = tiny.words(5000, seed=0), reader.hasher.tokenizer
     await reader.read_completion({"prompt": text}, SCOPE)
     with mock.patch.object(tokenizer, "encode_each", wraps=tokenizer.encode_each) as encode:
         await reader.read_completion({"prompt": text + " and more"}, SCOPE)
@@ -113,7 +113,7 @@ async def test_plain_text_that_grows_is_not_tokenised_again():
 
 def test_memory_keeps_to_its_budget_and_stays_right_with_holes():
     chain, rng = HashChain(2), random.Random(0)
-    memory, start = ChainMemory(chain, budget_bytes=5000), chain.start(SCOPE)
+    memory, start = PieceCache(chain, budget_bytes=5000), chain.start(SCOPE)
     for _ in range(500):
         texts = rng.choices(["abc", "defgh"], k=rng.randint(1, 8))
         recall = memory.recall(start, texts)
@@ -133,13 +133,13 @@ async def test_without_a_tokenizer_a_chat_still_extends_its_own_keys():
 
 
 def test_known_words_are_not_tokenised_again_and_few_are_kept(monkeypatch):
-    monkeypatch.setattr("warmroute_gateway.prompts.words._MAX_WORDS", 100)
+    monkeypatch.setattr("warmroute_gateway.prompts.word_cache._MAX_WORDS", 100)
     tokenizer = Tokenizer(tiny.byte_level_tokenizer())
-    words = Words.if_exact(tokenizer)
+    words = WordCache.if_exact(tokenizer)
     words.encode("the river, the stone")
     with mock.patch.object(tokenizer, "encode", wraps=tokenizer.encode) as encode:
         words.encode("the stone light river, cold")
     assert encode.call_args.args == (" light cold",)
     words.encode(" ".join(map(str, range(1000))))
     assert len(words._known) <= 100
-    assert Words.if_exact(Tokenizer(tiny.sentencepiece_tokenizer())) is None
+    assert WordCache.if_exact(Tokenizer(tiny.sentencepiece_tokenizer())) is None

@@ -31,8 +31,8 @@ from warmroute_core.errors import StartupError
 from warmroute_core.ports import bind
 from warmroute_gateway.relay import upstream
 from warmroute_gateway.relay.exchange import Outgoing, relay
+from warmroute_gateway.relay.scanner import AnswerScanner, StreamMarkers
 from warmroute_gateway.relay.sse import EventSplitter
-from warmroute_gateway.relay.watch import Marks, Watcher
 
 pytestmark = pytest.mark.usefixtures("no_tokenizer")
 
@@ -216,7 +216,7 @@ async def test_hundreds_of_open_streams_count_as_load_until_they_end(servers):
     gate = Gate(EVENTS)
     gateway = await gateway_for(servers, gate.answer)
     streams = asyncio.gather(*(gateway.post(PATH, BODY) for _ in range(200)))
-    await eventually(lambda: len(gateway.targets[0].in_flight) == 200)
+    await eventually(lambda: len(gateway.endpoints[0].in_flight) == 200)
     gate.open()
     assert {response.data for response in await streams} == {EVENTS}
     assert await gateway.admin.metric("warmroute_replica_requests_in_flight") == [0]
@@ -258,6 +258,6 @@ async def test_replica_at_an_ipv6_address():
 async def relay_once(url):
     replica = upstream.Upstream(url)
     outgoing = Outgoing(replica.request_head("/x", "", 2), b"{}", {}, 60, 60)
-    response = await relay(outgoing, replica, None, Watcher(None, Marks()))
+    response = await relay(outgoing, replica, None, AnswerScanner(None, StreamMarkers()))
     replica.close()
     return json.loads(response.body)

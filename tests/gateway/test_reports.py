@@ -232,7 +232,7 @@ async def test_doctor_passes_our_own_replica(servers, llama, adapters):
 
 
 async def test_doctor_finds_another_template_and_a_cache_that_is_off(servers, llama, monkeypatch):
-    monkeypatch.setattr("warmroute_gateway.insight.doctor.EVENT_WAIT_S", 0.1)
+    monkeypatch.setattr("warmroute_gateway.monitoring.doctor.EVENT_WAIT_S", 0.1)
     replicas = [await servers.replica(llama, enable_prefix_caching=each) for each in (True, False)]
     gateway = await servers.gateway(replicas, chat_template="Hello. " + tiny.CHAT_TEMPLATE)
     result = await operate(gateway, "doctor")

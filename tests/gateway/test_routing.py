@@ -9,10 +9,10 @@ from tests.support.tiny import tokens
 from warmroute_core.chain import HashChain, pack
 from warmroute_core.events import AllBlocksCleared, BlockRemoved, BlockStored
 from warmroute_core.scope import Scope
-from warmroute_gateway.routing.history import History
+from warmroute_gateway.routing.endpoint import Gauges
 from warmroute_gateway.routing.prompt import Usage
-from warmroute_gateway.routing.target import Gauges
-from warmroute_gateway.routing.ticket import Ticket
+from warmroute_gateway.routing.radix_tree import RadixTree
+from warmroute_gateway.routing.request import Ticket
 
 SYSTEM = tokens(3000, seed=-1)
 
@@ -21,13 +21,13 @@ SYSTEM = tokens(3000, seed=-1)
 def test_each_chat_follows_its_own_history(policy):
     bench = Bench(policy=policy)
     chats = [tokens(500, seed) for seed in range(6)]
-    homes = [bench.ask(chat).target for chat in chats]
+    homes = [bench.ask(chat).endpoint for chat in chats]
     assert len(set(homes)) == 3
     for index in (4, 0, 5, 1, 1, 3):
         before = len(chats[index])
         chats[index] += tokens(50, seed=before)
-        dispatch = bench.ask(chats[index])
-        assert (dispatch.target, dispatch.cached_tokens) == (homes[index], before // 16 * 16)
+        leg = bench.ask(chats[index])
+        assert (leg.endpoint, leg.cached_tokens) == (homes[index], before // 16 * 16)
 
 
 @pytest.mark.parametrize("capacity", [6000, 1_000_000])
@@ -60,24 +60,24 @@ def test_longest_prefix_ignores_load():
 
 def test_round_robin_takes_turns_and_least_loaded_takes_the_idlest():
     bench = Bench(policy="round-robin")
-    assert [bench.send(SYSTEM).target for _ in range(6)] == bench.targets * 2
+    assert [bench.send(SYSTEM).endpoint for _ in range(6)] == bench.endpoints * 2
     bench = Bench(policy="least-loaded")
-    idle = bench.finish([bench.send(SYSTEM) for _ in range(3)][1]).target
-    assert [bench.ask(SYSTEM).target for _ in range(3)] == [idle] * 3
+    idle = bench.finish([bench.send(SYSTEM) for _ in range(3)][1]).endpoint
+    assert [bench.ask(SYSTEM).endpoint for _ in range(3)] == [idle] * 3
 
 
 def test_cached_prefix_is_left_only_when_the_wait_outweighs_it():
     bench = Bench(replicas=2)
     chat = tokens(500, seed=0)
-    home = bench.ask(chat).target
+    home = bench.ask(chat).endpoint
     bench.send(tokens(1000, seed=1), only=home)
-    assert bench.ask(chat + [5] * 20).target is home
+    assert bench.ask(chat + [5] * 20).endpoint is home
     long = bench.send(tokens(9000, seed=2), only=home)
     elsewhere = bench.send(chat + [6] * 20)
-    assert elsewhere.target is not home
+    assert elsewhere.endpoint is not home
     bench.finish(elsewhere, served=False)
     home.first_token(long, bench.now_s)
-    assert bench.ask(chat + [7] * 20).target is home
+    assert bench.ask(chat + [7] * 20).endpoint is home
 
 
 def test_each_salt_keeps_to_one_replica_and_salts_spread():
@@ -97,12 +97,12 @@ def test_adapters_get_a_replica_each_and_a_new_one_moves_none():
     bench = Bench(adapters=("a", "b", "c"))
 
     def homes(seed):
-        return [bench.ask(tokens(200, seed), adapter=name).target for name in "abc"]
+        return [bench.ask(tokens(200, seed), adapter=name).endpoint for name in "abc"]
 
     first = homes(0)
-    assert set(first) == set(bench.targets)
-    for target in bench.targets:
-        target.adapters += ("0",)
+    assert set(first) == set(bench.endpoints)
+    for endpoint in bench.endpoints:
+        endpoint.adapters += ("0",)
     assert homes(1) == homes(2) == first
 
 
@@ -126,53 +126,53 @@ def test_two_salts_do_not_go_on_evicting_each_other_beside_an_empty_replica():
     bench = Bench(replicas=2, capacity=4096)
     by_home = {}
     for salt in "abc":
-        by_home.setdefault(bench.ask([5], salt=salt).target, []).append(salt)
+        by_home.setdefault(bench.ask([5], salt=salt).endpoint, []).append(salt)
     rivals = max(by_home.values(), key=len)[:2]
     for turn in range(3):
         asked = [bench.ask(tokens(3500, salt) + tokens(30, turn), salt=salt) for salt in rivals]
-    assert [dispatch.cached_tokens for dispatch in asked] == [3488, 3488]
+    assert [leg.cached_tokens for leg in asked] == [3488, 3488]
 
 
 def test_request_goes_only_where_it_can_be_served():
     bench = Bench()
-    first, second, third = bench.targets
+    first, second, third = bench.endpoints
     first.max_model_len, second.max_model_len, third.max_model_len = 100, 1000, 100
     third.adapters = ("a",)
-    assert {bench.send(tokens(500, seed)).target for seed in range(4)} == {second}
-    assert bench.send(tokens(5000, seed=0)).target is second
-    assert bench.send([5], adapter="a").target is third
+    assert {bench.send(tokens(500, seed)).endpoint for seed in range(4)} == {second}
+    assert bench.send(tokens(5000, seed=0)).endpoint is second
+    assert bench.send([5], adapter="a").endpoint is third
     third.healthy = False
     assert bench.send([5], adapter="a") is None
 
 
-def test_failed_dispatch_is_taken_back_and_what_came_before_is_kept():
+def test_failed_leg_is_taken_back_and_what_came_before_is_kept():
     bench = Bench(replicas=1)
     bench.ask(SYSTEM[:160])
-    dispatch = bench.send(SYSTEM)
+    leg = bench.send(SYSTEM)
     assert bench.predicted(SYSTEM) == 2992
-    bench.finish(dispatch, served=False)
+    bench.finish(leg, served=False)
     assert bench.predicted(SYSTEM) == 160
 
 
-def test_with_events_a_dispatch_counts_at_once_and_expires_unconfirmed():
+def test_with_events_a_leg_counts_at_once_and_expires_unconfirmed():
     bench, ids = Bench(replicas=1), SYSTEM[:50]
-    [target] = bench.targets
-    target.index.follows_events = True
+    [endpoint] = bench.endpoints
+    endpoint.index.follows_events = True
     bench.ask(ids)
     assert bench.predicted(ids) == 48
     bench.now_s += 5
     assert bench.predicted(ids) == 0
-    target.apply(BlockStored([1, 2, 3], None, ids[:48], 16), bench.now_s)
+    endpoint.apply(BlockStored([1, 2, 3], None, ids[:48], 16), bench.now_s)
     bench.ask(ids)
-    target.apply(BlockRemoved([3]), bench.now_s)
+    endpoint.apply(BlockRemoved([3]), bench.now_s)
     assert bench.predicted(ids) == 32
-    target.apply(AllBlocksCleared(), bench.now_s)
+    endpoint.apply(AllBlocksCleared(), bench.now_s)
     assert bench.predicted(ids) == 0
 
 
 def test_events_that_never_confirm_anything_stop_being_relied_on():
     bench = Bench(replicas=1)
-    bench.targets[0].index.follows_events = True
+    bench.endpoints[0].index.follows_events = True
     for seed in range(6):
         bench.ask(tokens(50, seed))
     bench.now_s += 5
@@ -181,24 +181,26 @@ def test_events_that_never_confirm_anything_stop_being_relied_on():
 
 def test_without_events_an_answer_counts_as_cached_if_the_next_turn_has_room_for_just_that():
     bench = Bench(replicas=1)
-    [target], dispatch = bench.targets, bench.send(SYSTEM[:100])
-    target.end(dispatch, 1, served=True, usage=Usage(100, 61, None))
+    [endpoint], leg = bench.endpoints, bench.send(SYSTEM[:100])
+    endpoint.end(leg, 1, served=True, usage=Usage(100, 61, None))
     turns = [bench.prompt(SYSTEM[:300])._replace(cuts=(end, 295)) for end in (160, 161, 130)]
-    assert target.index.cached_tokens(turns[0], 2) == 96, "nothing shows yet that answers are kept"
-    target.index.correct(predicted=96, reported=160, used_s=0)
-    assert [target.index.cached_tokens(turn, 2) for turn in turns] == [160, 160, 96]
+    assert endpoint.index.cached_tokens(turns[0], 2) == 96, (
+        "nothing shows yet that answers are kept"
+    )
+    endpoint.index.correct(predicted=96, reported=160, used_s=0)
+    assert [endpoint.index.cached_tokens(turn, 2) for turn in turns] == [160, 160, 96]
 
 
 def test_hit_that_is_one_block_short_is_no_fault():
     bench = Bench(replicas=1)
     for _ in range(10):
         bench.finish(bench.send(SYSTEM[:100]), cached=80)
-    assert bench.targets[0].index.usable_share == 1
+    assert bench.endpoints[0].index.usable_share == 1
 
 
 def test_repeated_shortfalls_shrink_the_model_of_the_cache_and_hits_restore_it():
     bench = Bench(replicas=1, capacity=16_000)
-    index, chats = bench.targets[0].index, [tokens(500, seed) for seed in range(30)]
+    index, chats = bench.endpoints[0].index, [tokens(500, seed) for seed in range(30)]
     for chat in chats:
         bench.ask(chat)
     bench.finish(bench.send(chats[10]), cached=0)
@@ -217,11 +219,11 @@ def test_misses_on_blocks_that_were_only_just_used_do_not_shrink_it():
     bench = Bench(replicas=1)
     for _ in range(20):
         bench.finish(bench.send(SYSTEM), cached=0)
-    assert bench.targets[0].index.usable_share == 1
+    assert bench.endpoints[0].index.usable_share == 1
 
 
 def test_only_a_chats_own_blocks_lose_their_worth_when_it_moves():
-    history, keys = History(), list(range(100))
+    history, keys = RadixTree(), list(range(100))
     history.release(run := history.acquire(keys), 0, served=True)
     history.note_move([*keys[:4], -1])
     assert not run.has_moved
@@ -231,21 +233,21 @@ def test_only_a_chats_own_blocks_lose_their_worth_when_it_moves():
 
 def test_prompt_that_is_routed_by_text_is_not_counted_again_from_its_events():
     bench = Bench(replicas=1)
-    [target], prompt = bench.targets, bench.prompt(SYSTEM[:160])._replace(exact=False)
+    [endpoint], prompt = bench.endpoints, bench.prompt(SYSTEM[:160])._replace(exact=False)
     bench.router.submit(Ticket(prompt, 0), 0)
-    target.apply(BlockStored(list(range(10)), None, tokens(160, seed=0), 16), 0)
-    assert len(target.index.history) == 10
+    endpoint.apply(BlockStored(list(range(10)), None, tokens(160, seed=0), 16), 0)
+    assert len(endpoint.index.tree) == 10
 
 
 def test_gateways_with_no_events_agree_on_a_session_or_else_on_the_first_new_block():
     def choices(seed):
         bench = Bench(replicas=4)
-        random.Random(seed).shuffle(bench.router.targets)
-        for target in bench.targets:
-            target.take_gauges(Gauges(running=1, waiting=0, kv_share=0))
+        random.Random(seed).shuffle(bench.router.endpoints)
+        for endpoint in bench.endpoints:
+            endpoint.take_gauges(Gauges(running=1, waiting=0, kv_share=0))
         hinted = [bench.ask(tokens(200, f"{seed} {n}"), session=str(n)) for n in range(12)]
         plain = [bench.ask(tokens(100, n) + tokens(100, seed)) for n in range(12)]
-        return [dispatch.target.name for dispatch in hinted + plain]
+        return [leg.endpoint.name for leg in hinted + plain]
 
     assert choices(1) == choices(2)
     assert len(set(choices(1))) == 4
@@ -255,16 +257,16 @@ def test_memory_stays_bounded_under_endless_unique_prompts():
     bench = Bench(replicas=2, capacity=8000)
     for seed in range(500):
         bench.ask(tokens(2000, seed))
-    assert all(len(target.index.history) <= 500 for target in bench.targets)
+    assert all(len(endpoint.index.tree) <= 500 for endpoint in bench.endpoints)
 
 
 def test_history_is_an_lru_cache_of_blocks():
     rng, chain = random.Random(0), HashChain(1)
-    history, lru, in_flight = History(), [], []
+    history, lru, in_flight = RadixTree(), [], []
     for now_s in range(5000):
         if in_flight and rng.random() < 0.25 * len(in_flight):
-            keys, tip = in_flight.pop(rng.randrange(len(in_flight)))
-            history.release(tip, now_s, served=True)
+            keys, last_node = in_flight.pop(rng.randrange(len(in_flight)))
+            history.release(last_node, now_s, served=True)
             lru = [key for key in lru if key not in keys] + keys[::-1]
         else:
             ids = rng.choices([0, 0, 0, 1], k=rng.randint(0, 12))
@@ -276,4 +278,4 @@ def test_history_is_an_lru_cache_of_blocks():
         evicted = [key for key in lru if key not in active][: max(0, len(lru) - 30)]
         lru = [key for key in lru if key not in evicted]
         history.trim(30)
-        assert (set(history.runs), history.active_blocks) == (set(lru), len(active))
+        assert (set(history.nodes), history.active_blocks) == (set(lru), len(active))

@@ -9,11 +9,11 @@ from warmroute_core.chain import HashChain
 from warmroute_core.chat import Chat, template_tools
 from warmroute_core.scope import Scope
 from warmroute_core.tokenizer import Tokenizer
-from warmroute_gateway.api.endpoints import ENDPOINTS
+from warmroute_gateway.api.apis import APIS
 from warmroute_gateway.fleet.dialects import SGLANG
-from warmroute_gateway.prompts.chainer import TokenChainer
+from warmroute_gateway.prompts.hasher import PromptHasher
 from warmroute_gateway.prompts.reader import PromptReader
-from warmroute_gateway.relay.watch import Watcher
+from warmroute_gateway.relay.scanner import AnswerScanner
 from warmroute_gateway.routing.prompt import Usage
 
 SCOPE, TEXT = Scope("m"), tiny.words(100, seed=0)
@@ -26,7 +26,7 @@ TEMPLATE = "{{ mood }}{{ tools | tojson }}" + tiny.CHAT_TEMPLATE.replace(
 def reader(request):
     reader = PromptReader(chain := HashChain(4))
     if request.param == "tokens":
-        reader.chainer = TokenChainer(Tokenizer(tiny.byte_level_tokenizer(), TEMPLATE), chain)
+        reader.hasher = PromptHasher(Tokenizer(tiny.byte_level_tokenizer(), TEMPLATE), chain)
     return reader
 
 
@@ -123,22 +123,22 @@ def test_sglang_prints_only_the_chosen_tool_in_the_clients_order():
 
 
 def test_usage_of_an_anthropic_stream_adds_up_over_its_events():
-    watcher = Watcher(lambda: None, ENDPOINTS["/v1/messages"].marks)
+    scanner = AnswerScanner(lambda: None, APIS["/v1/messages"].markers)
     start = {"input_tokens": 5, "cache_read_input_tokens": 90, "cache_creation_input_tokens": 5}
     for event in ({"message": {"usage": start}}, {"usage": {"output_tokens": 7}}):
-        watcher.see_events(b"event: x\r\ndata: %b\r\n\r\n" % json.dumps(event).encode())
-    assert watcher.usage == Usage(100, 7, 90)
+        scanner.see_events(b"event: x\r\ndata: %b\r\n\r\n" % json.dumps(event).encode())
+    assert scanner.usage == Usage(100, 7, 90)
 
 
 def test_responses_stream_has_events_before_its_first_token():
     firsts = []
-    watcher = Watcher(lambda: firsts.append(1), ENDPOINTS["/v1/responses"].marks)
-    watcher.see_events(b'data: {"type":"response.created"}\n\n')
+    scanner = AnswerScanner(lambda: firsts.append(1), APIS["/v1/responses"].markers)
+    scanner.see_events(b'data: {"type":"response.created"}\n\n')
     assert not firsts
     for _ in range(2):
-        watcher.see_events(b'data: {"type":"response.output_text.delta"}\n\n')
+        scanner.see_events(b'data: {"type":"response.output_text.delta"}\n\n')
     usage = {"input_tokens": 9, "output_tokens": 2, "input_tokens_details": {"cached_tokens": 8}}
-    watcher.see_events(
+    scanner.see_events(
         b"data: %b\n\n" % json.dumps({"response": {"id": "r", "usage": usage}}).encode()
     )
-    assert (firsts, watcher.answer_id, watcher.usage) == ([1], "r", Usage(9, 2, 8))
+    assert (firsts, scanner.answer_id, scanner.usage) == ([1], "r", Usage(9, 2, 8))

@@ -11,7 +11,7 @@ from tests.support.servers import cached, eventually, has_metric
 from warmroute_core.events import BlockRemoved, BlockStored, Tier
 from warmroute_gateway.fleet.engine_events import EngineEventDecoder
 from warmroute_gateway.fleet.scrape import parse_scrape
-from warmroute_gateway.routing.ticket import Share, Ticket
+from warmroute_gateway.routing.request import Flow, Ticket
 
 CHAT = tiny.tokens(3201, seed=0)
 
@@ -19,10 +19,10 @@ CHAT = tiny.tokens(3201, seed=0)
 def bench_with(*tiers):
     """A replica for each tier, with the chat there, and an empty one."""
     bench = Bench(replicas=len(tiers) + 1).teach()
-    for target in bench.targets:
-        target.index.follows_events = True
-    for target, tier in zip(bench.targets, tiers, strict=False):
-        target.apply(BlockStored(list(range(200)), None, CHAT[:3200], 16, medium=tier), 0)
+    for endpoint in bench.endpoints:
+        endpoint.index.follows_events = True
+    for endpoint, tier in zip(bench.endpoints, tiers, strict=False):
+        endpoint.apply(BlockStored(list(range(200)), None, CHAT[:3200], 16, medium=tier), 0)
     return bench
 
 
@@ -33,29 +33,29 @@ def ranked(bench, ids=CHAT):
 def test_hit_costs_more_the_lower_its_tier_and_less_than_computing():
     bench = bench_with(Tier.DISK, Tier.HOST, Tier.DEVICE)
     estimates = ranked(bench)
-    assert [each.target.name for each in estimates] == ["r2", "r1", "r0", "r3"]
+    assert [each.endpoint.name for each in estimates] == ["r2", "r1", "r0", "r3"]
     assert [each.cached_tokens for each in estimates] == [3200, 3200, 3200, 0]
     assert [each.copy_s for each in estimates] == pytest.approx([0, 0.32, 1.6, 0], rel=0.05)
 
 
 def test_copy_beats_a_longer_wait_for_the_pool_that_has_it():
     bench = bench_with(Tier.DEVICE, Tier.HOST)
-    bench.send(tiny.tokens(1000, seed=1), only=bench.targets[0])
-    assert bench.send(CHAT).target is bench.targets[1]
+    bench.send(tiny.tokens(1000, seed=1), only=bench.endpoints[0])
+    assert bench.send(CHAT).endpoint is bench.endpoints[1]
 
 
 def test_copy_time_is_learned_from_first_tokens_unless_the_replica_reports_it():
     bench = bench_with(Tier.DISK)
-    target = bench.targets[0]
+    endpoint = bench.endpoints[0]
     for _ in range(40):
-        dispatch = bench.send(CHAT, only=target)
-        target.first_token(dispatch, bench.now_s + 0.011 + 3200 * 0.0002)
-        bench.finish(dispatch, served=False)
-    assert target.copying.token_s(Tier.DISK) == pytest.approx(0.0002, rel=0.05)
+        leg = bench.send(CHAT, only=endpoint)
+        endpoint.first_token(leg, bench.now_s + 0.011 + 3200 * 0.0002)
+        bench.finish(leg, served=False)
+    assert endpoint.tier_speed.token_s(Tier.DISK) == pytest.approx(0.0002, rel=0.05)
     assert bench.router.speed.token_s == pytest.approx(0.001, rel=0.05)
-    target.copying.reported_s = {Tier.DISK: 0.0001}
+    endpoint.tier_speed.reported_s = {Tier.DISK: 0.0001}
     assert ranked(bench)[0].copy_s == pytest.approx(0.32)
-    target.index.reads_tier = {Tier.DISK: False}
+    endpoint.index.reads_tier = {Tier.DISK: False}
     assert bench.predicted(CHAT) == 0
 
 
@@ -63,22 +63,22 @@ def test_evicting_is_cheap_where_a_tier_catches_the_blocks():
     bench = Bench(replicas=2, capacity=4000).teach()
     for _ in range(5):
         bench.now_s += 100
-        for seed, target in enumerate(bench.targets):
-            bench.ask(tiny.tokens(3900, seed), only=target)
-    bench.targets[1].index.reads_tier = {Tier.HOST: True}
+        for seed, endpoint in enumerate(bench.endpoints):
+            bench.ask(tiny.tokens(3900, seed), only=endpoint)
+    bench.endpoints[1].index.reads_tier = {Tier.HOST: True}
     first, second = ranked(bench, tiny.tokens(2000, seed=9))
-    assert first.target is bench.targets[1]
+    assert first.endpoint is bench.endpoints[1]
     assert first.total_s < second.total_s / 2
 
 
 def test_tier_whose_removals_are_never_announced_is_not_remembered_for_ever(monkeypatch):
     monkeypatch.setattr("warmroute_gateway.routing.index._LEAST_LOWER_TOKENS", 0)
     bench = Bench(replicas=1, capacity=1000)
-    [target] = bench.targets
+    [endpoint] = bench.endpoints
     for number in range(100):
         handles, ids = list(range(100 * number, 100 * (number + 1))), tiny.tokens(1600, number)
-        target.apply(BlockStored(handles, None, ids, 16, medium=Tier.DISK), 0)
-    assert target.index.tokens_by_tier()[Tier.DISK] <= 16_000
+        endpoint.apply(BlockStored(handles, None, ids, 16, medium=Tier.DISK), 0)
+    assert endpoint.index.tokens_by_tier()[Tier.DISK] <= 16_000
     assert bench.predicted([*ids, 5]) == 1600
 
 
@@ -93,7 +93,7 @@ def test_tier_whose_removals_are_never_announced_is_not_remembered_for_ever(monk
 )
 def test_stock_engines_blocks_are_followed_down_to_a_tier_and_out_of_it(medium, tier, has_tokens):
     bench, decoder, ids = Bench(replicas=1), EngineEventDecoder(), CHAT[:49]
-    [target] = bench.targets
+    [endpoint] = bench.endpoints
     store = {"type": "BlockStored", "block_hashes": [1, 2, 3], "parent_block_hash": None}
     store |= {"token_ids": ids[:48], "block_size": 16}
     offload = (
@@ -102,14 +102,14 @@ def test_stock_engines_blocks_are_followed_down_to_a_tier_and_out_of_it(medium, 
 
     def after(*events):
         for event in decoder.decode(msgspec.msgpack.encode([0, events])):
-            target.apply(event, 0)
+            endpoint.apply(event, 0)
         tokens = bench.predicted(ids)
-        return tokens, target.index.copied_tokens(bench.prompt(ids), tokens, 0)
+        return tokens, endpoint.index.copied_tokens(bench.prompt(ids), tokens, 0)
 
     def removal(medium, *hashes):
         return {"type": "BlockRemoved", "block_hashes": hashes, "medium": medium}
 
-    target.index.follows_events = True
+    endpoint.index.follows_events = True
     assert after(store, offload, offload) == (48, {})
     assert after(removal("GPU", 3, 2)) == (48, {tier: 32})
     assert after(removal(medium, 3)) == (32, {tier: 16})
@@ -135,7 +135,7 @@ async def test_chats_stay_with_the_replica_whose_tier_has_them(servers, llama, t
     gateway, prompts = await servers.gateway(replicas), [tiny.tokens(401, n) for n in range(8)]
     firsts = [await gateway.complete(prompt) for prompt in prompts]
     late = await servers.gateway(replicas)
-    await eventually(lambda: all(each.index.mirror.lower for each in late.targets))
+    await eventually(lambda: all(each.index.announced.lower for each in late.endpoints))
     explained = json.loads((await late.admin.post("/explain", {"prompt": prompts[0]})).data)
     assert explained["replicas"][0]["copied_tokens"] == {tier: 400}
     repeats = [await late.complete(prompt) for prompt in prompts]
@@ -145,31 +145,31 @@ async def test_chats_stay_with_the_replica_whose_tier_has_them(servers, llama, t
     hits = await gateway.admin.metric("warmroute_prefix_cache_tier_hits_total", tier=tier)
     assert sum(hits) > 2400
     assert sum(await late.admin.metric("warmroute_replica_cached_tokens", tier=tier)) > 2400
-    assert [each.backlog.policy for each in late.targets] == ["cheapest"] * 2
+    assert [each.prefills.policy for each in late.endpoints] == ["cheapest"] * 2
 
 
 def test_replica_that_orders_its_own_queue_is_held_for_only_for_room_or_tenants():
     bench = Bench(replicas=1, capacity=10_000).teach()
-    bench.targets[0].backlog.policy = "cheapest"
-    assert all(bench.submit(tiny.tokens(3000, seed)).dispatch for seed in range(2))
+    bench.endpoints[0].prefills.policy = "cheapest"
+    assert all(bench.submit(tiny.tokens(3000, seed)).leg for seed in range(2))
     assert bench.submit(tiny.tokens(5000, seed=2)).awaited
     bench.router.withdraw(bench.router.held[0])
-    assert bench.submit(tiny.tokens(100, seed=3), share=Share()).awaited
+    assert bench.submit(tiny.tokens(100, seed=3), flow=Flow()).awaited
 
 
 @pytest.mark.parametrize(("policy", "stays"), [("fcfs", False), ("cheapest", True)])
 def test_follow_up_stays_behind_a_long_prompt_that_it_will_overtake(policy, stays):
     bench = bench_with(Tier.DEVICE)
-    home = bench.targets[0]
-    home.backlog.policy = policy
+    home = bench.endpoints[0]
+    home.prefills.policy = policy
     long = bench.send(tiny.tokens(30_000, seed=1), only=home)
     follow_up = bench.send(CHAT)
-    assert (follow_up.target is home) == stays
-    follow_up.target.first_token(follow_up, bench.now_s)
-    assert home.backlog.queue == [long.prefill]
+    assert (follow_up.endpoint is home) == stays
+    follow_up.endpoint.first_token(follow_up, bench.now_s)
+    assert home.prefills.queue == [long.prefill]
 
 
 def test_block_that_leaves_a_lower_tier_is_still_in_the_pool():
     bench = bench_with(Tier.DEVICE)
-    bench.targets[0].apply(BlockRemoved([0], Tier.HOST), 0)
+    bench.endpoints[0].apply(BlockRemoved([0], Tier.HOST), 0)
     assert bench.predicted(CHAT) == 3200

@@ -57,7 +57,7 @@ async def test_restart_between_two_probes_drops_its_index_and_no_counter_falls(s
     assert [(await gateway.complete(PROMPT))["predicted"] for _ in range(2)] == [0, 992]
     await has_metric(gateway, "prefix_cache_queries_total", 2000)
     engine.restart()
-    await eventually(lambda: not len(gateway.targets[0].index.history))
+    await eventually(lambda: not len(gateway.endpoints[0].index.tree))
     assert (await gateway.complete(PROMPT))["predicted"] == 0
     await has_metric(gateway, "prefix_cache_queries_total", 3000)
 
@@ -87,7 +87,7 @@ async def test_hybrid_models_shortfall_shows_as_mispredicted_and_shrinks_nothing
     tokens = "warmroute_prompt_tokens_total"
     assert await gateway.admin.metric(tokens, outcome="cached") == [20 * 528]
     assert (await gateway.admin.metric(tokens, outcome="mispredicted"))[0] >= 10 * 1056
-    assert gateway.targets[0].index.usable_share == 1
+    assert gateway.endpoints[0].index.usable_share == 1
 
 
 async def test_routing_goes_on_when_every_scrape_fails_and_the_staleness_shows(servers, llama):

@@ -10,7 +10,7 @@ from collections import Counter, deque
 from warmroute_core.chain import BLOCK_HASHES, HashChain, pack, unpack
 from warmroute_core.events import BlockRemoved, BlockStored, EventDecoder, Tier, encode_events
 from warmroute_core.scope import Scope
-from warmroute_gateway.routing.index import Index
+from warmroute_gateway.routing.index import PrefixIndex
 from warmroute_replica.cache.manager import CacheManager
 from warmroute_replica.cache.retention import Lease
 from warmroute_replica.cache.tiers import DiskTier, HostTier
@@ -44,7 +44,7 @@ class World:
         self.admitted = set()
         self.seen = Counter()
         self.gateway_chain = HashChain(rng.choice([size, 1, 4, 5]))
-        self.indexes = [Index("m", self.gateway_chain)]
+        self.indexes = [PrefixIndex("m", self.gateway_chain)]
         self.announced = {tier: set() for tier in Tier}
         self._take, cache.pool.take = cache.pool.take, self.take_block
 
@@ -102,7 +102,7 @@ class World:
             self.scheduler.retire(lambda s: s.adapter == "a" and s.adapter_digest != new)
         elif roll < 0.05:
             self.sync()
-            self.indexes = [self.indexes[0], late := Index("m", self.gateway_chain)]
+            self.indexes = [self.indexes[0], late := PrefixIndex("m", self.gateway_chain)]
             for event in self.cache.prefixes.snapshot():
                 late.apply(event, 0)
         elif roll < 0.15 and self.disk:
@@ -262,5 +262,5 @@ class World:
                 expected[tier].update(keys[(len(prefix) - self.block_size) // chain.block_size :])
         self.sync()
         for index in self.indexes:
-            shelves = {Tier.DEVICE: index.mirror.pool, **index.mirror.lower}
+            shelves = {Tier.DEVICE: index.announced.pool, **index.announced.lower}
             assert {t: set(shelves[t].copies) if t in shelves else set() for t in Tier} == expected

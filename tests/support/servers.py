@@ -163,12 +163,14 @@ class Servers(contextlib.AsyncExitStack):
         client.model = next(iter(gateway.fleet.models), client.model)
         client.admin = Client(self.http, url_of(ports.admin))
         client.replicas = list(gateway.fleet.replicas.values())
-        client.targets = [rank.target for each in client.replicas for rank in each.ranks.values()]
-        # Ties go to the first target, which would be the one that answered its probe first.
+        client.endpoints = [
+            rank.endpoint for each in client.replicas for rank in each.ranks.values()
+        ]
+        # Ties go to the first endpoint, which would be the one that answered its probe first.
         for model in gateway.fleet.models.values():
-            model.router.targets.sort(key=client.targets.index)
+            model.router.endpoints.sort(key=client.endpoints.index)
         ours = [
             each for each in client.replicas if each.listing and each.listing.dialect is WARMROUTE
         ]
-        await eventually(lambda: all(each.ranks[0].target.index.follows_events for each in ours))
+        await eventually(lambda: all(each.ranks[0].endpoint.index.follows_events for each in ours))
         return client

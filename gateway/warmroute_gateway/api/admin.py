@@ -24,11 +24,11 @@ from warmroute_gateway.config import replica_url
 from warmroute_gateway.fleet.fleet import Fleet
 from warmroute_gateway.fleet.replica import Replica
 from warmroute_gateway.fleet.reset import reset_cache
-from warmroute_gateway.insight.accounts import Accounts
-from warmroute_gateway.insight.doctor import examine_fleet
-from warmroute_gateway.insight.metrics import new_registry
-from warmroute_gateway.insight.page import page_response
-from warmroute_gateway.insight.stats import gather_stats
+from warmroute_gateway.monitoring.doctor import examine_fleet
+from warmroute_gateway.monitoring.metrics import new_registry
+from warmroute_gateway.monitoring.page import page_response
+from warmroute_gateway.monitoring.request_stats import RequestStats
+from warmroute_gateway.monitoring.summary import gather_stats
 from warmroute_gateway.settings.file import SettingsFile
 from warmroute_gateway.settings.schema import AdapterSettings
 
@@ -50,8 +50,8 @@ class _Load(_Unload, forbid_unknown_fields=True):
     """Unless we are told otherwise, each load may bring new weights."""
 
 
-def admin_application(fleet: Fleet, file: SettingsFile, accounts: Accounts) -> web.Application:
-    registry = new_registry(fleet, file, accounts)
+def admin_application(fleet: Fleet, file: SettingsFile, stats: RequestStats) -> web.Application:
+    registry = new_registry(fleet, file, stats)
 
     async def metrics_page(_: web.Request) -> web.Response:
         return metrics_response(registry)
@@ -59,13 +59,13 @@ def admin_application(fleet: Fleet, file: SettingsFile, accounts: Accounts) -> w
     async def live_page(_: web.Request) -> web.Response:
         return page_response()
 
-    async def stats(_: web.Request) -> web.Response:
-        return json_response(gather_stats(fleet, file, accounts))
+    async def summary(_: web.Request) -> web.Response:
+        return json_response(gather_stats(fleet, file, stats))
 
     async def explain(request: web.Request) -> web.Response:
         if request.method == "POST":
             return json_response(await explain_body(request, fleet))
-        return json_response(explain_request(request.match_info["id"], accounts))
+        return json_response(explain_request(request.match_info["id"], stats))
 
     async def doctor(_: web.Request) -> web.Response:
         return json_response({"replicas": await examine_fleet(fleet)})
@@ -114,7 +114,7 @@ def admin_application(fleet: Fleet, file: SettingsFile, accounts: Accounts) -> w
     app.router.add_get("/metrics", metrics_page)
     for method, path, handler in (
         ("GET", "/", live_page),
-        ("GET", "/stats", stats),
+        ("GET", "/stats", summary),
         ("POST", "/explain", explain),
         ("GET", "/explain/{id:.+}", explain),
         ("POST", "/doctor", doctor),
@@ -136,7 +136,7 @@ def _find_replica(fleet: Fleet, given: str) -> Replica:
     with contextlib.suppress(ValueError):
         url = replica_url(given)
     for replica in fleet.replicas.values():
-        names = {replica.name, *(rank.target.name for rank in replica.ranks.values())}
+        names = {replica.name, *(rank.endpoint.name for rank in replica.ranks.values())}
         if given in names or url == replica.url:
             return replica
     known = ", ".join(f"{each.name} ({each.url})" for each in fleet.replicas.values())

@@ -9,11 +9,11 @@ from warmroute_core.bodies import Json, parse_object
 from warmroute_core.errors import ApiError
 from warmroute_core.resume import RESUME_FIELD
 from warmroute_core.scope import Scope
-from warmroute_gateway.api.endpoints import (
+from warmroute_gateway.api.apis import (
     CHAT,
     MESSAGES,
     RESPONSES,
-    Endpoint,
+    Api,
     batch_in,
     count_in,
     max_tokens_in,
@@ -22,8 +22,8 @@ from warmroute_gateway.api.salts import Salting
 from warmroute_gateway.api.tenants import Tenant
 from warmroute_gateway.fleet.fleet import Fleet
 from warmroute_gateway.fleet.model import ServedModel
-from warmroute_gateway.routing.target import Target
-from warmroute_gateway.routing.ticket import Ticket
+from warmroute_gateway.routing.endpoint import Endpoint
+from warmroute_gateway.routing.request import Ticket
 
 _MAX_SEQUENCES = 1024
 _TOKEN_TEXT_BYTES = 4
@@ -44,7 +44,7 @@ class Call(msgspec.Struct, frozen=True):
     """What is kept of a request. Its parsed body is several times larger, and is let go."""
 
     raw: bytes
-    endpoint: Endpoint
+    api: Api
     model: ServedModel
     tenant: Tenant | None
     ticket: Ticket
@@ -63,7 +63,7 @@ async def read_call(
     request: web.Request,
     raw: bytes,
     arrival_s: float,
-    endpoint: Endpoint,
+    api: Api,
     fleet: Fleet,
     tenant: Tenant | None,
 ) -> Call:
@@ -82,36 +82,36 @@ async def read_call(
     session = request.headers.get("x-session-id") or body.get("prompt_cache_key")
     batch = batch_in(body)
     sequences = (count_in(body, "n") or 1) * max(1, len(batch))
-    prompt = await endpoint.read(model.reader, body, scope)
+    prompt = await api.read(model.reader, body, scope)
     ticket = Ticket(
         prompt,
         arrival_s,
         streamed=body.get("stream") is True,
         sequences=min(sequences, _MAX_SEQUENCES),
         max_tokens=max_tokens_in(body),
-        may_end_sooner=endpoint is MESSAGES,
+        may_end_sooner=api is MESSAGES,
         priority=priority if type(priority := body.get("priority")) is int else 0,
         size_bytes=len(raw) + len(prompt.text) + _OVERHEAD_BYTES,
         session=session if isinstance(session, str) else None,
     )
     if tenant:
-        ticket.share = tenant.share
-        ticket.needs = None if fleet.settings.allow_unsalted_engines else endpoint.salts
-    if endpoint is CHAT and model.other_rules:
+        ticket.flow = tenant.flow
+        ticket.needs = None if fleet.settings.allow_unsalted_engines else api.salts
+    if api is CHAT and model.other_rules:
         ticket.variants = {
             name: await model.reader.read_chat(body, scope, rules)
             for name, rules in model.other_rules.items()
         }
-    if endpoint is RESPONSES:
+    if api is RESPONSES:
         ticket.only = _maker_of(body.get("previous_response_id"), model, tenant)
 
     changes, extras = {}, body.get("vllm_xargs")
     if isinstance(extras, dict) and extras.pop("kv_cache_report_mode", None):
         changes["vllm_xargs"] = extras  # it would announce hits as stores, with no removals
-    is_openai_stream = ticket.streamed and endpoint.has_choices
+    is_openai_stream = ticket.streamed and api.has_choices
     return Call(
         raw,
-        endpoint,
+        api,
         model,
         tenant,
         ticket,
@@ -148,7 +148,7 @@ def _check_rights(body: Json, tenant: Tenant, fleet: Fleet) -> None:
             raise ApiError(f"`{name}` is not allowed through this gateway.", name, status=403)
 
 
-def _maker_of(response_id: object, model: ServedModel, tenant: Tenant | None) -> Target | None:
+def _maker_of(response_id: object, model: ServedModel, tenant: Tenant | None) -> Endpoint | None:
     """An engine would give any client any stored conversation, so a tenant gets only its own."""
     if not response_id:
         return None

@@ -14,11 +14,11 @@ from warmroute_gateway.api.budget import RetryBudget
 from warmroute_gateway.api.call import Call
 from warmroute_gateway.fleet.dialects import WARMROUTE
 from warmroute_gateway.fleet.fleet import Fleet
-from warmroute_gateway.insight.accounts import Accounts
+from warmroute_gateway.monitoring.request_stats import RequestStats
 from warmroute_gateway.relay.downstream import Downstream
 from warmroute_gateway.relay.transcript import Transcript
 from warmroute_gateway.relay.upstream import SilenceError, UnreachableError, UpstreamError
-from warmroute_gateway.routing.target import Ability, Dispatch, Target
+from warmroute_gateway.routing.endpoint import Capability, Endpoint, Leg
 
 log = logging.getLogger(__name__)
 
@@ -28,19 +28,19 @@ _NO_SUCH_ROUTE = (404, 405, 501)
 
 
 class Delivery:
-    def __init__(self, call: Call, fleet: Fleet, budget: RetryBudget, accounts: Accounts) -> None:
+    def __init__(self, call: Call, fleet: Fleet, budget: RetryBudget, stats: RequestStats) -> None:
         self.attempts: list[Attempt] = []
         self.error: ApiError | None = None
         """What ended a stream that had begun, if it failed."""
         self._call = call
         self._fleet = fleet
         self._budget = budget
-        self._accounts = accounts
+        self._stats = stats
         self._transcript = Transcript()
         self._changes: dict[str, Any] = {}
         self._strikes = self._tries = 0
         """Since the client last got a token."""
-        self._broken: list[Target] = []
+        self._broken: list[Endpoint] = []
         self._last_failure: web.StreamResponse | ApiError | None = None
 
     async def run(self, client: Downstream, upstream_id: str) -> web.StreamResponse:
@@ -53,12 +53,12 @@ class Delivery:
             if client.response is None or isinstance(raised, ConnectionError):
                 raise
             self.error = as_api_error(raised, client.request)
-            return await client.fail(self._call.endpoint.error_event(self.error))
+            return await client.fail(self._call.api.error_event(self.error))
 
     async def _try_replicas(self, client: Downstream, upstream_id: str) -> web.StreamResponse:
         call = self._call
-        while self._strikes < MAX_STRIKES and (dispatch := await self._next_dispatch()):
-            attempt = Attempt(self._fleet, call, dispatch, self._transcript)
+        while self._strikes < MAX_STRIKES and (leg := await self._next_leg()):
+            attempt = Attempt(self._fleet, call, leg, self._transcript)
             self.attempts.append(attempt)
             self._tries += 1
             try:
@@ -74,13 +74,13 @@ class Delivery:
             return self._last_failure
         raise self._last_failure or self._nowhere_to_go()
 
-    async def _next_dispatch(self) -> Dispatch | None:
+    async def _next_leg(self) -> Leg | None:
         """Wait for a replica, and count the request as load there. None if none can take it."""
         fleet, ticket, model = self._fleet, self._call.ticket, self._call.model
-        if self._tries > len(model.router.targets) + MAX_STRIKES:
+        if self._tries > len(model.router.endpoints) + MAX_STRIKES:
             return None
-        if dispatch := await model.dispatcher.dispatch(ticket, fleet.settings.limits):
-            return dispatch
+        if leg := await model.dispatcher.dispatch(ticket, fleet.settings.limits):
+            return leg
         await fleet.look_again(lambda: model.router.has_candidate(ticket))
         # With no other to go to, one that broke a connection may be back, or never have gone.
         if not model.router.has_candidate(ticket):
@@ -91,7 +91,7 @@ class Delivery:
 
     def _take_break(self, attempt: Attempt, error: UpstreamError, *, has_begun: bool) -> None:
         """The replica gave no whole answer. Leaving one that may be dead costs no budget."""
-        target, replica = attempt.dispatch.target, attempt.replica
+        endpoint, replica = attempt.leg.endpoint, attempt.replica
         if attempt.first_token_s is not None:
             self._strikes = self._tries = 0
         if replica and isinstance(error, UnreachableError):
@@ -105,14 +105,16 @@ class Delivery:
             self._strikes += 1
             replica.note_failure()
             replica.probe_soon()
-        self._call.ticket.avoid.append(target)
-        self._broken.append(target)
+        self._call.ticket.avoid.append(endpoint)
+        self._broken.append(endpoint)
         if has_begun:
             self._last_failure = _broken_off(str(error))
         elif not isinstance(error, UnreachableError):
             status = 504 if isinstance(error, SilenceError) else 502
-            self._last_failure = ApiError(f"{target.name} did not answer: {error}.", status=status)
-        self._note_failure(target, "broken_stream" if has_begun else "no_answer", str(error))
+            self._last_failure = ApiError(
+                f"{endpoint.name} did not answer: {error}.", status=status
+            )
+        self._note_failure(endpoint, "broken_stream" if has_begun else "no_answer", str(error))
 
     def _prepare_resume(self, client: Downstream, error: UpstreamError) -> bool:
         """False if the client has had all but the last line. Raises if it cannot go on."""
@@ -120,46 +122,46 @@ class Delivery:
         if state is None:
             raise _broken_off(str(error))
         self._changes[RESUME_FIELD], is_complete = state
-        self._call.ticket.needs = Ability.RESUME
+        self._call.ticket.needs = Capability.RESUME
         return not is_complete
 
     def _is_worth_another_try(self, attempt: Attempt, response: web.StreamResponse) -> bool:
-        status, replica = attempt.watcher.error_status or response.status, attempt.replica
+        status, replica = attempt.scanner.error_status or response.status, attempt.replica
         assert replica is not None
-        target, ticket = attempt.dispatch.target, self._call.ticket
+        endpoint, ticket = attempt.leg.endpoint, self._call.ticket
         if status == 200:
             replica.health.request_succeeded(time.monotonic())
             return False
         if _has_lost(ticket.prompt.scope.adapter, response):
             replica.probe_soon()
-            self._broken.append(target)  # the gateway may load it there again
-            self._strike(target, status, None)  # its answer may name other tenants' adapters
+            self._broken.append(endpoint)  # the gateway may load it there again
+            self._strike(endpoint, status, None)  # its answer may name other tenants' adapters
             return True
-        if status in _NO_SUCH_ROUTE or (status == 400 and target.dialect == WARMROUTE.name):
+        if status in _NO_SUCH_ROUTE or (status == 400 and endpoint.dialect == WARMROUTE.name):
             self._last_failure = response
-            return self._turn_to_another_engine(target)
+            return self._turn_to_another_engine(endpoint)
         if status < 500 and status != 429:
             return False
         if status >= 500:
             replica.note_failure()
-        self._strike(target, status, response)
+        self._strike(endpoint, status, response)
         return not replica.healthy or self._budget.spend(time.monotonic())
 
-    def _turn_to_another_engine(self, refuser: Target) -> bool:
+    def _turn_to_another_engine(self, refuser: Endpoint) -> bool:
         """In a mixed fleet, another may have the route or the feature that this one lacks."""
         ticket, router = self._call.ticket, self._call.model.router
-        ticket.avoid += [each for each in router.targets if each.dialect == refuser.dialect]
+        ticket.avoid += [each for each in router.endpoints if each.dialect == refuser.dialect]
         return router.has_candidate(ticket)
 
-    def _strike(self, target: Target, status: int, answer: web.StreamResponse | None) -> None:
-        self._note_failure(target, "error", f"status {status}")
+    def _strike(self, endpoint: Endpoint, status: int, answer: web.StreamResponse | None) -> None:
+        self._note_failure(endpoint, "error", f"status {status}")
         self._last_failure = answer
         self._strikes += 1
-        self._call.ticket.avoid.append(target)
+        self._call.ticket.avoid.append(endpoint)
 
-    def _note_failure(self, target: Target, kind: str, reason: str) -> None:
-        self._accounts.failed_attempts[self._call.model.name, kind] += 1
-        log.warning("%s failed this request: %s", target.name, reason)
+    def _note_failure(self, endpoint: Endpoint, kind: str, reason: str) -> None:
+        self._stats.failed_attempts[self._call.model.name, kind] += 1
+        log.warning("%s failed this request: %s", endpoint.name, reason)
 
     def _nowhere_to_go(self) -> ApiError:
         ticket, router = self._call.ticket, self._call.model.router
@@ -168,8 +170,8 @@ class Delivery:
             return unavailable(
                 f"{ticket.only.name} has the previous response, and is out of service."
             )
-        healthy = [target for target in router.targets if target.healthy]
-        if ticket.needs and healthy and not any(ticket.needs in t.abilities for t in healthy):
+        healthy = [endpoint for endpoint in router.endpoints if endpoint.healthy]
+        if ticket.needs and healthy and not any(ticket.needs in t.capabilities for t in healthy):
             return unavailable(
                 f"The healthy replicas of {name} ignore `cache_salt` on this route, so tenants "
                 "would share their cache. The operator can set `allow_unsalted_engines`."

@@ -9,11 +9,11 @@ from aiohttp import web
 from warmroute_core.bodies import parse_object
 from warmroute_core.errors import ApiError, quote
 from warmroute_core.web import read_body
+from warmroute_gateway.api.apis import APIS, Api
 from warmroute_gateway.api.call import read_call
-from warmroute_gateway.api.endpoints import ENDPOINTS, Endpoint
 from warmroute_gateway.api.tenants import Tenant
 from warmroute_gateway.fleet.fleet import Fleet
-from warmroute_gateway.insight.accounts import REQUESTS_KEPT, Accounts
+from warmroute_gateway.monitoring.request_stats import REQUESTS_KEPT, RequestStats
 
 _PATHS = {
     "messages": "/v1/chat/completions",
@@ -30,8 +30,8 @@ async def explain_body(request: web.Request, fleet: Fleet) -> dict[str, Any]:
     adapters = fleet.adapters
     if isinstance(name, str) and name in adapters.declared and not adapters.is_loaded(name):
         raise ApiError(f"{quote(name)} is not loaded. A request would load it.", status=409)
-    endpoint = _endpoint(request.query.get("path"), body)
-    call = await read_call(request, raw, time.monotonic(), endpoint, fleet, tenant)
+    api = _api(request.query.get("path"), body)
+    call = await read_call(request, raw, time.monotonic(), api, fleet, tenant)
     router, ticket = call.model.router, call.ticket
     if ticket.prompt.length >= (limit := call.model.reader.limit_tokens):
         raise ApiError(f"No replica could take this prompt: the longest context is {limit} tokens.")
@@ -44,14 +44,14 @@ async def explain_body(request: web.Request, fleet: Fleet) -> dict[str, Any]:
         "prompt_tokens": ticket.prompt.length,
         "by_text": ticket.prompt.by_text,
         "seen_tokens": ticket.seen_tokens,
-        "replica": preview.target.name if preview.target else None,
+        "replica": preview.endpoint.name if preview.endpoint else None,
         "would_be_held": preview.is_held,
         "replicas": [
             {
-                "replica": each.target.name,
+                "replica": each.endpoint.name,
                 "cached_tokens": each.cached_tokens,
                 "copied_tokens": {tier.label: n for tier, n in each.copied.items()},
-                "requests_in_flight": len(each.target.in_flight),
+                "requests_in_flight": len(each.endpoint.in_flight),
                 "overflow_tokens": each.overflow_tokens,
                 "wait_s": each.wait_s if is_known else None,
                 "prefill_s": each.prefill_s if is_known else None,
@@ -63,8 +63,8 @@ async def explain_body(request: web.Request, fleet: Fleet) -> dict[str, Any]:
     }
 
 
-def explain_request(request_id: str, accounts: Accounts) -> dict[str, Any]:
-    if not (record := accounts.records.get(request_id)):
+def explain_request(request_id: str, stats: RequestStats) -> dict[str, Any]:
+    if not (record := stats.records.get(request_id)):
         raise ApiError(
             f"{quote(request_id)} is not among the last {REQUESTS_KEPT:,} prompts that this "
             "gateway has had answered. With several gateways, ask each.",
@@ -72,20 +72,21 @@ def explain_request(request_id: str, accounts: Accounts) -> dict[str, Any]:
         )
     fields = msgspec.structs.asdict(record)
     matches = zip(fields.pop("candidates"), fields.pop("cached_tokens"), strict=True)
+    divergence = fields.pop("divergence")
     return fields | {
         "prompt_tokens": sum(record.outcomes.values()),
-        "parting": record.parting._asdict() if record.parting else None,
+        "parting": divergence._asdict() if divergence else None,
         "replicas": [{"replica": name, "cached_tokens": n} for name, n in sorted(matches)],
     }
 
 
-def _endpoint(path: str | None, body: dict[str, Any]) -> Endpoint:
+def _api(path: str | None, body: dict[str, Any]) -> Api:
     path = path or next((path for field, path in _PATHS.items() if field in body), None)
     if path is None:
         raise ApiError("Send a request's body, with its `messages`, `prompt` or `input`.")
-    if path not in ENDPOINTS:
-        raise ApiError(f"`path` is {quote(path)}. Choose one of: {', '.join(ENDPOINTS)}.", "path")
-    return ENDPOINTS[path]
+    if path not in APIS:
+        raise ApiError(f"`path` is {quote(path)}. Choose one of: {', '.join(APIS)}.", "path")
+    return APIS[path]
 
 
 def _tenant(name: str | None, fleet: Fleet) -> Tenant | None:

@@ -10,13 +10,13 @@ from aiohttp import web
 from warmroute_core.errors import unavailable, unknown_model
 from warmroute_core.web import SHUTDOWN, json_response, new_application, refuse_if_stopping
 from warmroute_gateway.api.admin import admin_application
-from warmroute_gateway.api.endpoints import ENDPOINTS
+from warmroute_gateway.api.apis import APIS
 from warmroute_gateway.api.forward import Forwarder
 from warmroute_gateway.api.tenants import Tenants
 from warmroute_gateway.config import GatewayConfig
 from warmroute_gateway.fleet.fleet import Fleet, open_fleet
-from warmroute_gateway.insight.accounts import Accounts
-from warmroute_gateway.insight.recording import recording_to
+from warmroute_gateway.monitoring.recording import recording_to
+from warmroute_gateway.monitoring.request_stats import RequestStats
 from warmroute_gateway.settings.file import SettingsFile
 from warmroute_gateway.settings.schema import Settings
 
@@ -33,11 +33,11 @@ async def open_gateway(config: GatewayConfig) -> AsyncIterator[Gateway]:
     file, tenants = SettingsFile(config), Tenants()
     settings = file.read()
     tenants.apply(settings.tenants)
-    accounts = Accounts()
+    stats = RequestStats()
     async with contextlib.AsyncExitStack() as stack:
         if config.record:
             recording = await stack.enter_async_context(recording_to(config.record, config.secret))
-            accounts.on_served = recording.add
+            stats.on_served = recording.add
         fleet = await stack.enter_async_context(open_fleet(config, settings))
 
         def apply(settings: Settings) -> None:
@@ -45,12 +45,12 @@ async def open_gateway(config: GatewayConfig) -> AsyncIterator[Gateway]:
             fleet.apply(settings)
 
         fleet.spawn(file.follow(apply))
-        fleet.spawn(accounts.keep_time(fleet))
-        client_app = _client_application(fleet, tenants, accounts)
-        yield Gateway(client_app, admin_application(fleet, file, accounts), fleet)
+        fleet.spawn(stats.keep_time(fleet))
+        client_app = _client_application(fleet, tenants, stats)
+        yield Gateway(client_app, admin_application(fleet, file, stats), fleet)
 
 
-def _client_application(fleet: Fleet, tenants: Tenants, accounts: Accounts) -> web.Application:
+def _client_application(fleet: Fleet, tenants: Tenants, stats: RequestStats) -> web.Application:
     def entries_for(request: web.Request) -> dict[str, dict[str, Any]]:
         tenant, entries = tenants.authenticate(request), fleet.entries()
         return {name: each for name, each in entries.items() if not tenant or tenant.may_use(name)}
@@ -78,9 +78,9 @@ def _client_application(fleet: Fleet, tenants: Tenants, accounts: Accounts) -> w
             served.router.holds = False
             served.dispatcher.review()
 
-    app, forwarder = new_application(), Forwarder(fleet, tenants, accounts)
+    app, forwarder = new_application(), Forwarder(fleet, tenants, stats)
     app[SHUTDOWN].on_begin.append(stop_holding)
-    for path in ENDPOINTS:
+    for path in APIS:
         app.router.add_post(path, forwarder.handle)
     app.router.add_get("/v1/models", models)
     app.router.add_get("/v1/models/{name:.+}", model)

@@ -7,7 +7,7 @@ from aiohttp import web
 
 from warmroute_core.errors import ApiError, quote, too_busy
 from warmroute_core.web import bearer_token
-from warmroute_gateway.routing.ticket import Share
+from warmroute_gateway.routing.request import Flow
 from warmroute_gateway.settings.schema import TenantSettings
 
 
@@ -17,7 +17,7 @@ class Tenant:
     def __init__(self, name: str, settings: TenantSettings) -> None:
         self.name = name
         self.settings = settings
-        self.share = Share()
+        self.flow = Flow()
         self.requests = 0
         self._spent_tokens, self._spent_s = 0.0, 0.0
         """A bucket that leaks `tokens_per_minute`, and when it was last looked at."""
@@ -66,7 +66,7 @@ class Tenants:
         earlier, self._by_name, by_key = self._by_name, {}, {}
         for name, settings in (tenants or {}).items():
             tenant = self._by_name[name] = earlier.get(name) or Tenant(name, settings)
-            tenant.settings, tenant.share.weight = settings, settings.weight
+            tenant.settings, tenant.flow.weight = settings, settings.weight
             by_key.update(dict.fromkeys(settings.keys, tenant))
         self._by_key = None if tenants is None else by_key
 

@@ -8,7 +8,7 @@ import msgspec
 
 from warmroute_core.chat import VLLM_RULES, Rules
 from warmroute_gateway.fleet.control import Control, StatusError
-from warmroute_gateway.routing.target import Ability
+from warmroute_gateway.routing.endpoint import Capability
 
 Version = tuple[int, ...]
 
@@ -28,9 +28,9 @@ class Dialect:
     adapter_routes: str | None = None
     """What comes before `/load_lora_adapter`, if it has that."""
     version_route: str | None = None
-    abilities: tuple[tuple[Ability, Version], ...] = (
-        (Ability.SALTS, ()),
-        (Ability.MESSAGE_SALTS, ()),
+    capabilities: tuple[tuple[Capability, Version], ...] = (
+        (Capability.SALTS, ()),
+        (Capability.MESSAGE_SALTS, ()),
     )
     """Each with the first release that is sure to have it."""
     reset_route: str | None = None
@@ -48,7 +48,7 @@ _CACHE_REMEDY = "Start it without --no-enable-prefix-caching."
 WARMROUTE = Dialect(
     "warmroute",
     adapter_routes="/v1",
-    abilities=tuple((each, ()) for each in Ability),
+    capabilities=tuple((each, ()) for each in Capability),
     reset_route="/reset_prefix_cache",
     cache_remedy=_CACHE_REMEDY,
 )
@@ -56,7 +56,7 @@ VLLM = Dialect(
     "vllm",
     adapter_routes="/v1",
     version_route="/version",
-    abilities=((Ability.SALTS, (0, 10, 2)), (Ability.MESSAGE_SALTS, (0, 27))),
+    capabilities=((Capability.SALTS, (0, 10, 2)), (Capability.MESSAGE_SALTS, (0, 27))),
     reset_route="/reset_prefix_cache",
     events_flag=f"""--kv-events-config '{{"enable_kv_cache_events": true, {_PUBLISHER}}}'""",
     hits_flag="--enable-prompt-tokens-details",
@@ -71,7 +71,7 @@ SGLANG = Dialect(
     qualifies_adapters=True,
     adapter_routes="",
     version_route="/server_info",
-    abilities=((Ability.SALTS, (0, 5, 12)),),
+    capabilities=((Capability.SALTS, (0, 5, 12)),),
     reset_route="/flush_cache",
     events_flag=f"--kv-events-config '{{{_PUBLISHER}}}'",
     hits_flag="--enable-cache-report",
@@ -79,7 +79,7 @@ SGLANG = Dialect(
     adapters_flag="--enable-lora",
     cache_remedy="Start it without --disable-radix-cache.",
 )
-LLAMA_CPP = Dialect("llamacpp", block_size=1, abilities=(), metrics_flag="--metrics")
+LLAMA_CPP = Dialect("llamacpp", block_size=1, capabilities=(), metrics_flag="--metrics")
 UNKNOWN = Dialect("unknown", streams_usage=False)
 
 DIALECTS = {each.name: each for each in (WARMROUTE, VLLM, SGLANG, LLAMA_CPP, UNKNOWN)}
@@ -89,7 +89,7 @@ class _Release(msgspec.Struct):
     version: str = ""
 
 
-async def find_abilities(dialect: Dialect, control: Control) -> frozenset[Ability]:
+async def find_capabilities(dialect: Dialect, control: Control) -> frozenset[Capability]:
     """An engine that does not say which release it is counts as a recent one."""
     version: Version = ()
     if dialect.version_route:
@@ -97,4 +97,6 @@ async def find_abilities(dialect: Dialect, control: Control) -> frozenset[Abilit
             page = await control.ask(dialect.version_route)
             numbers = re.findall(r"\d{1,9}", msgspec.json.decode(page, type=_Release).version)
             version = tuple(map(int, numbers[:3]))
-    return frozenset(each for each, since in dialect.abilities if not version or version >= since)
+    return frozenset(
+        each for each, since in dialect.capabilities if not version or version >= since
+    )

@@ -4,9 +4,9 @@ import asyncio
 import time
 
 from warmroute_core.errors import ApiError, too_busy
+from warmroute_gateway.routing.endpoint import Leg
+from warmroute_gateway.routing.request import Ticket
 from warmroute_gateway.routing.router import Router
-from warmroute_gateway.routing.target import Dispatch
-from warmroute_gateway.routing.ticket import Ticket
 from warmroute_gateway.settings.schema import Limits
 
 
@@ -17,11 +17,11 @@ class Dispatcher:
         self._soon: asyncio.Handle | None = None
         self._timer: asyncio.TimerHandle | None = None
 
-    async def dispatch(self, ticket: Ticket, limits: Limits) -> Dispatch | None:
+    async def dispatch(self, ticket: Ticket, limits: Limits) -> Leg | None:
         """Wait for a replica, and count the request as load there. None if none can take it."""
         router = self._router
         if router.submit(ticket, time.monotonic()):
-            return ticket.dispatch
+            return ticket.leg
         decided = self._waiters[ticket] = asyncio.get_running_loop().create_future()
         try:
             while router.held_bytes > limits.held_mib * 2**20:
@@ -34,15 +34,15 @@ class Dispatcher:
                 await decided
         except BaseException as error:
             router.withdraw(ticket)
-            if dispatch := ticket.dispatch:  # decided in the instant before the client left
-                dispatch.target.end(dispatch, time.monotonic(), served=False)
+            if leg := ticket.leg:  # decided just before the client left
+                leg.endpoint.end(leg, time.monotonic(), served=False)
             self.review()
             if isinstance(error, TimeoutError):
                 raise _overloaded(f"this request waited {limits.held_s:g} s for one") from None
             raise
         finally:
             del self._waiters[ticket]
-        return ticket.dispatch
+        return ticket.leg
 
     def review(self) -> None:
         """Say that a replica's state has changed. Changes in one turn of the loop share a pass."""

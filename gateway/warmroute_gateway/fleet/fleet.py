@@ -20,7 +20,7 @@ from warmroute_gateway.fleet.model import ServedModel
 from warmroute_gateway.fleet.rank import Rank
 from warmroute_gateway.fleet.replica import Replica
 from warmroute_gateway.relay.upstream import UpstreamError
-from warmroute_gateway.routing.target import Target
+from warmroute_gateway.routing.endpoint import Endpoint
 from warmroute_gateway.settings.schema import Settings
 
 log = logging.getLogger(__name__)
@@ -105,12 +105,12 @@ class Fleet:
                 while probes and not is_enough():
                     _, probes = await asyncio.wait(probes, return_when=asyncio.FIRST_COMPLETED)
 
-    def place_of(self, target: Target) -> Place:
+    def place_of(self, endpoint: Endpoint) -> Place:
         """Raises `UpstreamError` if its replica has since gone, or come back as something else."""
         replicas = self.replicas
-        replica = replicas.get(target.name) or replicas.get(target.name.rpartition(".")[0])
+        replica = replicas.get(endpoint.name) or replicas.get(endpoint.name.rpartition(".")[0])
         for number, rank in replica.ranks.items() if replica else ():
-            if replica and rank.target is target:
+            if replica and rank.endpoint is endpoint:
                 return Place(replica, rank, number if len(replica.ranks) > 1 else None)
         raise UpstreamError("it no longer serves this model")
 
@@ -209,10 +209,10 @@ class Fleet:
             if self._tokenizer:
                 model.use_tokenizer(self._tokenizer)
         model, searches, source = self.models[name], self._tokenizer_searches, (name, listing.root)
-        if not model.reader.any_chainer:  # in a mixed fleet, only some replicas may name one
+        if not model.reader.any_hasher:  # in a mixed fleet, only some replicas may name one
             if source not in searches:
                 searches[source] = self.spawn(model.find_tokenizer(listing.root))
-            if not model.router.targets:
+            if not model.router.endpoints:
                 await asyncio.wait([searches[source]], timeout=_TOKENIZER_WAIT_S)
         return model
 

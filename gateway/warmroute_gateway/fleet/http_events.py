@@ -17,8 +17,8 @@ _TIMEOUT = aiohttp.ClientTimeout(sock_connect=5, sock_read=15 * HEARTBEAT_S)
 
 
 async def follow(control: Control, rank: Rank) -> None:
-    """Keep the rank's mirror equal to the replica's cache, until cancelled."""
-    index, warned = rank.target.index, False
+    """Keep the announced blocks equal to the replica's cache, until cancelled."""
+    index, warned = rank.endpoint.index, False
     rank.has_events = True
     while True:
         try:
@@ -41,11 +41,11 @@ async def follow(control: Control, rank: Rank) -> None:
                 warned = True
                 log.warning(
                     "No KV events from %s, so its cache is inferred from our own requests: %s",
-                    rank.target.name,
+                    rank.endpoint.name,
                     str(error) or type(error).__name__,
                 )
         finally:
             rank.caught_up.set()
             index.follows_events = False
-            index.mirror.clear()
+            index.announced.clear()
         await asyncio.sleep(_RETRY_S)

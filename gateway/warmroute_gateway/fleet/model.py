@@ -15,10 +15,10 @@ from warmroute_gateway.config import GatewayConfig
 from warmroute_gateway.fleet.dialects import DIALECTS, UNKNOWN
 from warmroute_gateway.fleet.dispatcher import Dispatcher
 from warmroute_gateway.fleet.scrape import Counts
-from warmroute_gateway.prompts.chainer import TokenChainer
+from warmroute_gateway.prompts.hasher import PromptHasher
 from warmroute_gateway.prompts.reader import UNKNOWN_LIMIT_TOKENS, PromptReader
+from warmroute_gateway.routing.endpoint import Endpoint
 from warmroute_gateway.routing.router import Router
-from warmroute_gateway.routing.target import Target
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class ServedModel:
         self.dispatcher = Dispatcher(self.router)
         self.other_rules: dict[str, Rules] = {}
         """For the dialects in its fleet that do not read a chat as vLLM does."""
-        self.responses: OrderedDict[str, tuple[Target | None, str | None]] = OrderedDict()
+        self.responses: OrderedDict[str, tuple[Endpoint | None, str | None]] = OrderedDict()
         """Who made each recent `/v1/responses` answer, and so keeps its state, and for whom."""
         self.reader = PromptReader(self.chain)
         self.window = RollingWindow(config.rolling_window)
@@ -53,11 +53,11 @@ class ServedModel:
         """How often a replica's whole cache has gone, in each way."""
         self._chat_template = config.chat_template
 
-    def review_targets(self) -> None:
+    def review_endpoints(self) -> None:
         """Call when one of its replicas has come or changed."""
-        targets = self.router.targets
-        self.reader.limit_tokens = max(t.max_model_len or UNKNOWN_LIMIT_TOKENS for t in targets)
-        dialects = {DIALECTS.get(target.dialect, UNKNOWN) for target in targets}
+        endpoints = self.router.endpoints
+        self.reader.limit_tokens = max(t.max_model_len or UNKNOWN_LIMIT_TOKENS for t in endpoints)
+        dialects = {DIALECTS.get(endpoint.dialect, UNKNOWN) for endpoint in endpoints}
         self.other_rules = {each.name: each.rules for each in dialects if each.rules != VLLM_RULES}
 
     def note_departure(self, name: str, totals: Counts | None) -> None:
@@ -67,17 +67,17 @@ class ServedModel:
 
     def fit_memory(self) -> None:
         """Call now and then, since the fleet's capacity changes."""
-        if self.reader.chainer and self.router.targets:
-            self.reader.chainer.memory.fit(self.router.capacity_tokens())
+        if self.reader.hasher and self.router.endpoints:
+            self.reader.hasher.pieces.fit(self.router.capacity_tokens())
 
-    def remember_response(self, response_id: str, target: Target, tenant: str | None) -> None:
-        self.responses[response_id] = target, tenant
+    def remember_response(self, response_id: str, endpoint: Endpoint, tenant: str | None) -> None:
+        self.responses[response_id] = endpoint, tenant
         if len(self.responses) > _MAX_RESPONSES:
             self.responses.popitem(last=False)
 
     def use_tokenizer(self, tokenizer: Tokenizer) -> None:
-        if not self.reader.any_chainer:
-            self.reader.chainer = TokenChainer(tokenizer, self.chain)
+        if not self.reader.any_hasher:
+            self.reader.hasher = PromptHasher(tokenizer, self.chain)
 
     async def find_tokenizer(self, root: str | None) -> None:
         """Try the names that its replica gives. Until one loads, prompts are routed by text."""
@@ -89,7 +89,7 @@ class ServedModel:
             else:
                 self.use_tokenizer(tokenizer)
                 return
-        if self.reader.any_chainer:
+        if self.reader.any_hasher:
             return
         log.warning(
             "No tokenizer was found for %s, so its prompts are routed by their text. That is less "

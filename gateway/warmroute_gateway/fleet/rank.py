@@ -8,8 +8,8 @@ from warmroute_core.events import AllBlocksCleared, BlockRemoved, KVEvent, Tier
 from warmroute_core.window import RollingWindow
 from warmroute_gateway.fleet.model import ServedModel
 from warmroute_gateway.fleet.scrape import Counts, Scrape
+from warmroute_gateway.routing.endpoint import Gauges
 from warmroute_gateway.routing.prompt import Usage
-from warmroute_gateway.routing.target import Gauges
 
 
 class Rank:
@@ -17,8 +17,8 @@ class Rank:
         self, name: str, model: ServedModel, window_requests: int, scrape_now: Callable[[], None]
     ) -> None:
         self.model = model
-        self.target = model.router.add_target(name)
-        self.target.healthy = False
+        self.endpoint = model.router.add_endpoint(name)
+        self.endpoint.healthy = False
         self.totals = model.departed_totals.pop(name, None)
         """Since the gateway's first scrape. They never fall. None while nothing is counted."""
         self.window = RollingWindow(window_requests)
@@ -47,12 +47,14 @@ class Rank:
     def apply(self, events: Iterable[KVEvent], *, is_starting: bool = False) -> None:
         now_s = time.monotonic()
         for event in events:
-            self.target.apply(event, now_s, is_starting=is_starting)
+            self.endpoint.apply(event, now_s, is_starting=is_starting)
             if isinstance(event, BlockRemoved) and event.medium is Tier.DEVICE:
-                self.evicted_tokens += len(event.block_hashes) * self.target.index.engine_block_size
+                self.evicted_tokens += (
+                    len(event.block_hashes) * self.endpoint.index.engine_block_size
+                )
             elif isinstance(event, AllBlocksCleared) and self.caught_up.is_set():
                 self.note_reset()
-        if self.target.announces_when_done:
+        if self.endpoint.announces_when_done:
             self.model.dispatcher.review()
 
     def note_reset(self) -> None:
@@ -66,28 +68,28 @@ class Rank:
         await self.caught_up.wait()
 
     def start_scrape(self) -> None:
-        self.target.start_reading_gauges()
+        self.endpoint.start_reading_gauges()
         self._is_scraping_after_reset, self._is_clearing_due = self._is_clearing_due, False
 
     def take_scrape(self, scrape: Scrape | None) -> bool:
         """None is a scrape that failed. True if this one shows that the engine has restarted."""
-        target, restarted = self.target, False
+        endpoint, restarted = self.endpoint, False
         if scrape:
             earlier, self._scrape = self._scrape or scrape, scrape
-            self.scraped_s, target.pool_tokens = time.monotonic(), scrape.pool_tokens
-            target.index.caches_prefixes = scrape.caches_prefixes
-            target.index.engine_block_size = scrape.block_size or target.index.engine_block_size
-            target.index.reads_tier = scrape.reads_tier
-            target.copying.reported_s = scrape.tier_token_s
-            target.backlog.policy = scrape.scheduling_policy
+            self.scraped_s, endpoint.pool_tokens = time.monotonic(), scrape.pool_tokens
+            endpoint.index.caches_prefixes = scrape.caches_prefixes
+            endpoint.index.engine_block_size = scrape.block_size or endpoint.index.engine_block_size
+            endpoint.index.reads_tier = scrape.reads_tier
+            endpoint.tier_speed.reported_s = scrape.tier_token_s
+            endpoint.prefills.policy = scrape.scheduling_policy
             restarted = scrape.restarted_since(earlier)
             if scrape.counts:
                 self._count(scrape.counts_since(earlier))
         if restarted:
-            target.index.losses += 1
+            endpoint.index.losses += 1
             self.model.losses["restart"] += 1
         self.gauges = scrape.gauges if scrape else None
-        target.take_gauges(self.gauges)
+        endpoint.take_gauges(self.gauges)
         if self._is_scraping_after_reset:
             self.window.clear()
             self.model.window.clear()

@@ -52,7 +52,7 @@ class Replica:
 
     @property
     def requests_in_flight(self) -> int:
-        return sum(len(rank.target.in_flight) for rank in self.ranks.values())
+        return sum(len(rank.endpoint.in_flight) for rank in self.ranks.values())
 
     async def watch(self) -> None:
         """Until cancelled."""
@@ -91,10 +91,10 @@ class Replica:
         self.health.answers_probes = self.healthy = False
         self._stop_events()
         for rank in self.ranks.values():
-            rank.target.healthy, targets = False, rank.model.router.targets
-            if rank.target in targets:
-                targets.remove(rank.target)
-                rank.model.note_departure(rank.target.name, rank.totals)
+            rank.endpoint.healthy, endpoints = False, rank.model.router.endpoints
+            if rank.endpoint in endpoints:
+                endpoints.remove(rank.endpoint)
+                rank.model.note_departure(rank.endpoint.name, rank.totals)
                 rank.model.dispatcher.review()
 
     def probe_soon(self) -> asyncio.Future[None]:
@@ -119,9 +119,9 @@ class Replica:
 
     def is_needed(self) -> bool:
         """Whether no other replica of its model is in service."""
-        own = [rank.target for rank in self.ranks.values()]
-        targets = self.model.router.targets if self.model else []
-        return not any(target.healthy and target not in own for target in targets)
+        own = [rank.endpoint for rank in self.ranks.values()]
+        endpoints = self.model.router.endpoints if self.model else []
+        return not any(endpoint.healthy and endpoint not in own for endpoint in endpoints)
 
     def _review(self, reason: str = "") -> None:
         """Make the router's view follow its health. `reason` is logged if that has ended."""
@@ -136,7 +136,7 @@ class Replica:
             engine, model = self.listing.dialect.name, quote(self.model.name)
             log.info("%s (%s, %s) serves %s", self.name, self.url, engine, model)
         for rank in self.ranks.values():
-            rank.model.router.set_healthy(rank.target, self.healthy)
+            rank.model.router.set_healthy(rank.endpoint, self.healthy)
             rank.model.dispatcher.review()
 
     async def _probe(self) -> None:
@@ -151,9 +151,9 @@ class Replica:
             self._take_listing(listing)
             self._take_scrapes(scrapes)
             if not self.health.answers_probes:  # it may have come back as another release
-                abilities = await dialects.find_abilities(listing.dialect, self.control)
+                capabilities = await dialects.find_capabilities(listing.dialect, self.control)
                 for rank in self.ranks.values():
-                    rank.target.abilities = abilities
+                    rank.endpoint.capabilities = capabilities
         except ERRORS as error:
             self._take_failed_probe(error)
             return
@@ -176,7 +176,7 @@ class Replica:
             self.listing = self.listing and self.listing.without(self.slots.versions)
             self._forget_process()
             for rank in self.ranks.values():
-                rank.target.index.clear()
+                rank.endpoint.index.clear()
         self._review(reason)
 
     def _forget_process(self) -> None:
@@ -190,7 +190,7 @@ class Replica:
         for number in numbers:
             name = self.name if len(numbers) == 1 else f"{self.name}.{number}"
             rank = Rank(name, model, self._config.rolling_window, self._wake.set)
-            rank.target.index.engine_block_size = (
+            rank.endpoint.index.engine_block_size = (
                 listing.dialect.block_size or model.chain.block_size
             )
             self.ranks[number] = rank
@@ -201,21 +201,21 @@ class Replica:
         self.listing = listing
         has_new_weights = self.slots.take_listing(listing)
         for rank in self.ranks.values():
-            target, is_ours = rank.target, listing.dialect is dialects.WARMROUTE
-            target.adapters, target.max_model_len = listing.adapters, listing.max_model_len
-            target.dialect, target.announces_when_done = listing.dialect.name, is_ours
+            endpoint, is_ours = rank.endpoint, listing.dialect is dialects.WARMROUTE
+            endpoint.adapters, endpoint.max_model_len = listing.adapters, listing.max_model_len
+            endpoint.dialect, endpoint.announces_when_done = listing.dialect.name, is_ours
             # Our own replica's events say which blocks that has cost.
-            if has_new_weights and not (is_ours and target.index.follows_events):
-                target.index.clear()
-                target.index.saw_every_event = False
-            rank.model.review_targets()
+            if has_new_weights and not (is_ours and endpoint.index.follows_events):
+                endpoint.index.clear()
+                endpoint.index.saw_every_event = False
+            rank.model.review_endpoints()
 
     async def _scrape_until_next_probe(self) -> None:
         """Scrape when asked, and often if other gateways are sending too."""
         probed_s = time.monotonic()
         while not self._is_probe_wanted:
             interval_s = left_s = probed_s + PROBE_INTERVAL_S - time.monotonic()
-            if self.healthy and self.model and self.model.router.has_company():
+            if self.healthy and self.model and self.model.router.has_foreign_load():
                 interval_s = max(_MIN_SCRAPE_INTERVAL_S, self.model.router.typical_prefill_s())
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(min(left_s, interval_s)):
@@ -243,8 +243,8 @@ class Replica:
             if rank.take_scrape(scrape):
                 self._forget_process()
                 # Our own stream ends with its process, and its next snapshot is the truth.
-                if rank.target.dialect != dialects.WARMROUTE.name:
-                    rank.target.index.clear()
+                if rank.endpoint.dialect != dialects.WARMROUTE.name:
+                    rank.endpoint.index.clear()
                     self.eject("it has restarted")  # a new process may publish on new ports
             rank.model.dispatcher.review()
 

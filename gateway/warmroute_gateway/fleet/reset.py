@@ -38,11 +38,11 @@ async def reset_cache(replica: Replica, *, external: bool) -> str | None:
     if dialect is VLLM and b"false" in answer:
         return "vLLM refuses while requests hold blocks"
     for rank in ranks:
-        if rank.target.index.follows_events:
+        if rank.endpoint.index.follows_events:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(rank.was_reset.wait(), _EVENT_WAIT_S)
         if not rank.was_reset.is_set():
-            rank.target.index.clear()
+            rank.endpoint.index.clear()
             rank.note_reset()
     await asyncio.wait([replica.probe_soon()], timeout=4 * PROBE_TIMEOUT_S)
     return None

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from warmroute_core.events import Tier
-from warmroute_gateway.routing.target import Gauges
+from warmroute_gateway.routing.endpoint import Gauges
 
 _COUNTERS = {
     "vllm:request_success_total": "requests",

@@ -18,7 +18,7 @@ class _Conditions(Struct):
     terminating: bool | None = None
 
 
-class _Endpoint(Struct, rename="camel"):
+class _Pod(Struct, rename="camel"):
     addresses: list[str]
     conditions: _Conditions = field(default_factory=_Conditions)
     target_ref: _Metadata | None = None
@@ -32,7 +32,7 @@ class _Port(Struct):
 class Slice(Struct, rename="camel"):
     metadata: _Metadata
     address_type: str = ""
-    endpoints: list[_Endpoint] | None = None
+    endpoints: list[_Pod] | None = None
     ports: list[_Port] | None = None
 
 

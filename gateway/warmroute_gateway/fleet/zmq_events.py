@@ -24,8 +24,8 @@ _END_OF_REPLAY = b"\xff" * 8
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    endpoint: str
-    replay_endpoint: str | None
+    address: str
+    replay_address: str | None
 
 
 class _VllmSource(msgspec.Struct):
@@ -99,7 +99,7 @@ class Follower:
     def __init__(self, source: Source, rank: Rank) -> None:
         self._source = source
         self._rank = rank
-        self._index = rank.target.index
+        self._index = rank.endpoint.index
         self._decoder = EngineEventDecoder()
         self._next_number = 0
         self._has_warned = False
@@ -108,7 +108,7 @@ class Follower:
         """Until cancelled."""
         self._index.saw_every_event = True
         try:
-            with _connect(zmq.SUB, self._source.endpoint) as socket:
+            with _connect(zmq.SUB, self._source.address) as socket:
                 socket.subscribe(b"")
                 await self._replay()
                 self._rank.caught_up.set()
@@ -126,13 +126,13 @@ class Follower:
                     await self._take(number, frames[-1], is_live=True)
         finally:
             self._index.follows_events = False
-            self._index.mirror.clear()
+            self._index.announced.clear()
 
     async def _replay(self) -> None:
         """Take what the engine has kept, from the next batch that we need."""
-        if not self._source.replay_endpoint:
+        if not self._source.replay_address:
             return
-        with _connect(zmq.DEALER, self._source.replay_endpoint) as socket:
+        with _connect(zmq.DEALER, self._source.replay_address) as socket:
             await socket.send_multipart([b"", self._next_number.to_bytes(8)])
             while await socket.poll(int(_REPLAY_TIMEOUT_S * 1000)):
                 frames = await socket.recv_multipart()  # newer engines put a topic first
@@ -155,19 +155,19 @@ class Follower:
         await asyncio.sleep(0)  # a backlog of batches must not hold up requests
 
     def _lose_track(self, reason: str) -> None:
-        self._index.mirror.clear()
+        self._index.announced.clear()
         self._index.saw_every_event = False
         if not self._has_warned:
             self._has_warned = True
             log.warning(
                 "The KV events of %s are incomplete (%s), so our own requests fill in for them.",
-                self._rank.target.name,
+                self._rank.endpoint.name,
                 reason,
             )
 
 
-def _connect(kind: int, endpoint: str) -> zmq.asyncio.Socket:
+def _connect(kind: int, address: str) -> zmq.asyncio.Socket:
     socket = zmq.asyncio.Context.instance().socket(kind)
-    socket.linger, socket.ipv6 = 0, "[" in endpoint
-    socket.connect(endpoint)
+    socket.linger, socket.ipv6 = 0, "[" in address
+    socket.connect(address)
     return socket

@@ -21,7 +21,7 @@ from warmroute_core.chat import (
 from warmroute_core.errors import ApiError, quote
 from warmroute_core.scope import Scope
 from warmroute_gateway.prompts import shapes
-from warmroute_gateway.prompts.chainer import TokenChainer, off_loop
+from warmroute_gateway.prompts.hasher import PromptHasher, off_loop
 from warmroute_gateway.routing.prompt import MAX_TEXT_BYTES, Prompt
 
 log = logging.getLogger(__name__)
@@ -39,19 +39,19 @@ _UNREADABLE = (msgspec.ValidationError, ApiError, TypeError, LookupError, Attrib
 class PromptReader:
     def __init__(self, chain: HashChain) -> None:
         self._chain = chain
-        self.chainer: TokenChainer | None = None
+        self.hasher: PromptHasher | None = None
         """Without one, prompts are chained as text."""
         self.limit_tokens = UNKNOWN_LIMIT_TOKENS
         """The longest context in the fleet. Nothing past it is read."""
         self._disagreements: dict[str, int] = {}
         """With each engine, less the agreements."""
         self._prompts_by_text = 0
-        self._set_aside: TokenChainer | None = None
+        self._set_aside: PromptHasher | None = None
 
     @property
-    def any_chainer(self) -> TokenChainer | None:
+    def any_hasher(self) -> PromptHasher | None:
         """Its tokenizer's, whether or not that is being relied on."""
-        return self.chainer or self._set_aside
+        return self.hasher or self._set_aside
 
     async def read_chat(self, body: Json, scope: Scope, rules: Rules = VLLM_RULES) -> Prompt:
         try:
@@ -92,16 +92,16 @@ class PromptReader:
 
     def check_count(self, prompt: Prompt, engine: str, reported_tokens: int) -> None:
         """Set aside a tokenizer that keeps disagreeing with every engine, until one agrees."""
-        counted = prompt.trial_length or (prompt.length if self.chainer and prompt.exact else 0)
+        counted = prompt.trial_length or (prompt.length if self.hasher and prompt.exact else 0)
         if not counted:
             return
         scores, most = self._disagreements, _DISAGREEMENTS_TO_GIVE_UP
         score = scores.get(engine, most if self._set_aside else 0)
         scores[engine] = max(0, score - 1) if counted == reported_tokens else min(most, score + 1)
         if self._set_aside and not scores[engine]:
-            self.chainer, self._set_aside = self._set_aside, None
-        elif self.chainer and min(scores.values()) == most:
-            self._set_aside, self.chainer = self.chainer, None
+            self.hasher, self._set_aside = self._set_aside, None
+        elif self.hasher and min(scores.values()) == most:
+            self._set_aside, self.hasher = self.hasher, None
             log.warning(
                 "Our token counts for %s keep differing from the engine's (%d against %d), so its "
                 "prompts are now routed by their text. Check --tokenizer and --chat-template.",
@@ -110,8 +110,8 @@ class PromptReader:
                 reported_tokens,
             )
 
-    async def _with_trial(self, read: Callable[[TokenChainer | None], Awaitable[Prompt]]) -> Prompt:
-        prompt = await read(self.chainer)
+    async def _with_trial(self, read: Callable[[PromptHasher | None], Awaitable[Prompt]]) -> Prompt:
+        prompt = await read(self.hasher)
         if self._set_aside:
             self._prompts_by_text += 1
             if self._prompts_by_text % _TRIAL_INTERVAL == 0:
@@ -120,16 +120,16 @@ class PromptReader:
         return prompt
 
     async def read_chat_with(
-        self, chainer: TokenChainer | None, body: Json, scope: Scope, rules: Rules
+        self, hasher: PromptHasher | None, body: Json, scope: Scope, rules: Rules
     ) -> Prompt:
         chat = _parse_chat(body)
-        if chainer is None:
+        if hasher is None:
             return self._from_json(scope, outline(chat))
         if len(chat.messages) > _INLINE_MESSAGES:
-            text = await off_loop(lambda: chainer.tokenizer.render(chat, rules))
+            text = await off_loop(lambda: hasher.tokenizer.render(chat, rules))
         else:
-            text = chainer.tokenizer.render(chat, rules)
-        return await self._from_text(chainer, scope, text, body.get("add_special_tokens") is True)
+            text = hasher.tokenizer.render(chat, rules)
+        return await self._from_text(hasher, scope, text, body.get("add_special_tokens") is True)
 
     async def _approximate(
         self, body: Json, scope: Scope, to_chat: Callable[[Json], Json]
@@ -138,7 +138,7 @@ class PromptReader:
         try:
             chat = shapes.without_media(to_chat(body))
             try:
-                prompt = await self.read_chat_with(self.chainer, chat, scope, VLLM_RULES)
+                prompt = await self.read_chat_with(self.hasher, chat, scope, VLLM_RULES)
                 return prompt._replace(exact=False)
             except ApiError:  # the template's own complaint
                 return self._from_json(scope, outline(_parse_chat(chat)))
@@ -146,12 +146,12 @@ class PromptReader:
             return self._from_json(scope, body.get("messages") or body.get("input"))
 
     async def _from_text(
-        self, chainer: TokenChainer | None, scope: Scope, text: str, special: bool
+        self, hasher: PromptHasher | None, scope: Scope, text: str, special: bool
     ) -> Prompt:
-        if chainer is None:
+        if hasher is None:
             return self._from_json(scope, text)
-        if len(text) <= self.limit_tokens * chainer.tokenizer.longest_token_chars:
-            prompt = await chainer.chain(scope, text, add_special_tokens=special)
+        if len(text) <= self.limit_tokens * hasher.tokenizer.longest_token_chars:
+            prompt = await hasher.chain(scope, text, add_special_tokens=special)
             if prompt.length <= self.limit_tokens:
                 return prompt
         return Prompt(scope, [], self.limit_tokens, exact=False)  # too long for any replica

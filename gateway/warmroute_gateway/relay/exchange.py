@@ -12,6 +12,7 @@ from multidict import CIMultiDict
 
 from warmroute_gateway.relay import headers as header_rules
 from warmroute_gateway.relay.downstream import Downstream
+from warmroute_gateway.relay.scanner import AnswerScanner
 from warmroute_gateway.relay.sse import EventSplitter
 from warmroute_gateway.relay.upstream import (
     Connection,
@@ -20,7 +21,6 @@ from warmroute_gateway.relay.upstream import (
     Upstream,
     UpstreamError,
 )
-from warmroute_gateway.relay.watch import Watcher
 
 MAX_ANSWER_BYTES = 512 * 2**20
 
@@ -36,7 +36,7 @@ class Outgoing(msgspec.Struct, frozen=True):
 
 
 async def relay(
-    outgoing: Outgoing, upstream: Upstream, client: Downstream, watcher: Watcher
+    outgoing: Outgoing, upstream: Upstream, client: Downstream, scanner: AnswerScanner
 ) -> web.StreamResponse:
     """Send a request and pass its answer on. Leaving early, by cancellation, hangs up on it.
 
@@ -45,7 +45,7 @@ async def relay(
     """
     connection = upstream.take_idle() or await upstream.connect()
     while True:
-        exchange = _Exchange(outgoing, connection, client, watcher)
+        exchange = _Exchange(outgoing, connection, client, scanner)
         try:
             connection.send(outgoing.head, outgoing.body, exchange)
             return await exchange.run()
@@ -60,13 +60,13 @@ async def relay(
 
 class _Exchange:
     def __init__(
-        self, outgoing: Outgoing, connection: Connection, client: Downstream, watcher: Watcher
+        self, outgoing: Outgoing, connection: Connection, client: Downstream, scanner: AnswerScanner
     ) -> None:
         self.patience_s = outgoing.first_data_s
         self._outgoing = outgoing
         self._connection = connection
         self._client = client
-        self._watcher = watcher
+        self._scanner = scanner
         self._failure: UpstreamError | None = None
         self._status = self._pending_bytes = 0
         self._headers: CIMultiDict[str] = CIMultiDict()
@@ -84,14 +84,14 @@ class _Exchange:
             return await self._stream()
         body = b"".join(self._pending) + (self._splitter.unfinished if self._splitter else b"")
         if self._status == 200:
-            self._watcher.see_body(body)
+            self._scanner.see_body(body)
         return web.Response(status=self._status, headers=self._headers, body=body)
 
     def hang_up(self) -> None:
         self._connection.abandon(self)
 
     async def _stream(self) -> web.StreamResponse:
-        client, splitter, watcher = self._client, self._splitter, self._watcher
+        client, splitter, scanner = self._client, self._splitter, self._scanner
         client.has_whole_events = splitter is not None
         await client.start(self._headers)
         self._is_flowing, self.patience_s = True, self._outgoing.next_data_s
@@ -103,9 +103,9 @@ class _Exchange:
             self._connection.resume(self)
             await self._changed.wait()
         rest = splitter.unfinished if splitter and not self._failure else b""
-        if self._failure and not watcher.saw_end():
+        if self._failure and not scanner.saw_end():
             raise self._failure
-        if watcher.is_cut_short(rest):
+        if scanner.is_cut_short(rest):
             raise UpstreamError("its stream stopped before the answer had ended")
         return await client.finish(rest)
 
@@ -121,7 +121,7 @@ class _Exchange:
 
     def on_data(self, data: bytes) -> None:
         if self._splitter and (data := self._splitter.feed(data)):
-            data = self._watcher.see_events(data)
+            data = self._scanner.see_events(data)
         if self._is_flowing:
             if not self._client.write(data):
                 self._connection.pause(self)
@@ -130,7 +130,7 @@ class _Exchange:
             self._pending.append(data)
             self._pending_bytes += len(data)
             # A stream that opens with an error is kept back whole, as any other error is.
-            self._is_stream &= self._watcher.error_status is None
+            self._is_stream &= self._scanner.error_status is None
             if self._is_stream:
                 self._changed.set()
             elif self._pending_bytes > MAX_ANSWER_BYTES:

@@ -7,38 +7,38 @@ from collections.abc import Sequence
 import xxhash
 
 from warmroute_core.scope import Scope
-from warmroute_gateway.routing.target import Target
-from warmroute_gateway.routing.ticket import Ticket
+from warmroute_gateway.routing.endpoint import Endpoint
+from warmroute_gateway.routing.request import Ticket
 
 _HOMELESS_REQUESTS = 100
 _MAX_HOMELESS_SCOPES = 4096
 
 
-class Homes:
+class HomeFinder:
     def __init__(self) -> None:
         self._homeless: dict[Scope, set[float]] = {}
         """Scopes that their home could not hold, with the arrivals that have come since."""
 
-    def only(self, scope: Scope) -> "Homes":
+    def only(self, scope: Scope) -> "HomeFinder":
         """A copy that knows of one scope."""
-        homes = Homes()
+        homes = HomeFinder()
         if scope in self._homeless:
             homes._homeless[scope] = set(self._homeless[scope])
         return homes
 
     def home_of(
-        self, ticket: Ticket, targets: Sequence[Target], cached_tokens: int
-    ) -> Target | None:
-        """Among `targets`, which can all serve it. `cached_tokens` is its best hit on any.
+        self, ticket: Ticket, endpoints: Sequence[Endpoint], cached_tokens: int
+    ) -> Endpoint | None:
+        """Among `endpoints`, which can all serve it. `cached_tokens` is its best hit on any.
 
         None if it has no adapter and no salt, or if its home lately evicted what it then needed.
         """
         scope = ticket.prompt.scope
         if scope.salt is not None:
-            home = _rendezvous(scope.encode(), targets)
+            home = _rendezvous(scope.encode(), endpoints)
         elif scope.adapter is not None:
-            homes = _adapter_homes(tuple((each.name, each.adapters) for each in targets))
-            home = next(target for target in targets if target.name == homes[scope.adapter])
+            homes = _adapter_homes(tuple((each.name, each.adapters) for each in endpoints))
+            home = next(endpoint for endpoint in endpoints if endpoint.name == homes[scope.adapter])
         else:
             return None
         lost_tokens = ticket.seen_tokens - cached_tokens
@@ -54,18 +54,20 @@ class Homes:
         return None
 
 
-def meeting_place(ticket: Ticket, targets: Sequence[Target], cached_tokens: int) -> Target | None:
+def hashed_choice(
+    ticket: Ticket, endpoints: Sequence[Endpoint], cached_tokens: int
+) -> Endpoint | None:
     """Where other gateways would send this chat too, if they exist and no events tell of them."""
-    if not any(each.foreign_sequences and not each.index.follows_events for each in targets):
+    if not any(each.foreign_sequences and not each.index.follows_events for each in endpoints):
         return None
     if ticket.session:
-        return _rendezvous(ticket.session.encode(errors="replace"), targets)
-    unmatched = ticket.prompt.keys[cached_tokens // targets[0].index.block_size :]
-    return _rendezvous(unmatched[0].to_bytes(8), targets) if unmatched else None
+        return _rendezvous(ticket.session.encode(errors="replace"), endpoints)
+    unmatched = ticket.prompt.keys[cached_tokens // endpoints[0].index.block_size :]
+    return _rendezvous(unmatched[0].to_bytes(8), endpoints) if unmatched else None
 
 
-def _rendezvous(label: bytes, targets: Sequence[Target]) -> Target:
-    return max(targets, key=lambda target: rendezvous_weight(target.name, label))
+def _rendezvous(label: bytes, endpoints: Sequence[Endpoint]) -> Endpoint:
+    return max(endpoints, key=lambda endpoint: rendezvous_weight(endpoint.name, label))
 
 
 @functools.lru_cache(maxsize=64)

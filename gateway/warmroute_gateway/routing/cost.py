@@ -5,14 +5,14 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from warmroute_gateway.routing.affinity import Homes, meeting_place
-from warmroute_gateway.routing.copying import Copied
-from warmroute_gateway.routing.index import Index
+from warmroute_gateway.routing.affinity import HomeFinder, hashed_choice
+from warmroute_gateway.routing.endpoint import Endpoint
+from warmroute_gateway.routing.index import PrefixIndex
 from warmroute_gateway.routing.prompt import Prompt
-from warmroute_gateway.routing.speed import Speed
-from warmroute_gateway.routing.target import Target
-from warmroute_gateway.routing.ticket import Ticket
-from warmroute_gateway.routing.traffic import Traffic
+from warmroute_gateway.routing.request import Ticket
+from warmroute_gateway.routing.speed import PrefillSpeed
+from warmroute_gateway.routing.tier_speed import Copied
+from warmroute_gateway.routing.traffic import TrafficStats
 
 PREFILL_WEIGHT = 4.0
 """Wasted prefill delays its own request, and also every request that comes behind it."""
@@ -35,7 +35,7 @@ HOT_SHARERS = 3
 GAP_SHARE = 0.3
 """An idle block keeps a quarter of its worth after this share of the typical gap between uses."""
 
-_MAX_RUNS_PRICED = 64
+_MAX_NODES_PRICED = 64
 _SPEED_NOISE = 1.25
 
 
@@ -43,7 +43,7 @@ class Estimate(NamedTuple):
     """What one request would cost on one replica."""
 
     total_s: float
-    target: Target
+    endpoint: Endpoint
     wait_s: float
     """For the prefill that is queued there."""
     prefill_s: float
@@ -55,64 +55,66 @@ class Estimate(NamedTuple):
 
 
 class CostModel:
-    def __init__(self, speed: Speed, traffic: Traffic) -> None:
+    def __init__(self, speed: PrefillSpeed, traffic: TrafficStats) -> None:
         self._speed = speed
         self._traffic = traffic
-        self._homes = Homes()
+        self._homes = HomeFinder()
 
-    def cheapest(self, ticket: Ticket, targets: Sequence[Target], now_s: float) -> Estimate:
-        """A tie goes to the earliest of `targets`."""
-        return self._price(ticket, targets, now_s, is_real=True)[-1]
+    def cheapest(self, ticket: Ticket, endpoints: Sequence[Endpoint], now_s: float) -> Estimate:
+        """A tie goes to the earliest of `endpoints`."""
+        return self._price(ticket, endpoints, now_s, is_real=True)[-1]
 
-    def compare(self, ticket: Ticket, targets: Sequence[Target], now_s: float) -> list[Estimate]:
-        """For every one of `targets`, cheapest first. Nothing is changed."""
-        return sorted(self._price(ticket, targets, now_s, is_real=False), key=lambda e: e.total_s)
+    def compare(
+        self, ticket: Ticket, endpoints: Sequence[Endpoint], now_s: float
+    ) -> list[Estimate]:
+        """For every one of `endpoints`, cheapest first. Nothing is changed."""
+        return sorted(self._price(ticket, endpoints, now_s, is_real=False), key=lambda e: e.total_s)
 
     def _price(
-        self, ticket: Ticket, targets: Sequence[Target], now_s: float, *, is_real: bool
+        self, ticket: Ticket, endpoints: Sequence[Endpoint], now_s: float, *, is_real: bool
     ) -> list[Estimate]:
         """For a real request, each is cheaper than the last, and the others are left out."""
-        speed, hits = self._speed, ticket.match(targets, now_s)
-        hot_tokens = _hot_tokens(ticket, targets, hits)
+        speed, hits = self._speed, ticket.match(endpoints, now_s)
+        hot_tokens = _hot_tokens(ticket, endpoints, hits)
         homes = self._homes if is_real else self._homes.only(ticket.prompt.scope)
-        home = homes.home_of(ticket, targets, max(hits))
-        preferred = home or meeting_place(ticket, targets, max(hits))
+        home = homes.home_of(ticket, endpoints, max(hits))
+        preferred = home or hashed_choice(ticket, endpoints, max(hits))
         options = []
-        for place, (target, cached) in enumerate(zip(targets, hits, strict=True)):
-            length = ticket.prompt_for(target).length
+        for place, (endpoint, cached) in enumerate(zip(endpoints, hits, strict=True)):
+            length = ticket.prompt_for(endpoint).length
             start = min(max(cached, hot_tokens), length)
             prefill_s = speed.prefill_s(start, length)
             if not home or home.in_flight:  # an idle home is kept, even if it is slower
-                prefill_s *= _beyond_noise(target.backlog.slowness(now_s))
+                prefill_s *= _beyond_noise(endpoint.prefills.slowness(now_s))
             options.append((prefill_s, place, start))
 
         # If it was evicted while there is empty room, then what it would evict is wanted too.
         is_crowded_out = ticket.was_evicted(max(hits)) and any(
-            target.index.spare_tokens() >= ticket.prompt.length for target in targets
+            endpoint.index.spare_tokens() >= ticket.prompt.length for endpoint in endpoints
         )
-        fullest = max(target.index.fill() for target in targets) or 1.0
+        fullest = max(endpoint.index.fill() for endpoint in endpoints) or 1.0
 
         estimates, bound_s = [], math.inf
         for prefill_s, place, start in sorted(options):
             if PREFILL_WEIGHT * prefill_s >= bound_s:
                 break  # the other terms can only add to that
-            target = targets[place]
-            prompt, index = ticket.prompt_for(target), target.index
-            wait_s = target.wait_s(prompt, min(hot_tokens, start), prefill_s, now_s)
+            endpoint = endpoints[place]
+            prompt, index = ticket.prompt_for(endpoint), endpoint.index
+            wait_s = endpoint.wait_s(prompt, min(hot_tokens, start), prefill_s, now_s)
             copied = index.copied_tokens(prompt, hits[place], now_s)
-            copy_s = target.copying.seconds(copied) if copied else 0.0
-            overflow = target.overflow_tokens(prompt, ticket.reserve_tokens)
+            copy_s = endpoint.tier_speed.seconds(copied) if copied else 0.0
+            overflow = endpoint.overflow_tokens(prompt, ticket.reserve_tokens)
             new_tokens = prompt.length - start
             total_s = (
                 wait_s
                 + copy_s
                 + PREFILL_WEIGHT * prefill_s
-                + self._decode_s(target, prompt, prefill_s)
+                + self._decode_s(endpoint, prompt, prefill_s)
                 + OVERFLOW_WEIGHT * speed.token_s * overflow
             )
-            if overflow and any(not (t.sequences or t.foreign_sequences) for t in targets):
+            if overflow and any(not (t.sequences or t.foreign_sequences) for t in endpoints):
                 total_s += IMPATIENCE * (now_s - ticket.arrival_s)
-            if preferred not in (None, target):
+            if preferred not in (None, endpoint):
                 total_s += prefill_s + speed.token_s * index.block_size
             if total_s >= bound_s:
                 continue
@@ -121,31 +123,31 @@ class CostModel:
                 if (evicted := new_tokens + sum(copied.values()) - index.spare_tokens()) > 0:
                     lost_tokens = self._worth_tokens(index, evicted, now_s)
                     lost_tokens += CROWDING_WEIGHT * evicted if is_crowded_out else 0
-                    total_s += speed.token_s * target.loss_share() * lost_tokens
+                    total_s += speed.token_s * endpoint.loss_share() * lost_tokens
             if total_s < bound_s:
                 parts = wait_s, prefill_s, overflow, new_tokens, hits[place], copied, copy_s
-                estimates.append(Estimate(total_s, target, *parts))
+                estimates.append(Estimate(total_s, endpoint, *parts))
                 bound_s = total_s if is_real else math.inf
         return estimates
 
-    def _decode_s(self, target: Target, prompt: Prompt, prefill_s: float) -> float:
-        mates = target.sequences + target.foreign_sequences
-        context = target.prompt_tokens + target.foreign_tokens + mates * prompt.length
-        tokens = DECODE_WEIGHT * context + mates * target.index.block_size
+    def _decode_s(self, endpoint: Endpoint, prompt: Prompt, prefill_s: float) -> float:
+        mates = endpoint.sequences + endpoint.foreign_sequences
+        context = endpoint.prompt_tokens + endpoint.foreign_tokens + mates * prompt.length
+        tokens = DECODE_WEIGHT * context + mates * endpoint.index.block_size
         return (
             STALL_WEIGHT * self._traffic.reuse**2 * mates * prefill_s + self._speed.token_s * tokens
         )
 
-    def _worth_tokens(self, index: Index, evicted: int, now_s: float) -> float:
+    def _worth_tokens(self, index: PrefixIndex, evicted: int, now_s: float) -> float:
         """What the cache's oldest `evicted` tokens are worth, in tokens of prefill."""
         worth, fade_s = 0.0, GAP_SHARE * self._traffic.gap_s
-        for run in itertools.islice(index.history.oldest_first(), _MAX_RUNS_PRICED):
+        for node in itertools.islice(index.tree.oldest_first(), _MAX_NODES_PRICED):
             if evicted <= 0:
                 break
-            tokens = min(evicted, len(run.keys) * index.block_size)
+            tokens = min(evicted, len(node.keys) * index.block_size)
             evicted -= tokens
-            if not run.has_moved:
-                worth += tokens / (1 + (now_s - run.used_s) / fade_s) ** 2 if fade_s else tokens
+            if not node.has_moved:
+                worth += tokens / (1 + (now_s - node.used_s) / fade_s) ** 2 if fade_s else tokens
         return worth * max(FILL_WEIGHT, EVICTION_WEIGHT * self._traffic.reuse**2)
 
 
@@ -154,12 +156,12 @@ def _beyond_noise(slowness: float) -> float:
     return max(1.0, slowness / _SPEED_NOISE) if slowness > 1 else min(1.0, slowness * _SPEED_NOISE)
 
 
-def _hot_tokens(ticket: Ticket, targets: Sequence[Target], hits: list[int]) -> int:
+def _hot_tokens(ticket: Ticket, endpoints: Sequence[Endpoint], hits: list[int]) -> int:
     """The prompt's longest cached prefix, if that is in demand. Otherwise, zero."""
     longest = max(hits)
-    for target, cached in zip(targets, hits, strict=True):
-        if longest and cached == longest and len(target.in_flight) >= HOT_SHARERS:
-            in_use = target.index.tokens_in_use(ticket.prompt_for(target), HOT_SHARERS)
-            if in_use >= longest - target.index.block_size:
+    for endpoint, cached in zip(endpoints, hits, strict=True):
+        if longest and cached == longest and len(endpoint.in_flight) >= HOT_SHARERS:
+            in_use = endpoint.index.tokens_in_use(ticket.prompt_for(endpoint), HOT_SHARERS)
+            if in_use >= longest - endpoint.index.block_size:
                 return min(in_use, longest)
     return 0

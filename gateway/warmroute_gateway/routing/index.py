@@ -2,10 +2,10 @@
 
 from warmroute_core.chain import HashChain
 from warmroute_core.events import LOWER_TIERS, BlockRemoved, BlockStored, KVEvent, Tier
-from warmroute_gateway.routing.copying import Copied
-from warmroute_gateway.routing.history import History, Run, prefix_length
-from warmroute_gateway.routing.mirror import Mirror, Stored
+from warmroute_gateway.routing.announced import AnnouncedBlocks, Stored
 from warmroute_gateway.routing.prompt import Prompt
+from warmroute_gateway.routing.radix_tree import RadixNode, RadixTree, prefix_length
+from warmroute_gateway.routing.tier_speed import Copied
 
 UNKNOWN_CAPACITY_TOKENS = 1_000_000
 _EVENT_LAG_S = 1.0
@@ -13,12 +13,12 @@ _EVENT_LAG_S = 1.0
 _SILENT_REQUESTS = 5
 """After so many whose blocks were never announced, the events are no longer relied on."""
 _SHRINK, _REGROW, _MIN_SHARE = 0.8, 1.02, 0.1
-_MAX_MIRROR_SHARE = 4
+_MAX_ANNOUNCED_SHARE = 4
 _MAX_LOWER_SHARE, _LEAST_LOWER_TOKENS = 16, 4_000_000
 """What is remembered of a lower tier, whose size is not known and whose removals may go unsaid."""
 
 
-class Index:
+class PrefixIndex:
     def __init__(self, model: str, chain: HashChain) -> None:
         self.block_size = self.engine_block_size = chain.block_size
         self.capacity_tokens = UNKNOWN_CAPACITY_TOKENS
@@ -27,17 +27,17 @@ class Index:
         self.saw_every_event = True
         """False after joining late, until the cache is next emptied."""
         self.events_name_scopes = True
-        self.mirror = Mirror(model, chain)
+        self.announced = AnnouncedBlocks(model, chain)
         self.reads_tier: dict[Tier, bool] = {}
         """The lower tiers that the replica says it has, and whether each beats computing."""
-        self.history = History()
+        self.tree = RadixTree()
         self.usable_share = 1.0
         """Of its capacity, going by the hits that it reports."""
         self.losses = 0
         """How often its whole cache has gone."""
         self._caches_answers = False
         """Whether it has reported hits that reach past the prompts that we sent it."""
-        self._unconfirmed: dict[Run, float] = {}
+        self._unconfirmed: dict[RadixNode, float] = {}
         self._silent_requests = self._shortfalls = 0
 
     @property
@@ -53,7 +53,7 @@ class Index:
         if not self.caches_prefixes:
             return 0
         blocks = self._blocks_in_pool(prompt, now_s)
-        if self.mirror.lower:
+        if self.announced.lower:
             blocks = max(self._lower_ends(prompt.keys, blocks).values(), default=blocks)
         if not blocks:
             return 0
@@ -66,7 +66,7 @@ class Index:
     def copied_tokens(self, prompt: Prompt, cached_tokens: int, now_s: float) -> Copied:
         """The parts of its hit that would come from below the pool."""
         copied: Copied = {}
-        if cached_tokens and self.mirror.lower:
+        if cached_tokens and self.announced.lower:
             start = self._blocks_in_pool(prompt, now_s)
             for tier, end in self._lower_ends(prompt.keys, start).items():
                 tokens = min(end * self.block_size, cached_tokens) - start * self.block_size
@@ -78,24 +78,26 @@ class Index:
     def tiers_in_use(self) -> list[Tier]:
         """Of the lower ones, fastest first."""
         return [
-            tier for tier in LOWER_TIERS if self.reads_tier.get(tier, tier in self.mirror.lower)
+            tier for tier in LOWER_TIERS if self.reads_tier.get(tier, tier in self.announced.lower)
         ]
 
     def tokens_by_tier(self) -> dict[Tier, int]:
-        shelves = {Tier.DEVICE: self.mirror.pool, **self.mirror.lower}
+        by_tier = {Tier.DEVICE: self.announced.pool, **self.announced.lower}
         return {
-            tier: len(shelves[tier].copies) * self.block_size for tier in Tier if tier in shelves
+            tier: len(by_tier[tier].copies) * self.block_size for tier in Tier if tier in by_tier
         }
 
     def last_new_key(self, prompt: Prompt) -> int | None:
         """The last of its keys that an event will announce, unless one already has."""
         key = self.last_whole_key(prompt) if self._is_announced(prompt) else None
-        return None if key in self.mirror.copies else key
+        return None if key in self.announced.in_pool else key
 
     def tokens_in_use(self, prompt: Prompt, by_at_least: int = 1) -> int:
         """The length of the prompt's prefix that so many requests in flight here share."""
-        runs = self.history.runs
-        blocks = prefix_length(prompt.keys, lambda k: k in runs and runs[k].users >= by_at_least)
+        nodes = self.tree.nodes
+        blocks = prefix_length(
+            prompt.keys, lambda k: k in nodes and nodes[k].ref_count >= by_at_least
+        )
         return blocks * self.block_size
 
     def usable_tokens(self) -> int:
@@ -111,45 +113,49 @@ class Index:
         held, usable = self._held_tokens(), self.capacity_tokens * self.usable_share
         return held / usable if held < usable else 1.0
 
-    def acquire(self, prompt: Prompt, reserved_tokens: int) -> Run | None:
+    def acquire(self, prompt: Prompt, reserved_tokens: int) -> RadixNode | None:
         """A request is on its way. `reserved_tokens` of the pool hold no prompt of ours."""
-        tip = self.history.acquire(prompt.keys)
+        last_node = self.tree.acquire(prompt.keys)
         reserved_tokens = 0 if self.relies_on_events else reserved_tokens
-        self.history.trim((self.usable_tokens() - reserved_tokens) // self.block_size)
-        return tip
+        self.tree.trim((self.usable_tokens() - reserved_tokens) // self.block_size)
+        return last_node
 
-    def release(self, prompt: Prompt, tip: Run | None, now_s: float, *, served: bool) -> None:
-        self.history.release(tip, now_s, served=served)
+    def release(
+        self, prompt: Prompt, last_node: RadixNode | None, now_s: float, *, served: bool
+    ) -> None:
+        self.tree.release(last_node, now_s, served=served)
         if not (served and self.follows_events and self._is_announced(prompt)):
             return
         if self._unconfirmed:
-            self._unconfirmed = {run: due for run, due in self._unconfirmed.items() if due > now_s}
-        copies = self.mirror.copies
+            self._unconfirmed = {
+                node: due for node, due in self._unconfirmed.items() if due > now_s
+            }
+        copies = self.announced.in_pool
         if (due_key := self.last_whole_key(prompt)) is not None:
             self._silent_requests = 0 if due_key in copies else self._silent_requests + 1
-        while tip and tip.keys[-1] not in copies:
-            self._unconfirmed[tip] = now_s + _EVENT_LAG_S
-            tip = tip.parent
+        while last_node and last_node.keys[-1] not in copies:
+            self._unconfirmed[last_node] = now_s + _EVENT_LAG_S
+            last_node = last_node.parent
 
     def apply(
         self, event: KVEvent, now_s: float, *, has_other_keys: bool = False
     ) -> tuple[int, int] | None:
         """Gives the positions of any new tokens that no request of ours accounts for.
 
-        `has_other_keys` says that the history may have these blocks already, as inexact ones.
+        `has_other_keys` says that the tree may have these blocks already, as inexact ones.
         """
         if isinstance(event, BlockStored):
-            stored = self.mirror.store(event)
-            if len(self.mirror) * event.block_size > _MAX_MIRROR_SHARE * self.capacity_tokens:
-                self.mirror.clear()  # removals are being lost
+            stored = self.announced.store(event)
+            if len(self.announced) * event.block_size > _MAX_ANNOUNCED_SHARE * self.capacity_tokens:
+                self.announced.clear()  # removals are being lost
                 self.saw_every_event = False
-            if shelf := self.mirror.lower.get(event.medium):
+            if held := self.announced.lower.get(event.medium):
                 most_tokens = max(_MAX_LOWER_SHARE * self.capacity_tokens, _LEAST_LOWER_TOKENS)
-                shelf.trim(most_tokens // self.block_size)
-            return self._add_to_history(stored, now_s) if stored and not has_other_keys else None
+                held.trim(most_tokens // self.block_size)
+            return self._add_to_tree(stored, now_s) if stored and not has_other_keys else None
         if isinstance(event, BlockRemoved):
-            for key in self.mirror.remove(event.block_hashes, event.medium):
-                self.history.evict(key)
+            for key in self.announced.remove(event.block_hashes, event.medium):
+                self.tree.evict(key)
         else:
             self.clear()
         return None
@@ -157,8 +163,8 @@ class Index:
     def clear(self) -> None:
         """The replica's cache is known to be empty."""
         self.losses += 1
-        self.mirror.clear()
-        self.history.trim(0)
+        self.announced.clear()
+        self.tree.trim(0)
         self._unconfirmed.clear()
         self.saw_every_event, self.usable_share = True, 1.0
 
@@ -175,43 +181,43 @@ class Index:
             return
         self._shortfalls += 1
         if self._shortfalls > 1:
-            self.history.trim_older_than(used_s)  # evicted or reset, and so is all that is older
-            newer_share = len(self.history) * self.block_size / self.capacity_tokens
+            self.tree.trim_older_than(used_s)  # evicted or reset, and so is all that is older
+            newer_share = len(self.tree) * self.block_size / self.capacity_tokens
             # A miss on blocks that were only just used has another cause than the cache's size.
             if newer_share > _MIN_SHARE:
                 self.usable_share = min(1.0, _SHRINK * max(newer_share, self.usable_share))
 
     def _blocks_in_pool(self, prompt: Prompt, now_s: float) -> int:
-        keys, runs, announced = prompt.keys, self.history.runs, self.mirror.copies
+        keys, nodes, announced = prompt.keys, self.tree.nodes, self.announced.in_pool
         blocks = prefix_length(keys, announced.__contains__) if announced else 0
-        if blocks == len(keys) or keys[blocks] not in runs:
+        if blocks == len(keys) or keys[blocks] not in nodes:
             return blocks
         if self.relies_on_events and self._is_announced(prompt):
             return prefix_length(keys, lambda key: self._is_coming(key, now_s), blocks)
-        return prefix_length(keys, runs.__contains__, blocks)
+        return prefix_length(keys, nodes.__contains__, blocks)
 
     def _lower_ends(self, keys: list[int], blocks: int) -> dict[Tier, int]:
         """How far each tier carries on a hit, from where the one above it stops."""
         ends = {}
         for tier in self.tiers_in_use():
-            if shelf := self.mirror.lower.get(tier):
-                blocks = ends[tier] = prefix_length(keys, shelf.copies.__contains__, blocks)
+            if held := self.announced.lower.get(tier):
+                blocks = ends[tier] = prefix_length(keys, held.copies.__contains__, blocks)
         return ends
 
     def _held_tokens(self) -> int:
-        sent, announced = len(self.history.runs), len(self.mirror.copies)
+        sent, announced = len(self.tree.nodes), len(self.announced.in_pool)
         return self.block_size * (sent if sent > announced else announced)
 
-    def _add_to_history(self, stored: Stored, now_s: float) -> tuple[int, int] | None:
-        runs = self.history.runs
-        if not stored.keys or stored.keys[-1] in runs:
+    def _add_to_tree(self, stored: Stored, now_s: float) -> tuple[int, int] | None:
+        nodes = self.tree.nodes
+        if not stored.keys or stored.keys[-1] in nodes:
             return None
-        if stored.parent is not None and stored.parent not in runs:
+        if stored.parent is not None and stored.parent not in nodes:
             return None
-        new_blocks = len(stored.keys) - self.history.match(stored.keys)
-        self.history.add(stored.keys, stored.parent, now_s)
-        end = runs[stored.keys[-1]].end
-        self.history.trim(self.usable_tokens() // self.block_size)
+        new_blocks = len(stored.keys) - self.tree.match(stored.keys)
+        self.tree.add(stored.keys, stored.parent, now_s)
+        end = nodes[stored.keys[-1]].end
+        self.tree.trim(self.usable_tokens() // self.block_size)
         return (end - new_blocks) * self.block_size, end * self.block_size
 
     def _through_answer(self, prompt: Prompt, last_match: int) -> int:
@@ -219,12 +225,12 @@ class Index:
 
         A prompt is taken to repeat the last answer if a message of its own ends where that did.
         """
-        run = self.history.runs.get(last_match)
-        if not run or run.keys[-1] != last_match or not run.answer_end:
+        node = self.tree.nodes.get(last_match)
+        if not node or node.keys[-1] != last_match or not node.answer_end:
             return 0
         # The answer's count includes its end-of-sequence token, if it has one.
-        repeats = run.answer_end in prompt.cuts or run.answer_end - 1 in prompt.cuts
-        return run.answer_end - 1 if repeats else 0  # its last token is never computed
+        repeats = node.answer_end in prompt.cuts or node.answer_end - 1 in prompt.cuts
+        return node.answer_end - 1 if repeats else 0  # its last token is never computed
 
     def last_whole_key(self, prompt: Prompt) -> int | None:
         """The last that lies within the engine's own full blocks."""
@@ -239,5 +245,5 @@ class Index:
 
     def _is_coming(self, key: int, now_s: float) -> bool:
         """Whether a block has been sent for, and its event may be on the way."""
-        run = self.history.runs.get(key)
-        return run is not None and (run.users > 0 or self._unconfirmed.get(run, 0) > now_s)
+        node = self.tree.nodes.get(key)
+        return node is not None and (node.ref_count > 0 or self._unconfirmed.get(node, 0) > now_s)

@@ -5,21 +5,21 @@ Each gives a replica's score. The lowest wins, and a tie goes to the one chosen 
 
 from collections.abc import Callable
 
+from warmroute_gateway.routing.endpoint import Endpoint
 from warmroute_gateway.routing.prompt import Prompt
-from warmroute_gateway.routing.target import Target
 
-Score = Callable[[Prompt, Target, float], tuple[int, ...]]
-
-
-def _longest_prefix(prompt: Prompt, target: Target, now_s: float) -> tuple[int, ...]:
-    return -target.index.cached_tokens(prompt, now_s), *least_loaded(prompt, target, now_s)
+Score = Callable[[Prompt, Endpoint, float], tuple[int, ...]]
 
 
-def least_loaded(prompt: Prompt, target: Target, now_s: float) -> tuple[int, ...]:
-    return (target.sequences + target.foreign_sequences,)
+def _longest_prefix(prompt: Prompt, endpoint: Endpoint, now_s: float) -> tuple[int, ...]:
+    return -endpoint.index.cached_tokens(prompt, now_s), *least_loaded(prompt, endpoint, now_s)
 
 
-def _round_robin(prompt: Prompt, target: Target, now_s: float) -> tuple[int, ...]:
+def least_loaded(prompt: Prompt, endpoint: Endpoint, now_s: float) -> tuple[int, ...]:
+    return (endpoint.sequences + endpoint.foreign_sequences,)
+
+
+def _round_robin(prompt: Prompt, endpoint: Endpoint, now_s: float) -> tuple[int, ...]:
     return ()
 
 

@@ -13,14 +13,14 @@ from typing import NamedTuple
 from warmroute_core.chain import HashChain
 from warmroute_gateway.routing.cost import CostModel, Estimate
 from warmroute_gateway.routing.eligibility import able_to_serve, is_too_long
+from warmroute_gateway.routing.endpoint import Endpoint
 from warmroute_gateway.routing.fairness import Fairness
-from warmroute_gateway.routing.ghost import Ghost, Visit
 from warmroute_gateway.routing.policies import PLAIN_POLICIES, least_loaded
-from warmroute_gateway.routing.ramp import Ramp
-from warmroute_gateway.routing.speed import Speed
-from warmroute_gateway.routing.target import Target
-from warmroute_gateway.routing.ticket import Ticket
-from warmroute_gateway.routing.traffic import Traffic
+from warmroute_gateway.routing.recent import Placement, RecentPrefixes
+from warmroute_gateway.routing.request import Ticket
+from warmroute_gateway.routing.slow_start import SlowStart
+from warmroute_gateway.routing.speed import PrefillSpeed
+from warmroute_gateway.routing.traffic import TrafficStats
 
 AGEING = 0.03
 """Seconds of prefill that a held request is forgiven for each second that it has waited."""
@@ -37,7 +37,7 @@ OUTPUT_RESERVE = 1.5
 """KV set aside for each answer, in typical answers."""
 _REVIEWS_PER_OPENING = 2
 _SHORTEST_REVIEW_S, _LONGEST_REVIEW_S = 0.005, 0.25
-_GHOST_FLEETS = 8
+_RECENT_FLEETS = 8
 """How many times the fleet's capacity the memory of past prompts covers."""
 _MAX_ESTIMATES = 512
 """For one pass over the held requests, so that a long queue never stalls the event loop."""
@@ -46,48 +46,48 @@ _by_rank, _by_arrival = attrgetter("rank"), attrgetter("arrival_s")
 
 
 class Preview(NamedTuple):
-    target: Target | None
+    endpoint: Endpoint | None
     is_held: bool
     estimates: list[Estimate]
 
 
 class Router:
     def __init__(self, model: str, chain: HashChain, policy: str) -> None:
-        self.targets: list[Target] = []
+        self.endpoints: list[Endpoint] = []
         """The one chosen longest ago comes first."""
-        self.speed, self.traffic = Speed(), Traffic()
+        self.speed, self.traffic = PrefillSpeed(), TrafficStats()
         self.held: list[Ticket] = []
         """Cheapest first, allowing for age."""
         self.held_bytes = 0
         self.holds = True
         """False while the gateway is stopping."""
-        self._fairness, self._ramp = Fairness(), Ramp()
+        self._fairness, self._slow_start = Fairness(), SlowStart()
         self._model = model
         self._chain = chain
-        self._ghost = Ghost()
-        self._was_busy: set[Target] = set()
+        self._recent = RecentPrefixes()
+        self._was_busy: set[Endpoint] = set()
         self._score = PLAIN_POLICIES.get(policy)
         self._costs = CostModel(self.speed, self.traffic)
 
-    def add_target(self, name: str) -> Target:
-        self.targets.append(Target(name, self._model, self._chain, self.speed, self.traffic))
-        return self.targets[-1]
+    def add_endpoint(self, name: str) -> Endpoint:
+        self.endpoints.append(Endpoint(name, self._model, self._chain, self.speed, self.traffic))
+        return self.endpoints[-1]
 
-    def set_healthy(self, target: Target, healthy: bool) -> None:
-        target.healthy = healthy
+    def set_healthy(self, endpoint: Endpoint, healthy: bool) -> None:
+        endpoint.healthy = healthy
         if healthy:
-            self._ramp.begin(target)
+            self._slow_start.begin(endpoint)
 
     def has_candidate(self, ticket: Ticket) -> bool:
-        return bool(able_to_serve(ticket, self.targets))
+        return bool(able_to_serve(ticket, self.endpoints))
 
     def least_deserving(self) -> Ticket:
         """The held request to turn away when too many are: the newest of the greediest tenant."""
-        share = self._fairness.greediest()
-        return max((each for each in self.held if each.share is share), key=_by_arrival)
+        flow = self._fairness.greediest()
+        return max((each for each in self.held if each.flow is flow), key=_by_arrival)
 
     def capacity_tokens(self) -> int:
-        return sum([target.index.capacity_tokens for target in self.targets])
+        return sum([endpoint.index.capacity_tokens for endpoint in self.endpoints])
 
     def typical_prefill_s(self) -> float:
         traffic = self.traffic
@@ -107,25 +107,25 @@ class Router:
         """When `release` is due even with no news: an unstreamed prefill ends unannounced."""
         return min(_LONGEST_REVIEW_S, max(_SHORTEST_REVIEW_S, self.lead_s()))
 
-    def has_company(self) -> bool:
+    def has_foreign_load(self) -> bool:
         """Whether something else is sending to these replicas too."""
-        return any(target.foreign_sequences for target in self.targets)
+        return any(endpoint.foreign_sequences for endpoint in self.endpoints)
 
     def submit(self, ticket: Ticket, now_s: float) -> bool:
         """Decide at once if that is possible. False if the request is now held."""
-        ticket.dispatch = None
+        ticket.leg = None
         candidates = self._candidates(ticket, now_s)
         if not candidates:
             return True
-        if ticket.prompt.length and not ticket.visit:
+        if ticket.prompt.length and not ticket.placement:
             self._note_arrival(ticket)
-        if target := self._plain_choice(ticket, candidates, now_s):
+        if endpoint := self._plain_choice(ticket, candidates, now_s):
             ticket.match(candidates, now_s)
-            self._send(ticket, target, now_s)
+            self._send(ticket, endpoint, now_s)
             return True
         best = self._estimate(ticket, candidates, now_s)
         if self._goes_at_once(ticket, best, now_s):
-            self._send(ticket, best.target, now_s)
+            self._send(ticket, best.endpoint, now_s)
             return True
         self._await(ticket, best, now_s)
         bisect.insort(self.held, ticket, key=_by_rank)
@@ -139,10 +139,10 @@ class Router:
         if not (candidates := self._candidates(ticket, now_s)):
             return Preview(None, False, [])
         estimates = self._costs.compare(ticket, candidates, now_s)
-        if target := self._plain_choice(ticket, candidates, now_s):
-            return Preview(target, False, estimates)
+        if endpoint := self._plain_choice(ticket, candidates, now_s):
+            return Preview(endpoint, False, estimates)
         best = self._costs.compare(ticket, self._narrow(ticket, candidates), now_s)[0]
-        return Preview(best.target, not self._goes_at_once(ticket, best, now_s), estimates)
+        return Preview(best.endpoint, not self._goes_at_once(ticket, best, now_s), estimates)
 
     def longest_hold_s(self, now_s: float) -> float:
         return now_s - min(map(_by_arrival, self.held)) if self.held else 0.0
@@ -157,8 +157,8 @@ class Router:
         """Decide the held requests that can be. Call it whenever a replica's state has changed."""
         decided, estimates = [], 0
         lead_s, patience_s = self.lead_s(), BACKFILL_TYPICAL * self.typical_prefill_s()
-        busy = {t for t in self.targets if t.healthy and t.backlog.seconds(now_s) > lead_s}
-        reserved: set[Target] = set()
+        busy = {t for t in self.endpoints if t.healthy and t.prefills.seconds(now_s) > lead_s}
+        reserved: set[Endpoint] = set()
         # A replica that has just come free may suit those at the front better than their own.
         reviews = _REVIEWS_PER_OPENING * len(self._was_busy - busy)
         is_contested = self._fairness.is_contested
@@ -178,18 +178,18 @@ class Router:
                 decided.append(ticket)
                 continue
             best = self._estimate(ticket, candidates, now_s)
-            target = best.target
-            if target in reserved or not self._can_start(ticket, best, now_s):
+            endpoint = best.endpoint
+            if endpoint in reserved or not self._can_start(ticket, best, now_s):
                 self._await(ticket, best, now_s)
                 # Smaller requests may slip past one that needs room, but not for ever.
                 has_waited = not self.speed.is_known or now_s - ticket.arrival_s >= patience_s
                 if has_waited or is_contested or not best.overflow_tokens:
-                    reserved.add(target)
+                    reserved.add(endpoint)
             else:
-                self._send(ticket, target, now_s)
+                self._send(ticket, endpoint, now_s)
                 decided.append(ticket)
-                if target.backlog.seconds(now_s) > lead_s:
-                    busy.add(target)
+                if endpoint.prefills.seconds(now_s) > lead_s:
+                    busy.add(endpoint)
         self._was_busy = busy
         for ticket in decided:
             self._leave(ticket)
@@ -197,13 +197,15 @@ class Router:
             self.held = sorted((each for each in self.held if each.awaited), key=_by_rank)
         return decided
 
-    def _plain_choice(self, ticket: Ticket, targets: list[Target], now_s: float) -> Target | None:
+    def _plain_choice(
+        self, ticket: Ticket, endpoints: list[Endpoint], now_s: float
+    ) -> Endpoint | None:
         """None if the choice goes by cost."""
         if score := self._score or (None if ticket.prompt.length else least_loaded):
-            return min(targets, key=lambda each: score(ticket.prompt_for(each), each, now_s))
+            return min(endpoints, key=lambda each: score(ticket.prompt_for(each), each, now_s))
         return None
 
-    def _estimate(self, ticket: Ticket, candidates: list[Target], now_s: float) -> Estimate:
+    def _estimate(self, ticket: Ticket, candidates: list[Endpoint], now_s: float) -> Estimate:
         narrowed = self._narrow(ticket, candidates)
         best = self._costs.cheapest(ticket, narrowed, now_s)
         ticket.new_tokens = best.new_tokens
@@ -211,58 +213,60 @@ class Router:
             ticket.match(candidates, now_s)
         return best
 
-    def _narrow(self, ticket: Ticket, candidates: list[Target]) -> list[Target]:
+    def _narrow(self, ticket: Ticket, candidates: list[Endpoint]) -> list[Endpoint]:
         if not self._is_careful(ticket):
             return candidates
         return [each for each in candidates if not _shows_prefill(each)] or candidates
 
     def _goes_at_once(self, ticket: Ticket, best: Estimate, now_s: float) -> bool:
-        is_contested = any(each.awaited is best.target for each in self.held)
+        is_contested = any(each.awaited is best.endpoint for each in self.held)
         can_start = not is_contested and self._can_start(ticket, best, now_s)
-        return can_start or is_too_long(ticket, best.target)
+        return can_start or is_too_long(ticket, best.endpoint)
 
     def _is_careful(self, ticket: Ticket) -> bool:
         """Until speeds are known, tenants send one prefill at a time.
 
         A flood that had all gone to the engines' queues could not be shared out any more.
         """
-        return ticket.share is not None and not self.speed.is_known
+        return ticket.flow is not None and not self.speed.is_known
 
     def _can_start(self, ticket: Ticket, best: Estimate, now_s: float) -> bool:
-        target, lead_s = best.target, self.lead_s()
+        endpoint, lead_s = best.endpoint, self.lead_s()
         if not self.holds:
             return True
-        if self._is_careful(ticket) and _shows_prefill(target):
+        if self._is_careful(ticket) and _shows_prefill(endpoint):
             return False
-        if not best.overflow_tokens and (best.wait_s <= lead_s or not _waits_here(ticket, target)):
+        if not best.overflow_tokens and (
+            best.wait_s <= lead_s or not _waits_here(ticket, endpoint)
+        ):
             return True
         # Other senders may never leave a gap, so in the end it queues with them.
-        if not target.foreign_sequences:
+        if not endpoint.foreign_sequences:
             return False
         return (
             now_s - ticket.arrival_s > COURTESY_TYPICAL * self.typical_prefill_s()
-            and not _shows_prefill(target)
-            and not target.overflow_tokens(
-                ticket.prompt_for(target), ticket.reserve_tokens, own_only=True
+            and not _shows_prefill(endpoint)
+            and not endpoint.overflow_tokens(
+                ticket.prompt_for(endpoint), ticket.reserve_tokens, own_only=True
             )
         )
 
     def _note_arrival(self, ticket: Ticket) -> None:
         self._size_up(ticket)
         capacity = self.capacity_tokens() // self._chain.block_size
-        ticket.visit = Visit(ticket.computed_tokens)
-        self._ghost.remember(ticket.prompt.keys, ticket.visit, _GHOST_FLEETS * capacity)
+        ticket.placement = Placement(ticket.computed_tokens)
+        self._recent.remember(ticket.prompt.keys, ticket.placement, _RECENT_FLEETS * capacity)
         self.traffic.seen_tokens.add(ticket.seen_tokens)
 
     def _size_up(self, ticket: Ticket) -> None:
         answer_tokens = int(OUTPUT_RESERVE * self.traffic.output_tokens.value)
         ticket.reserve_tokens = ticket.sequences * min(answer_tokens, ticket.max_tokens or 2**31)
-        seen_blocks, ticket.earlier_visit = self._ghost.match(ticket.prompt.keys)
+        seen_blocks, ticket.previous = self._recent.match(ticket.prompt.keys)
         ticket.seen_tokens = seen_blocks * self._chain.block_size
 
     def _await(self, ticket: Ticket, best: Estimate, now_s: float) -> None:
-        ticket.awaited = best.target
-        priority = ticket.priority if best.target.backlog.policy == "priority" else 0
+        ticket.awaited = best.endpoint
+        priority = ticket.priority if best.endpoint.prefills.policy == "priority" else 0
         ticket.rank = priority, best.prefill_s + AGEING * ticket.arrival_s
         ticket.review_s = now_s + REVIEW_TYPICAL * self.typical_prefill_s()
 
@@ -271,17 +275,17 @@ class Router:
         self.held_bytes -= ticket.size_bytes
         self._fairness.leave(ticket)
 
-    def _send(self, ticket: Ticket, target: Target, now_s: float) -> None:
-        prompt = ticket.prompt_for(target)
-        self.targets.remove(target)
-        for other in self.targets:
-            other.index.history.note_move(prompt.keys)
-        self.targets.append(target)
-        if ticket.visit:
-            ticket.visit.went_to(target, ticket.prompt.length)
+    def _send(self, ticket: Ticket, endpoint: Endpoint, now_s: float) -> None:
+        prompt = ticket.prompt_for(endpoint)
+        self.endpoints.remove(endpoint)
+        for other in self.endpoints:
+            other.index.tree.note_move(prompt.keys)
+        self.endpoints.append(endpoint)
+        if ticket.placement:
+            ticket.placement.went_to(endpoint, ticket.prompt.length)
         self._fairness.charge(ticket)
-        self._ramp.note_dispatch(target, self.targets)
-        ticket.dispatch = target.begin(
+        self._slow_start.note_leg(endpoint, self.endpoints)
+        ticket.leg = endpoint.begin(
             prompt,
             now_s,
             streamed=ticket.streamed,
@@ -289,15 +293,15 @@ class Router:
             reserve_tokens=ticket.reserve_tokens,
         )
 
-    def _candidates(self, ticket: Ticket, now_s: float) -> list[Target]:
-        return self._ramp.narrow(ticket, able_to_serve(ticket, self.targets), now_s)
+    def _candidates(self, ticket: Ticket, now_s: float) -> list[Endpoint]:
+        return self._slow_start.narrow(ticket, able_to_serve(ticket, self.endpoints), now_s)
 
 
-def _waits_here(ticket: Ticket, target: Target) -> bool:
+def _waits_here(ticket: Ticket, endpoint: Endpoint) -> bool:
     """A replica that orders its own queue does that better, but knows nothing of tenants."""
-    return target.backlog.is_first_come or ticket.share is not None
+    return endpoint.prefills.is_first_come or ticket.flow is not None
 
 
-def _shows_prefill(target: Target) -> bool:
+def _shows_prefill(endpoint: Endpoint) -> bool:
     """Whether it has a prefill of ours whose end we will see."""
-    return any(each.shows_first_token for each in target.backlog.queue)
+    return any(each.shows_first_token for each in endpoint.prefills.queue)

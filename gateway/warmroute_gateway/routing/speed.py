@@ -14,7 +14,7 @@ def depth_sum(start: int, end: int) -> float:
     return (end - start) * (start + end) / 2
 
 
-class Speed:
+class PrefillSpeed:
     """`fixed_s + token_s * new + depth_s * depth_sum`, by non-negative least squares."""
 
     def __init__(self) -> None:

@@ -7,7 +7,7 @@ _SCALE_LIMITS = (0.4, 2.0)
 """Text is within these. A ratio outside them comes from media."""
 
 
-class Mean:
+class MovingAverage:
     """A plain mean at first, and then one that fades."""
 
     def __init__(self, initial: float = 0.0) -> None:
@@ -19,14 +19,14 @@ class Mean:
         self.value += (sample - self.value) * max(_FADE, 1 / self._count)
 
 
-class Traffic:
+class TrafficStats:
     def __init__(self) -> None:
-        self.prompt_tokens = Mean()
-        self.cached_tokens = Mean()
-        self.seen_tokens = Mean()
-        self.output_tokens = Mean()
-        self._gap_s, self._gap_squared = Mean(), Mean()
-        self.token_scale = Mean(1.0)
+        self.prompt_tokens = MovingAverage()
+        self.cached_tokens = MovingAverage()
+        self.seen_tokens = MovingAverage()
+        self.output_tokens = MovingAverage()
+        self._gap_s, self._gap_squared = MovingAverage(), MovingAverage()
+        self.token_scale = MovingAverage(1.0)
         """The engine's tokens for each of ours. It is 1 unless prompts are chained as text."""
 
     @property
@@ -44,7 +44,7 @@ class Traffic:
         """
         return self._gap_squared.value / (self._gap_s.value or 1)
 
-    def note_dispatch(self, prompt: Prompt, cached_tokens: int, idle_s: float | None) -> None:
+    def note_leg(self, prompt: Prompt, cached_tokens: int, idle_s: float | None) -> None:
         if prompt.keys:
             self.prompt_tokens.add(prompt.length)
             self.cached_tokens.add(cached_tokens)

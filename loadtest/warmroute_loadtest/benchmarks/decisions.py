@@ -17,9 +17,9 @@ from warmroute_core.chain import HashChain, pack
 from warmroute_core.events import BlockStored
 from warmroute_core.scope import Scope
 from warmroute_gateway.routing.prompt import Prompt
+from warmroute_gateway.routing.request import Ticket
 from warmroute_gateway.routing.router import Router
 from warmroute_gateway.routing.speed import depth_sum
-from warmroute_gateway.routing.ticket import Ticket
 
 _BLOCK_SIZE = 16
 _SYSTEM_TOKENS = 2000
@@ -38,15 +38,15 @@ class Fleet:
         self.chats: list[tuple[int, int]] = []
         """Each one's seed and length."""
         for number in range(replicas):
-            target = self.router.add_target(str(number))
-            target.pool_tokens, target.index.follows_events = pool_tokens, True
-            target.take_gauges(None)
+            endpoint = self.router.add_endpoint(str(number))
+            endpoint.pool_tokens, endpoint.index.follows_events = pool_tokens, True
+            endpoint.take_gauges(None)
             handles = 0
             for _ in range(pool_tokens // prompt_tokens):
                 self.chats.append(chat := (len(self.chats), prompt_tokens))
                 blocks = prompt_tokens // _BLOCK_SIZE
                 hashes = list(range(handles, handles := handles + blocks))
-                target.apply(BlockStored(hashes, None, _tokens(*chat), _BLOCK_SIZE), self.now_s)
+                endpoint.apply(BlockStored(hashes, None, _tokens(*chat), _BLOCK_SIZE), self.now_s)
         for tokens in (100, 1000, 10_000) * 5:
             self.router.speed.learn(tokens, depth_sum(0, tokens), 0.02 + 30e-6 * tokens)
 
@@ -58,8 +58,8 @@ class Fleet:
         return Ticket(Prompt(_SCOPE, keys, len(tokens)), self.now_s, streamed=True)
 
     def settle(self, ticket: Ticket) -> None:
-        assert ticket.dispatch is not None
-        ticket.dispatch.target.end(ticket.dispatch, self.now_s, served=False)
+        assert ticket.leg is not None
+        ticket.leg.endpoint.end(ticket.leg, self.now_s, served=False)
 
 
 def _tokens(seed: int, length: int) -> list[int]:

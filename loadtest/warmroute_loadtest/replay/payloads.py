@@ -8,7 +8,7 @@ import random
 import secrets
 from typing import Any
 
-from warmroute_gateway.api.endpoints import batch_in
+from warmroute_gateway.api.apis import batch_in
 from warmroute_loadtest.replay.server import Server
 from warmroute_loadtest.traces.trace import (
     CHAT_PATH,

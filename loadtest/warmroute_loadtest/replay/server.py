@@ -10,9 +10,9 @@ import aiohttp
 import msgspec
 
 from warmroute_core.errors import StartupError
-from warmroute_gateway.api.endpoints import ENDPOINTS
+from warmroute_gateway.api.apis import APIS
+from warmroute_gateway.relay.scanner import AnswerScanner
 from warmroute_gateway.relay.sse import EventSplitter
-from warmroute_gateway.relay.watch import Watcher
 from warmroute_loadtest.figures import Answer
 from warmroute_loadtest.traces.trace import CHAT_PATH, COMPLETIONS_PATH, Body
 
@@ -98,7 +98,9 @@ class Server:
         headers = {"Content-Type": "application/json"}
         headers |= {"x-session-id": session} if session else {}
         data, times_s, splitter = msgspec.json.encode(body.fields), [], EventSplitter()
-        watcher = Watcher(lambda: times_s.append(time.perf_counter()), ENDPOINTS[body.path].marks)
+        scanner = AnswerScanner(
+            lambda: times_s.append(time.perf_counter()), APIS[body.path].markers
+        )
         start_s = time.perf_counter()
         try:
             async with self._http.post(self.url + body.path, data=data, headers=headers) as reply:
@@ -110,16 +112,16 @@ class Server:
                     if error := _ERROR_EVENT.search(events := splitter.feed(received)):
                         raise RequestError(f"The stream failed: {_reason_in(error[1])}")
                     if b"data:" in events:  # and not just a comment that keeps it open
-                        watcher.see_events(events)
+                        scanner.see_events(events)
         except (aiohttp.ClientError, TimeoutError) as failure:
             raise RequestError(_describe(failure)) from None
-        if not times_s or watcher.is_cut_short(splitter.unfinished):
+        if not times_s or scanner.is_cut_short(splitter.unfinished):
             raise RequestError("The stream was cut short")
         spans_s = times_s[0] - start_s, time.perf_counter() - start_s
-        if usage := watcher.usage:
+        if usage := scanner.usage:
             counts = usage.prompt_tokens or prompt_tokens, usage.cached_tokens, usage.output_tokens
             return Answer(*counts, *spans_s)
-        return Answer(prompt_tokens, None, watcher.events - watcher.saw_end(), *spans_s)
+        return Answer(prompt_tokens, None, scanner.events - scanner.saw_end(), *spans_s)
 
 
 def _reason_in(page: bytes) -> str:

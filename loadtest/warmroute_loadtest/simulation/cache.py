@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from warmroute_core.chain import HashChain, Link, unpack
 from warmroute_core.events import BlockRemoved, BlockStored, KVEvent, Tier
-from warmroute_gateway.routing.history import prefix_length
+from warmroute_gateway.routing.radix_tree import prefix_length
 from warmroute_replica.cache.pool import BlockPool
 
 

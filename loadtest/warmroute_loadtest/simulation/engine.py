@@ -5,8 +5,8 @@ import math
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from warmroute_gateway.routing.target import Dispatch
-from warmroute_gateway.routing.ticket import Ticket
+from warmroute_gateway.routing.endpoint import Leg
+from warmroute_gateway.routing.request import Ticket
 from warmroute_loadtest.simulation.cache import Cache
 from warmroute_loadtest.simulation.hardware import Hardware
 from warmroute_replica.engine.policies import AGEING
@@ -31,9 +31,9 @@ class Job:
     first_token_s: float = 0.0
 
     @property
-    def dispatch(self) -> Dispatch:
-        assert self.ticket.dispatch
-        return self.ticket.dispatch
+    def leg(self) -> Leg:
+        assert self.ticket.leg
+        return self.ticket.leg
 
     @property
     def mean_context(self) -> int:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from warmroute_core.events import LOWER_TIERS, Tier
 from warmroute_core.scope import Scope
+from warmroute_gateway.routing.endpoint import Endpoint
 from warmroute_gateway.routing.prompt import Prompt, Usage
+from warmroute_gateway.routing.request import Flow, Ticket
 from warmroute_gateway.routing.router import Router
-from warmroute_gateway.routing.target import Target
-from warmroute_gateway.routing.ticket import Share, Ticket
 from warmroute_gateway.settings.schema import Limits
 from warmroute_loadtest.figures import Answer, Run
 from warmroute_loadtest.simulation.cache import Cache, KeyChain
@@ -80,12 +80,15 @@ class Fleet:
         }
         self._most_tokens = sizes[Tier.DEVICE] * size
         adapters = {each.prompt.scope.adapter: None for each in self._arrivals}
-        self._engines: dict[Target, Engine] = {}
+        self._engines: dict[Endpoint, Engine] = {}
         for number in range(scenario.replicas):
-            target = self._router.add_target(f"replica-{number}")
-            target.adapters, target.pool_tokens = tuple(filter(None, adapters)), self._most_tokens
-            self._engines[target] = self._new_engine(target, hardware, sizes, size)
-        self._shares = {each.tenant: Share() for each in self._arrivals if each.tenant}
+            endpoint = self._router.add_endpoint(f"replica-{number}")
+            endpoint.adapters, endpoint.pool_tokens = (
+                tuple(filter(None, adapters)),
+                self._most_tokens,
+            )
+            self._engines[endpoint] = self._new_engine(endpoint, hardware, sizes, size)
+        self._flows = {each.tenant: Flow() for each in self._arrivals if each.tenant}
         self._next_turns = {each.follows: at for at, each in enumerate(self._arrivals)}
         self._due = [(e.time_s, at) for at, e in enumerate(self._arrivals) if e.follows is None]
         self._held: OrderedDict[Ticket, Job] = OrderedDict()
@@ -124,15 +127,15 @@ class Fleet:
         return Run(self._answers, self._errors, self._now_s or 1.0)
 
     def _new_engine(
-        self, target: Target, hardware: Hardware, sizes: dict[Tier, int], block_size: int
+        self, endpoint: Endpoint, hardware: Hardware, sizes: dict[Tier, int], block_size: int
     ) -> Engine:
-        """The target is told what the gateway would scrape."""
-        target.index.follows_events = True
-        target.index.reads_tier = {tier: True for tier in LOWER_TIERS if tier in sizes}
-        target.copying.reported_s = hardware.copy_s
-        target.backlog.policy = hardware.scheduling_policy
-        target.take_gauges(None)
-        cache = Cache(sizes, lambda event: target.apply(event, self._now_s))
+        """The endpoint is told what the gateway would scrape."""
+        endpoint.index.follows_events = True
+        endpoint.index.reads_tier = {tier: True for tier in LOWER_TIERS if tier in sizes}
+        endpoint.tier_speed.reported_s = hardware.copy_s
+        endpoint.prefills.policy = hardware.scheduling_policy
+        endpoint.take_gauges(None)
+        cache = Cache(sizes, lambda event: endpoint.apply(event, self._now_s))
         return Engine(hardware, cache, block_size)
 
     def _arrive(self, number: int) -> bool:
@@ -142,7 +145,7 @@ class Fleet:
         if prompt.length + output_tokens > self._most_tokens:
             self._fail(number, "The request is larger than a replica's KV pool")
             return False
-        ticket = Ticket(prompt, self._now_s, True, share=self._shares.get(tenant or ""))
+        ticket = Ticket(prompt, self._now_s, True, flow=self._flows.get(tenant or ""))
         job = Job(number, ticket, output_tokens)
         if self._router.submit(ticket, self._now_s):
             self._send(job)
@@ -161,7 +164,7 @@ class Fleet:
         return self._now_s + self._router.review_delay_s()
 
     def _send(self, job: Job) -> None:
-        engine = self._engines[job.dispatch.target]
+        engine = self._engines[job.leg.endpoint]
         engine.add(job, self._now_s)
         self._touched[engine] = None
 
@@ -170,12 +173,12 @@ class Fleet:
         (firsts, ended), now_s = engine.finish(), self._now_s
         self._touched[engine] = None
         for job in firsts:
-            job.dispatch.target.first_token(job.dispatch, now_s)
+            job.leg.endpoint.first_token(job.leg, now_s)
             job.first_token_s = now_s - job.ticket.arrival_s
             self._late += job.first_token_s > self._target_s
         for job in ended:
             counts = job.ticket.prompt.length, job.output_tokens, job.cached_tokens
-            job.dispatch.target.end(job.dispatch, now_s, served=True, usage=Usage(*counts))
+            job.leg.endpoint.end(job.leg, now_s, served=True, usage=Usage(*counts))
             times_s = job.first_token_s, now_s - job.ticket.arrival_s
             self._answers.append(Answer(counts[0], job.cached_tokens, job.output_tokens, *times_s))
             self._let_next_turn_go(job.number)

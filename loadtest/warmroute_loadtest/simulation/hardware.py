@@ -7,7 +7,7 @@ from typing import Any
 
 from warmroute_core.errors import StartupError, quote
 from warmroute_core.events import LOWER_TIERS, Tier
-from warmroute_gateway.routing.copying import TYPICAL_SHARES
+from warmroute_gateway.routing.tier_speed import TYPICAL_SHARES
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,9 +9,9 @@ from msgspec import Meta
 from warmroute_core.bodies import Json
 from warmroute_core.errors import ApiError
 from warmroute_core.scope import Scope
-from warmroute_gateway.api.endpoints import MAX_TOKENS_NAMES, max_tokens_in
-from warmroute_gateway.insight.changes import Changes
-from warmroute_gateway.insight.places import locate
+from warmroute_gateway.api.apis import MAX_TOKENS_NAMES, max_tokens_in
+from warmroute_gateway.monitoring.changes import ChangeDetector
+from warmroute_gateway.monitoring.positions import locate
 from warmroute_gateway.routing.prompt import MAX_TEXT_BYTES, Prompt
 from warmroute_loadtest.progress import progress
 from warmroute_loadtest.traces.lines import Line, Timestamp, in_seconds
@@ -147,7 +147,7 @@ class _SpoilerFinder:
 
     def __init__(self) -> None:
         self.spoilers: dict[str, Spoiler] = {}
-        self._changes = Changes()
+        self._changes = ChangeDetector()
 
     def examine(self, scope: Scope, body: Body, text: Text, insertion: Insertion) -> None:
         tokens, data = len(text.tokens), text.data[:MAX_TEXT_BYTES]
@@ -156,7 +156,7 @@ class _SpoilerFinder:
         prompt = Prompt(scope, [], tokens, text=data)
         change = self._changes.examine(prompt, text.bytes_within(insertion.shared), _NO_LIMIT)
         if change and insertion.parts:
-            place = locate(body.fields, data, change.parts_at, is_exact=change.is_exact)
+            place = locate(body.fields, data, change.diverges_at, is_exact=change.is_exact)
             spoiler = self.spoilers.setdefault(place.field, Spoiler(place.field))
             spoiler.offset = spoiler.offset if place.offset is None else place.offset
             spoiler.prompts += 1

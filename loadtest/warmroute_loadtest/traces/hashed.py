@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from warmroute_core.scope import Scope
-from warmroute_gateway.insight.recording import FORMAT_VERSION
+from warmroute_gateway.monitoring.recording import FORMAT_VERSION
 from warmroute_loadtest.traces.lines import Line, Timestamp, in_seconds
 from warmroute_loadtest.traces.trace import Request, Trace
 from warmroute_loadtest.traces.tree import PromptTree

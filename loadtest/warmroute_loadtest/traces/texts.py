@@ -17,8 +17,8 @@ from warmroute_core.chat import Chat
 from warmroute_core.errors import ApiError, StartupError
 from warmroute_core.tokenizer import Tokenizer
 from warmroute_gateway.prompts import shapes
-from warmroute_gateway.prompts.cuts import Cutter
 from warmroute_gateway.prompts.reader import outline
+from warmroute_gateway.prompts.splitter import TextSplitter
 from warmroute_loadtest.traces.trace import (
     CHAT_PATH,
     COMPLETIONS_PATH,
@@ -53,7 +53,7 @@ class _Encoder:
     """Tokenises each piece of text once, since every turn of a chat repeats the earlier ones."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer, self._cutter = tokenizer, Cutter(tokenizer)
+        self.tokenizer, self._cutter = tokenizer, TextSplitter(tokenizer)
         self._known: dict[int, array[int]] = {}
 
     def encode(self, text: str) -> Text:

@@ -8,34 +8,34 @@ from typing import Any
 
 from warmroute_gateway.fleet.fleet import Fleet
 from warmroute_gateway.fleet.model import ServedModel
-from warmroute_gateway.insight import ledger as ledgers
-from warmroute_gateway.insight.accounts import Accounts
-from warmroute_gateway.insight.ledger import Ledger, Period
-from warmroute_gateway.insight.outcomes import HITS, MISSES, OUTCOMES
-from warmroute_gateway.insight.replicas import view_replicas
+from warmroute_gateway.monitoring import model_stats
+from warmroute_gateway.monitoring.model_stats import ModelStats, Period
+from warmroute_gateway.monitoring.outcomes import HITS, MISSES, OUTCOMES
+from warmroute_gateway.monitoring.replicas import view_replicas
+from warmroute_gateway.monitoring.request_stats import RequestStats
 from warmroute_gateway.settings.file import SettingsFile
 
-_PARTINGS_SHOWN = 5
+_DIVERGENCES_SHOWN = 5
 
 
-def gather_stats(fleet: Fleet, file: SettingsFile, accounts: Accounts) -> dict[str, Any]:
-    in_use_first = sorted(fleet.models.values(), key=lambda model: not model.router.targets)
+def gather_stats(fleet: Fleet, file: SettingsFile, stats: RequestStats) -> dict[str, Any]:
+    in_use_first = sorted(fleet.models.values(), key=lambda model: not model.router.endpoints)
     return {
         "policy": fleet.config.policy,
-        "window_s": ledgers.PERIOD_S * ledgers.PERIODS_KEPT,
+        "window_s": model_stats.PERIOD_S * model_stats.PERIODS_KEPT,
         "warnings": _warnings(fleet, file),
-        "models": [_of_model(each, accounts.ledgers[each.name]) for each in in_use_first],
+        "models": [_of_model(each, stats.by_model[each.name]) for each in in_use_first],
         "replicas": list(view_replicas(fleet)),
     }
 
 
-def _of_model(model: ServedModel, ledger: Ledger) -> dict[str, Any]:
-    periods, speed, totals = ledger.periods, model.router.speed, model.totals
+def _of_model(model: ServedModel, stats: ModelStats) -> dict[str, Any]:
+    periods, speed, totals = stats.periods, model.router.speed, model.totals
     outcomes: Counter[str] = Counter(dict.fromkeys(OUTCOMES, 0))
     for period in periods:
         outcomes.update(period.outcomes)
     tokens, hits = outcomes.total(), sum(outcomes[each] for each in HITS)
-    streams, gaps = sum(each.first_tokens for each in periods), ledger.output_token
+    streams, gaps = sum(each.first_tokens for each in periods), stats.output_token
     return {
         "model": model.name,
         "rolling_hit_rate": model.window.hit_rate,
@@ -43,7 +43,7 @@ def _of_model(model: ServedModel, ledger: Ledger) -> dict[str, Any]:
         "cumulative_hit_rate": _share(totals.hits, totals.queries),
         "held_requests": len(model.router.held),
         "mean_time_per_output_token_s": _share(gaps.sum_s, sum(gaps.counts)),
-        "prefill_saved_s": ledger.saved_s,
+        "prefill_saved_s": stats.saved_s,
         "speed": {"fixed_s": speed.fixed_s, "token_s": speed.token_s, "depth_s": speed.depth_s}
         if speed.is_known
         else None,
@@ -59,7 +59,7 @@ def _of_model(model: ServedModel, ledger: Ledger) -> dict[str, Any]:
                 for name, (meaning, remedy) in sorted(MISSES.items(), key=lambda e: -outcomes[e[0]])
                 if outcomes[name]
             ],
-            "partings": _partings(periods),
+            "partings": _divergences(periods),
         },
         "history": [
             {
@@ -75,17 +75,19 @@ def _of_model(model: ServedModel, ledger: Ledger) -> dict[str, Any]:
     }
 
 
-def _partings(periods: Iterable[Period]) -> list[dict[str, Any]]:
+def _divergences(periods: Iterable[Period]) -> list[dict[str, Any]]:
     """The costliest first."""
     places: dict[tuple[str, str], dict[str, Any]] = {}
     for period in periods:
-        for (tenant, field), parting in period.partings.items():
+        for (tenant, field), divergence in period.divergences.items():
             blank = {"tenant": tenant or None, "field": field, "prompts": 0, "tokens": 0}
             place = places.setdefault((tenant, field), blank)
-            place["offset"] = place.get("offset") if parting.offset is None else parting.offset
-            place["prompts"] += parting.prompts
-            place["tokens"] += parting.tokens
-    return sorted(places.values(), key=lambda place: -place["tokens"])[:_PARTINGS_SHOWN]
+            place["offset"] = (
+                place.get("offset") if divergence.offset is None else divergence.offset
+            )
+            place["prompts"] += divergence.prompts
+            place["tokens"] += divergence.tokens
+    return sorted(places.values(), key=lambda place: -place["tokens"])[:_DIVERGENCES_SHOWN]
 
 
 def _warnings(fleet: Fleet, file: SettingsFile) -> list[str]:
@@ -96,11 +98,11 @@ def _warnings(fleet: Fleet, file: SettingsFile) -> list[str]:
         if not watch.is_current:
             warnings.append(f"The pods of {watch.service.name} cannot be read. See the log.")
     for name, model in fleet.models.items():
-        if model.reader.chainer is None:
+        if model.reader.hasher is None:
             warnings.append(f"{name} is routed by text. Check --tokenizer and --chat-template.")
-        for target in model.router.targets:
-            if not target.index.caches_prefixes:
-                warnings.append(f"{target.name} has its prefix cache turned off.")
+        for endpoint in model.router.endpoints:
+            if not endpoint.index.caches_prefixes:
+                warnings.append(f"{endpoint.name} has its prefix cache turned off.")
     return warnings
 
 

@@ -20,7 +20,7 @@ class Stored(NamedTuple):
     keys: list[int]
 
 
-class Shelf:
+class TierBlocks:
     """The blocks of one tier, oldest first."""
 
     def __init__(self) -> None:
@@ -51,15 +51,16 @@ class Shelf:
             self.remove(list(itertools.islice(self.blocks, 1 + len(self.blocks) // 64)))
 
 
-class Mirror:
+class AnnouncedBlocks:
     def __init__(self, model: str, chain: HashChain) -> None:
         self._model = model
         self._chain = chain
-        self.pool = Shelf()
-        self._twins: dict[int, int] = {}
+        self.pool = TierBlocks()
+        self._duplicates: dict[int, int] = {}
         """Further copies of a block in the pool. vLLM announces each, and each one's removal."""
-        self.copies = self.pool.copies
-        self.lower: dict[Tier, Shelf] = {}
+        self.in_pool = self.pool.copies
+        """The keys that the KV pool holds."""
+        self.lower: dict[Tier, TierBlocks] = {}
         """The tiers below the pool that have been heard of."""
 
     def __len__(self) -> int:
@@ -68,18 +69,18 @@ class Mirror:
     def store(self, event: BlockStored) -> Stored | None:
         """None unless it adds to the pool, after a parent that has been announced."""
         is_pool = event.medium is Tier.DEVICE
-        shelf = self.pool if is_pool else self.lower.setdefault(event.medium, Shelf())
+        held = self.pool if is_pool else self.lower.setdefault(event.medium, TierBlocks())
         if not event.token_ids:
             for handle in event.block_hashes:
                 if block := self._find(handle):
-                    shelf.put(handle, block)
+                    held.put(handle, block)
             return None
         if event.parent_block_hash is None:
             link = self._chain.start(Scope(self._model, event.lora_name, event.cache_salt))
             parent_key = None
         elif parent := self._find(event.parent_block_hash):
             link = Link(*parent[:2])
-            parent_key = link.key if link.key in self.copies else None
+            parent_key = link.key if link.key in self.in_pool else None
         else:
             return None
         stored = Stored(parent_key, [])
@@ -87,33 +88,33 @@ class Mirror:
         for index, handle in enumerate(event.block_hashes):
             keys, link = self._chain.extend(link, packed[index * step : (index + 1) * step])
             stored.keys.extend(keys)
-            if handle not in shelf.blocks:
-                shelf.put(handle, (link.key, link.tail, *keys))
+            if handle not in held.blocks:
+                held.put(handle, (link.key, link.tail, *keys))
             elif is_pool:
-                self._twins[handle] = self._twins.get(handle, 0) + 1
+                self._duplicates[handle] = self._duplicates.get(handle, 0) + 1
         return stored if is_pool else None
 
     def remove(self, handles: list[int], tier: Tier) -> list[int]:
         """Gives the keys that have left the pool."""
         if tier is not Tier.DEVICE:
-            if shelf := self.lower.get(tier):
-                shelf.remove(handles)
+            if held := self.lower.get(tier):
+                held.remove(handles)
             return []
-        if self._twins:
-            handles = [handle for handle in handles if not self._drop_twin(handle)]
+        if self._duplicates:
+            handles = [handle for handle in handles if not self._drop_duplicate(handle)]
         return self.pool.remove(handles)
 
     def clear(self) -> None:
-        for table in (self.pool.blocks, self.copies, self._twins, self.lower):
+        for table in (self.pool.blocks, self.in_pool, self._duplicates, self.lower):
             table.clear()
 
     def _find(self, handle: int) -> _Block | None:
-        for shelf in (self.pool, *self.lower.values()):
-            if block := shelf.blocks.get(handle):
+        for held in (self.pool, *self.lower.values()):
+            if block := held.blocks.get(handle):
                 return block
         return None
 
-    def _drop_twin(self, handle: int) -> bool:
-        if (twins := self._twins.pop(handle, 0)) > 1:
-            self._twins[handle] = twins - 1
-        return bool(twins)
+    def _drop_duplicate(self, handle: int) -> bool:
+        if (duplicates := self._duplicates.pop(handle, 0)) > 1:
+            self._duplicates[handle] = duplicates - 1
+        return bool(duplicates)

@@ -9,14 +9,14 @@ import msgspec
 
 from warmroute_gateway.fleet.fleet import Fleet
 from warmroute_gateway.fleet.model import ServedModel
-from warmroute_gateway.insight import ledger as ledgers
-from warmroute_gateway.insight.ledger import Ledger
-from warmroute_gateway.insight.outcomes import divide_prompt
-from warmroute_gateway.insight.places import Place, locate
-from warmroute_gateway.routing.ghost import STRIDE
+from warmroute_gateway.monitoring import model_stats
+from warmroute_gateway.monitoring.model_stats import ModelStats
+from warmroute_gateway.monitoring.outcomes import divide_prompt
+from warmroute_gateway.monitoring.positions import FieldPosition, locate
+from warmroute_gateway.routing.endpoint import Leg
 from warmroute_gateway.routing.prompt import Prompt, Usage
-from warmroute_gateway.routing.target import Dispatch
-from warmroute_gateway.routing.ticket import Ticket
+from warmroute_gateway.routing.recent import STRIDE
+from warmroute_gateway.routing.request import Ticket
 
 REQUESTS_KEPT = 2000
 _MAX_LOCATED_BODY_BYTES = 4 * 2**20
@@ -31,7 +31,7 @@ class Served(msgspec.Struct, frozen=True):
     model: ServedModel
     tenant: str | None
     ticket: Ticket
-    dispatch: Dispatch
+    leg: Leg
     usage: Usage | None
     is_typical: bool
     """Whether its usage can be compared with what we counted and predicted."""
@@ -55,16 +55,16 @@ class Record(msgspec.Struct, gc=False):
     predicted_cached_tokens: int
     reported_cached_tokens: int | None
     outcomes: dict[str, int]
-    parting: Place | None
+    divergence: FieldPosition | None
     candidates: tuple[str, ...]
     cached_tokens: list[int]
     """On each of `candidates`, when it was sent."""
 
 
-class Accounts:
+class RequestStats:
     def __init__(self) -> None:
         self.on_served: Callable[[Served], None] = lambda _: None
-        self.ledgers: defaultdict[str, Ledger] = defaultdict(Ledger)
+        self.by_model: defaultdict[str, ModelStats] = defaultdict(ModelStats)
         self.requests: Counter[tuple[str, str, str]] = Counter()
         """By model, tenant and status."""
         self.failed_attempts: Counter[tuple[str, str]] = Counter()
@@ -76,45 +76,45 @@ class Accounts:
         while True:
             began_s = time.monotonic()
             for name, model in fleet.models.items():
-                self.ledgers[name].end_period(model)
-            await asyncio.sleep(began_s + ledgers.PERIOD_S - time.monotonic())
+                self.by_model[name].end_period(model)
+            await asyncio.sleep(began_s + model_stats.PERIOD_S - time.monotonic())
 
     def take(self, served: Served) -> None:
-        ledger, ticket, dispatch = self.ledgers[served.model.name], served.ticket, served.dispatch
+        stats, ticket, leg = self.by_model[served.model.name], served.ticket, served.leg
         if served.first_token_s is not None:
-            ledger.count_first_token(served.first_token_s)
+            stats.count_first_token(served.first_token_s)
         if served.output_token_s is not None:
-            ledger.output_token.observe(served.output_token_s)
+            stats.output_token.observe(served.output_token_s)
         if not ticket.prompt.length:
             return
         self.on_served(served)
         scope = ticket.prompt.scope
-        outcomes = divide_prompt(ticket, dispatch, served.usage, is_typical=served.is_typical)
-        parting = self._find_change(served, ledger, outcomes) if "new" in outcomes else None
-        ledger.count_prompt(scope.adapter or "", served.tenant or "", outcomes)
+        outcomes = divide_prompt(ticket, leg, served.usage, is_typical=served.is_typical)
+        divergence = self._find_change(served, stats, outcomes) if "new" in outcomes else None
+        stats.count_prompt(scope.adapter or "", served.tenant or "", outcomes)
 
-        predicted = dispatch.target.in_engine_tokens(dispatch)
+        predicted = leg.endpoint.in_engine_tokens(leg)
         reported = served.usage.cached_tokens if served.usage else None
         if reported is not None and served.is_typical:
-            ledger.count_prediction(predicted, reported)
+            stats.count_prediction(predicted, reported)
         if (speed := served.model.router.speed).is_known:
             hit_share = outcomes.get("cached", 0) + outcomes.get("assumed_cached", 0)
-            hit_tokens = dispatch.prompt.length * hit_share // sum(outcomes.values())
-            ledger.saved_s = (ledger.saved_s or 0) + speed.prefill_s(0, hit_tokens)
+            hit_tokens = leg.prompt.length * hit_share // sum(outcomes.values())
+            stats.saved_s = (stats.saved_s or 0) + speed.prefill_s(0, hit_tokens)
 
         candidates, cached_tokens = ticket.matches
         self.records[served.request_id] = Record(
             scope.model,
             scope.adapter,
             served.tenant,
-            dispatch.target.name,
+            leg.endpoint.name,
             served.attempts,
             served.held_s,
             served.first_token_s,
             predicted,
             reported,
             outcomes,
-            parting,
+            divergence,
             tuple([each.name for each in candidates]),
             cached_tokens,
         )
@@ -123,23 +123,23 @@ class Accounts:
             self.records.popitem(last=False)
 
     def _find_change(
-        self, served: Served, ledger: Ledger, outcomes: dict[str, int]
-    ) -> Place | None:
+        self, served: Served, stats: ModelStats, outcomes: dict[str, int]
+    ) -> FieldPosition | None:
         """Move to `prompt_changed` whatever of `new` has been seen behind another prefix."""
-        prompt, total = served.dispatch.prompt, sum(outcomes.values())
+        prompt, total = served.leg.prompt, sum(outcomes.values())
         seen_bytes = _seen_bytes(prompt, 1 - outcomes["new"] / total)
         if seen_bytes >= len(prompt.text):
             return None
-        change = ledger.changes.examine(prompt, seen_bytes, served.model.router.capacity_tokens())
+        change = stats.changes.examine(prompt, seen_bytes, served.model.router.capacity_tokens())
         if not change or _only_adds(served):
             return None
         tokens = min(outcomes["new"], total * change.moved_bytes // prompt.text_bytes)
         outcomes["prompt_changed"], outcomes["new"] = tokens, outcomes["new"] - tokens
-        place = Place("body")
+        place = FieldPosition("body")
         if len(served.raw) <= _MAX_LOCATED_BODY_BYTES:
             body = msgspec.json.decode(served.raw)
-            place = locate(body, prompt.text, change.parts_at, is_exact=change.is_exact)
-        ledger.count_parting(served.tenant or "", place, tokens)
+            place = locate(body, prompt.text, change.diverges_at, is_exact=change.is_exact)
+        stats.count_divergence(served.tenant or "", place, tokens)
         return place
 
 
@@ -151,5 +151,5 @@ def _seen_bytes(prompt: Prompt, seen_share: float) -> int:
 
 def _only_adds(served: Served) -> bool:
     """Whether it goes on from the end of an earlier prompt. If so, nothing has changed."""
-    earlier, step = served.ticket.earlier_visit, STRIDE * served.model.chain.block_size
+    earlier, step = served.ticket.previous, STRIDE * served.model.chain.block_size
     return earlier is not None and earlier.reach_tokens < served.ticket.seen_tokens + step

@@ -27,7 +27,7 @@ class Piece(NamedTuple):
         return _PIECE_BYTES + _KEY_BYTES * len(self.keys) + len(self.end.tail)
 
 
-class Recall(msgspec.Struct, frozen=True):
+class PieceLookup(msgspec.Struct, frozen=True):
     start: Link
     pieces: list[tuple[int, Piece | None]]
     """Each piece's digest, and the piece if it is remembered."""
@@ -35,7 +35,7 @@ class Recall(msgspec.Struct, frozen=True):
     """The text of the others, in order."""
 
 
-class ChainMemory:
+class PieceCache:
     """Pieces by the digest of their scope and text so far. The least recently used go first."""
 
     def __init__(self, chain: HashChain, budget_bytes: int = MAX_BUDGET_BYTES) -> None:
@@ -49,8 +49,8 @@ class ChainMemory:
         wanted = _FLEETS_KEPT * _KEY_BYTES * capacity_tokens // self._chain.block_size
         self._budget_bytes = min(MAX_BUDGET_BYTES, max(MIN_BUDGET_BYTES, wanted))
 
-    def recall(self, start: Link, texts: list[str]) -> Recall:
-        recall = Recall(start, [], [])
+    def recall(self, start: Link, texts: list[str]) -> PieceLookup:
+        recall = PieceLookup(start, [], [])
         digest = xxhash.xxh3_64_intdigest(start.tail, start.key)
         for text in texts:
             digest = xxhash.xxh3_64_intdigest(text.encode(), digest)
@@ -62,7 +62,7 @@ class ChainMemory:
                 self._pieces.move_to_end(digest)
         return recall
 
-    def complete(self, recall: Recall, tokens: list[bytes]) -> list[Piece]:
+    def complete(self, recall: PieceLookup, tokens: list[bytes]) -> list[Piece]:
         """All the pieces, given the packed tokens of each missing one."""
         supplied = iter(tokens)
         pieces, link = [], recall.start

@@ -12,7 +12,7 @@ from typing import Self, cast
 
 from warmroute_core.chain import TOKEN_BYTES, pack
 from warmroute_core.tokenizer import Tokenizer
-from warmroute_gateway.prompts.cuts import splits_into_words
+from warmroute_gateway.prompts.splitter import splits_into_words
 
 _MAX_WORDS = 50_000
 _MAX_WORD_CHARS = 40
@@ -20,7 +20,7 @@ _LONE_SPACE = re.compile(r" (?<=[!-~] )(?=[!-~])")
 _NEIGHBOURS = "a", "A", "1", "234", ".", "(", "'s", "_", "/"
 
 
-class Words:
+class WordCache:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._known: dict[str, bytes] = {}

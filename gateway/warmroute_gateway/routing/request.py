@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from warmroute_gateway.routing.ghost import Visit
+from warmroute_gateway.routing.endpoint import Capability, Endpoint, Leg
 from warmroute_gateway.routing.prompt import Prompt
-from warmroute_gateway.routing.target import Ability, Dispatch, Target
+from warmroute_gateway.routing.recent import Placement
 
 
 @dataclass(eq=False, slots=True)
-class Share:
+class Flow:
     """A tenant's claim on a busy fleet."""
 
     weight: float = 1.0
@@ -31,26 +31,26 @@ class Ticket:
     """The client's hint, if it gave one."""
     variants: dict[str, Prompt] | None = None
     """For dialects that turn this request into other tokens."""
-    share: Share | None = None
-    needs: Ability | None = None
-    only: Target | None = None
-    avoid: list[Target] = field(default_factory=list)
+    flow: Flow | None = None
+    needs: Capability | None = None
+    only: Endpoint | None = None
+    avoid: list[Endpoint] = field(default_factory=list)
 
-    visit: Visit | None = None
+    placement: Placement | None = None
     """Once its arrival has been counted. A retry is submitted again."""
     seen_tokens: int = 0
     """The length of its longest prefix that has been asked for lately."""
-    earlier_visit: Visit | None = None
+    previous: Placement | None = None
     """The latest request that had that prefix."""
-    matches: tuple[Sequence[Target], list[int]] = ((), [])
+    matches: tuple[Sequence[Endpoint], list[int]] = ((), [])
     """The replicas that it was last weighed for, and the tokens that each had cached."""
     new_tokens: int = 0
     """What its best replica would have to compute."""
     reserve_tokens: int = 0
     """KV to set aside for its answers."""
-    dispatch: Dispatch | None = None
+    leg: Leg | None = None
     """The router's answer. It stays None if no replica can take the request."""
-    awaited: Target | None = None
+    awaited: Endpoint | None = None
     """While it is held: the replica that it is waiting for."""
     rank: tuple[int, float] = (0, 0.0)
     review_s: float = 0.0
@@ -63,21 +63,21 @@ class Ticket:
     @property
     def computed_tokens(self) -> int:
         """Of `seen_tokens`, leaving out what only a refused, abandoned or held request had."""
-        return min(self.seen_tokens, self.earlier_visit.reach_tokens) if self.earlier_visit else 0
+        return min(self.seen_tokens, self.previous.reach_tokens) if self.previous else 0
 
     def note_unserved(self) -> None:
-        if self.visit:
-            self.visit.reach_tokens = self.computed_tokens
+        if self.placement:
+            self.placement.reach_tokens = self.computed_tokens
 
     def was_evicted(self, cached_tokens: int) -> bool:
         """Whether much of it was asked for lately, beyond the most that any replica has."""
         return self.seen_tokens - cached_tokens > self.prompt.length / 4
 
-    def match(self, targets: Sequence[Target], now_s: float) -> list[int]:
+    def match(self, endpoints: Sequence[Endpoint], now_s: float) -> list[int]:
         """The tokens that each has cached."""
-        hits = [each.index.cached_tokens(self.prompt_for(each), now_s) for each in targets]
-        self.matches = targets, hits
+        hits = [each.index.cached_tokens(self.prompt_for(each), now_s) for each in endpoints]
+        self.matches = endpoints, hits
         return hits
 
-    def prompt_for(self, target: Target) -> Prompt:
-        return self.variants.get(target.dialect, self.prompt) if self.variants else self.prompt
+    def prompt_for(self, endpoint: Endpoint) -> Prompt:
+        return self.variants.get(endpoint.dialect, self.prompt) if self.variants else self.prompt

@@ -15,7 +15,7 @@ from pathlib import Path
 import msgspec
 
 from warmroute_core.errors import StartupError
-from warmroute_gateway.insight.accounts import Served
+from warmroute_gateway.monitoring.request_stats import Served
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class Recording:
         self._writer = ThreadPoolExecutor(1, "recording")
 
     def add(self, served: Served) -> None:
-        prompt, usage = served.dispatch.prompt, served.usage
+        prompt, usage = served.leg.prompt, served.usage
         if self._unwritten_ids > _MAX_UNWRITTEN_IDS:
             self._lost += 1
             return

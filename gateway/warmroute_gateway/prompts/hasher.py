@@ -9,9 +9,9 @@ from warmroute_core.chain import HashChain, pack
 from warmroute_core.host import usable_cores
 from warmroute_core.scope import Scope
 from warmroute_core.tokenizer import Tokenizer
-from warmroute_gateway.prompts.cuts import Cutter
-from warmroute_gateway.prompts.memory import ChainMemory
-from warmroute_gateway.prompts.words import Words
+from warmroute_gateway.prompts.piece_cache import PieceCache
+from warmroute_gateway.prompts.splitter import TextSplitter
+from warmroute_gateway.prompts.word_cache import WordCache
 from warmroute_gateway.routing.prompt import MAX_TEXT_BYTES, Prompt
 
 _CUTS_KEPT = 16
@@ -28,13 +28,13 @@ async def off_loop(work: Callable[[], _T]) -> _T:
     return await asyncio.get_running_loop().run_in_executor(_threads, work)
 
 
-class TokenChainer:
+class PromptHasher:
     def __init__(self, tokenizer: Tokenizer, chain: HashChain) -> None:
         self.tokenizer = tokenizer
         self._chain = chain
-        self._cutter = Cutter(tokenizer)
-        self._words = Words.if_exact(tokenizer)
-        self.memory = ChainMemory(chain)
+        self._splitter = TextSplitter(tokenizer)
+        self._words = WordCache.if_exact(tokenizer)
+        self.pieces = PieceCache(chain)
         [sample] = tokenizer.backend.encode_batch(["a"], add_special_tokens=True)
         own = [index for index, added in enumerate(sample.special_tokens_mask) if not added]
         self._opening, self._closing = sample.ids[: own[0]], sample.ids[own[-1] + 1 :]
@@ -42,7 +42,7 @@ class TokenChainer:
     async def chain(self, scope: Scope, text: str, *, add_special_tokens: bool) -> Prompt:
         opening, closing = (self._opening, self._closing) if add_special_tokens else ([], [])
         keys, start = self._chain.extend(self._chain.start(scope), pack(opening))
-        recall = self.memory.recall(start, self._cutter.split(text))
+        recall = self.pieces.recall(start, self._splitter.split(text))
         missing = recall.missing
         if sum(map(len, missing)) > _INLINE_TOKENISE_CHARS:
             tokens = await off_loop(lambda: self._encode(missing))
@@ -51,7 +51,7 @@ class TokenChainer:
                 list(map(self._words.encode, missing)) if self._words else self._encode(missing)
             )
         length, ends = len(opening), []
-        pieces = self.memory.complete(recall, tokens)
+        pieces = self.pieces.complete(recall, tokens)
         for piece in pieces:
             keys += piece.keys
             ends.append(length := length + piece.length)

@@ -20,7 +20,7 @@ _WORD_GAP = re.compile(r"(?<=[a-z]) (?=[a-z])")
 _TOUCHES_WORD_GAP = re.compile(r"[a-z] [a-z]|^ ?[a-z]|[a-z] ?$")
 
 
-class Cutter:
+class TextSplitter:
     def __init__(self, tokenizer: Tokenizer) -> None:
         added = list(tokenizer.backend.get_added_tokens_decoder().values())
         written = tokenizer.control_text

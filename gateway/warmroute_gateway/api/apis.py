@@ -11,47 +11,49 @@ from warmroute_core.bodies import Json
 from warmroute_core.errors import ApiError
 from warmroute_core.scope import Scope
 from warmroute_gateway.prompts.reader import PromptReader
-from warmroute_gateway.relay.watch import Marks
+from warmroute_gateway.relay.scanner import StreamMarkers
+from warmroute_gateway.routing.endpoint import Capability
 from warmroute_gateway.routing.prompt import Prompt
-from warmroute_gateway.routing.target import Ability
 
 MAX_TOKENS_NAMES = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 _raw_decoder = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
 @dataclass(frozen=True, slots=True)
-class Endpoint:
+class Api:
     read: Callable[[PromptReader, Json, Scope], Awaitable[Prompt]]
-    marks: Marks
+    markers: StreamMarkers
     has_choices: bool = False
     """Whether its stream is OpenAI's usual one, which has its usage only when asked."""
-    salts: Ability = Ability.SALTS
+    salts: Capability = Capability.SALTS
     """What an engine needs to keep tenants apart on this route."""
 
     def error_event(self, error: ApiError) -> bytes:
         return error.event() if self.has_choices else error.named_event()
 
 
-_CHOICES = Marks(
+_CHOICES = StreamMarkers(
     answer=b'"choices"',
     end=re.compile(rb"^data: ?\[DONE\]", re.MULTILINE),
     last_words=re.compile(rb'"finish_reason": ?"|"(?:error|usage)": ?\{'),
 )
-CHAT = Endpoint(PromptReader.read_chat, _CHOICES, has_choices=True)
-_MESSAGE_MARKS = Marks(answer=b'"type"', end=re.compile(rb'"type": ?"(?:message_stop|error)"'))
-_RESPONSE_MARKS = Marks(
+CHAT = Api(PromptReader.read_chat, _CHOICES, has_choices=True)
+_MESSAGE_MARKERS = StreamMarkers(
+    answer=b'"type"', end=re.compile(rb'"type": ?"(?:message_stop|error)"')
+)
+_RESPONSE_MARKERS = StreamMarkers(
     token=b'.delta"',
     answer=b'"type"',
     end=re.compile(rb'"type": ?"(?:response\.(?:completed|incomplete|failed)|error)"'),
 )
-MESSAGES = Endpoint(PromptReader.read_messages, _MESSAGE_MARKS, salts=Ability.MESSAGE_SALTS)
-RESPONSES = Endpoint(PromptReader.read_responses, _RESPONSE_MARKS)
-BY_LOAD = Endpoint(PromptReader.read_nothing, Marks())
+MESSAGES = Api(PromptReader.read_messages, _MESSAGE_MARKERS, salts=Capability.MESSAGE_SALTS)
+RESPONSES = Api(PromptReader.read_responses, _RESPONSE_MARKERS)
+BY_LOAD = Api(PromptReader.read_nothing, StreamMarkers())
 
 # Exact paths, never a prefix: an engine's adapter routes sit under /v1 too.
-ENDPOINTS = {
+APIS = {
     "/v1/chat/completions": CHAT,
-    "/v1/completions": Endpoint(PromptReader.read_completion, _CHOICES, has_choices=True),
+    "/v1/completions": Api(PromptReader.read_completion, _CHOICES, has_choices=True),
     "/v1/messages": MESSAGES,
     "/v1/responses": RESPONSES,
 }

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from warmroute_gateway.routing.speed import Speed, depth_sum
+from warmroute_gateway.routing.speed import PrefillSpeed, depth_sum
 
 OVERDUE_WEIGHT = 0.5
 """A first token that is late is expected to take this share of its lateness again."""
@@ -25,8 +25,8 @@ class Prefill:
     """If the event that announces this block stands for its first token."""
 
 
-class Backlog:
-    def __init__(self, speed: Speed) -> None:
+class PrefillQueue:
+    def __init__(self, speed: PrefillSpeed) -> None:
         self._speed = speed
         self.queue: list[Prefill] = []
         self.policy = "fcfs"
@@ -112,7 +112,7 @@ class Backlog:
             if index == 0:
                 self._head_since_s = now_s
 
-    def spoil_period(self) -> None:
+    def skip_timing(self) -> None:
         self._period = None
 
     def _drop(self, index: int) -> None:

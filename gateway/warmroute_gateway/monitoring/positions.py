@@ -14,18 +14,18 @@ _MAX_FIELDS = 256
 _TOOL_HEAD_BYTES = 64
 
 
-class Place(NamedTuple):
+class FieldPosition(NamedTuple):
     field: str
     """As `messages[2]`, `tools` or `template`."""
     offset: int | None = None
     """In characters of that field's text."""
 
 
-def locate(body: Json, text: bytes, position: int, *, is_exact: bool = True) -> Place:
+def locate(body: Json, text: bytes, position: int, *, is_exact: bool = True) -> FieldPosition:
     cursor, otherwise = 0, "template"
     for number, (field, content) in enumerate(_texts(body)):
         if number == _MAX_FIELDS:
-            return Place(f"{field} or later")
+            return FieldPosition(f"{field} or later")
         if not (opening := _OPENING.search(content)):
             continue
         found = text.find(opening[0].rstrip().encode(), cursor)
@@ -38,9 +38,11 @@ def locate(body: Json, text: bytes, position: int, *, is_exact: bool = True) -> 
         rest = content[opening.start() :].encode()
         if position <= found + len(rest):
             before = rest[: position - found].decode(errors="ignore")
-            return Place(field, opening.start() + len(before))
+            return FieldPosition(field, opening.start() + len(before))
         cursor = found + len(rest.rstrip())
-    return Place("tools" if _is_among_tools(body.get("tools"), text, position) else otherwise)
+    return FieldPosition(
+        "tools" if _is_among_tools(body.get("tools"), text, position) else otherwise
+    )
 
 
 def _texts(body: Json) -> Iterator[tuple[str, str]]:

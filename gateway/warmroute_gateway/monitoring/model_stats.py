@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 
 from warmroute_gateway.fleet.model import ServedModel
 from warmroute_gateway.fleet.scrape import Counts
-from warmroute_gateway.insight.changes import Changes
-from warmroute_gateway.insight.outcomes import OUTCOMES
-from warmroute_gateway.insight.places import Place
+from warmroute_gateway.monitoring.changes import ChangeDetector
+from warmroute_gateway.monitoring.outcomes import OUTCOMES
+from warmroute_gateway.monitoring.positions import FieldPosition
 
 PERIOD_S = 2.0
 PERIODS_KEPT = 300
-_MAX_PARTINGS = 32
+_MAX_DIVERGENCES = 32
 """In one period."""
 
 
@@ -31,7 +31,7 @@ class Histogram:
 
 
 @dataclass(slots=True)
-class Parting:
+class Divergence:
     """The prompts that have changed within one field."""
 
     offset: int | None
@@ -43,7 +43,7 @@ class Parting:
 @dataclass(slots=True)
 class Period:
     outcomes: Counter[str] = field(default_factory=Counter)
-    partings: dict[tuple[str, str], Parting] = field(default_factory=dict)
+    divergences: dict[tuple[str, str], Divergence] = field(default_factory=dict)
     """By tenant and field."""
     requests: int = 0
     first_tokens: int = 0
@@ -55,9 +55,9 @@ class Period:
     losses: int = 0
 
 
-class Ledger:
+class ModelStats:
     def __init__(self) -> None:
-        self.changes = Changes()
+        self.changes = ChangeDetector()
         self.prompt_tokens: dict[tuple[str, str], dict[str, int]] = {}
         """By adapter and tenant, and then by outcome."""
         self.first_token = Histogram(0.005, 15)
@@ -90,13 +90,13 @@ class Ledger:
         self.over_tokens = (self.over_tokens or 0) + max(0, predicted - reported)
         self.under_tokens += max(0, reported - predicted)
 
-    def count_parting(self, tenant: str, place: Place, tokens: int) -> None:
-        partings, key = self.periods[-1].partings, (tenant, place.field)
-        if key in partings or len(partings) < _MAX_PARTINGS:
-            parting = partings.setdefault(key, Parting(None))
-            parting.offset = parting.offset if place.offset is None else place.offset
-            parting.prompts += 1
-            parting.tokens += tokens
+    def count_divergence(self, tenant: str, place: FieldPosition, tokens: int) -> None:
+        divergences, key = self.periods[-1].divergences, (tenant, place.field)
+        if key in divergences or len(divergences) < _MAX_DIVERGENCES:
+            divergence = divergences.setdefault(key, Divergence(None))
+            divergence.offset = divergence.offset if place.offset is None else place.offset
+            divergence.prompts += 1
+            divergence.tokens += tokens
 
     def end_period(self, model: ServedModel) -> None:
         period = self.periods[-1]

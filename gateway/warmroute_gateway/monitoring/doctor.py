@@ -14,7 +14,7 @@ from warmroute_gateway.fleet.control import ERRORS, reason_for
 from warmroute_gateway.fleet.dialects import DIALECTS, WARMROUTE
 from warmroute_gateway.fleet.fleet import Fleet, Place
 from warmroute_gateway.fleet.replica import Replica
-from warmroute_gateway.relay.watch import Marks, Watcher
+from warmroute_gateway.relay.scanner import AnswerScanner, StreamMarkers
 from warmroute_gateway.routing.prompt import Prompt, Usage
 
 _ANSWER_WAIT_S = 60.0
@@ -55,8 +55,8 @@ async def _examine(fleet: Fleet, replica: Replica) -> list[Report]:
         finding = Finding("answers", "failed", detail, "See the gateway's log and the replica's.")
         return [Report(replica.name, None, [finding])]
     reports = []
-    for place in [fleet.place_of(rank.target) for rank in replica.ranks.values()]:
-        report = Report(place.rank.target.name, place.rank.target.dialect, [])
+    for place in [fleet.place_of(rank.endpoint) for rank in replica.ranks.values()]:
+        report = Report(place.rank.endpoint.name, place.rank.endpoint.dialect, [])
         try:
             async for check, verdict in _Examination(fleet, place).run():
                 report.findings.append(Finding(check, *verdict))
@@ -71,14 +71,14 @@ class _Examination:
     def __init__(self, fleet: Fleet, place: Place) -> None:
         self._fleet = fleet
         self._place = place
-        self._target, self._model = place.rank.target, place.rank.model
-        self._dialect = DIALECTS[self._target.dialect]
+        self._endpoint, self._model = place.rank.endpoint, place.rank.model
+        self._dialect = DIALECTS[self._endpoint.dialect]
         self._salt = secrets.token_hex()
-        index, chainer = self._target.index, self._model.reader.any_chainer
+        index, hasher = self._endpoint.index, self._model.reader.any_hasher
         words = 3 * max(index.block_size, index.engine_block_size) + 32
-        words = min(words, (self._target.max_model_len or 2**31) // 3)
+        words = min(words, (self._endpoint.max_model_len or 2**31) // 3)
         text = secrets.token_hex(4) + " the" * words
-        self._is_chat = chainer is not None and chainer.tokenizer.has_chat_template
+        self._is_chat = hasher is not None and hasher.tokenizer.has_chat_template
         chat = {"messages": [{"role": "user", "content": text}]}
         self._body: dict[str, Any] = chat if self._is_chat else {"prompt": text}
 
@@ -108,7 +108,7 @@ class _Examination:
         return self._lacks("Its /metrics does not show its load.", self._dialect.metrics_flag)
 
     async def _check_events(self, ours: Prompt | None) -> _Verdict:
-        index, is_ours = self._target.index, self._dialect is WARMROUTE
+        index, is_ours = self._endpoint.index, self._dialect is WARMROUTE
         if not self._place.rank.has_events:
             return self._lacks("It publishes no KV events.", self._dialect.events_flag)
         if not index.caches_prefixes:
@@ -117,7 +117,7 @@ class _Examination:
             ours = await self._read(is_salted=False)
             await self._ask(self._model.name, None)
         key, deadline_s = ours and index.last_whole_key(ours), time.monotonic() + EVENT_WAIT_S
-        while not (key in index.mirror.copies if key else index.follows_events):
+        while not (key in index.announced.in_pool if key else index.follows_events):
             if time.monotonic() < deadline_s:
                 await asyncio.sleep(0.02)
             elif index.follows_events:
@@ -135,7 +135,7 @@ class _Examination:
     def _check_hits(self, again: Usage) -> _Verdict:
         if again.cached_tokens:
             return _Verdict("ok", f"A repeat had {again.cached_tokens} of {again.prompt_tokens}.")
-        if again.cached_tokens is None and self._target.index.caches_prefixes:
+        if again.cached_tokens is None and self._endpoint.index.caches_prefixes:
             return self._lacks("Its answers have no `cached_tokens`.", self._dialect.hits_flag)
         remedy = self._dialect.cache_remedy
         return _Verdict("failed", "A repeated prompt was not cached.", remedy)
@@ -147,7 +147,7 @@ class _Examination:
         if not hit:
             return _Verdict("ok", "Another salt shared nothing.")
         detail = f"It ignores `cache_salt`: another salt had {hit} tokens cached."
-        if self._dialect.abilities or self._fleet.settings.tenants:
+        if self._dialect.capabilities or self._fleet.settings.tenants:
             return _Verdict("failed", detail, "Upgrade the engine, or keep tenants off it.")
         return _Verdict("skipped", f"{detail} No flag changes that, and there are no tenants.")
 
@@ -158,7 +158,7 @@ class _Examination:
         for name, adapter in adapters.declared.items():
             if refusal := slots.refusal(name, adapter, at_any_time=True):
                 return _Verdict("failed", f"{quote(name)} was refused by {refusal}", remedy)
-        names = self._target.adapters[:_MAX_ADAPTERS]
+        names = self._endpoint.adapters[:_MAX_ADAPTERS]
         for name in names:
             asked = f"{self._model.name}:{name}" if self._dialect.qualifies_adapters else name
             try:
@@ -180,21 +180,21 @@ class _Examination:
 
     async def _read(self, *, is_salted: bool = True) -> Prompt | None:
         """By the tokenizer, even if that has been set aside."""
-        if not (chainer := self._model.reader.any_chainer):
+        if not (hasher := self._model.reader.any_hasher):
             return None
         scope = Scope(self._model.name, salt=self._salt if is_salted else None)
         reader, rules = self._model.reader, self._dialect.rules
         if self._is_chat:
-            return await reader.read_chat_with(chainer, self._body, scope, rules)
-        return await chainer.chain(scope, self._body["prompt"], add_special_tokens=True)
+            return await reader.read_chat_with(hasher, self._body, scope, rules)
+        return await hasher.chain(scope, self._body["prompt"], add_special_tokens=True)
 
     async def _ask(self, model: str, salt: str | None) -> Usage:
         path = "/v1/chat/completions" if self._is_chat else "/v1/completions"
         body = self._body | {"model": model, "max_tokens": 1, "cache_salt": salt}
         replica, _, rank_number = self._place
         answer = await replica.control.ask(path, body, timeout_s=_ANSWER_WAIT_S, rank=rank_number)
-        watcher = Watcher(lambda: None, Marks())
-        watcher.see_body(answer)
-        if watcher.usage is None:
+        scanner = AnswerScanner(lambda: None, StreamMarkers())
+        scanner.see_body(answer)
+        if scanner.usage is None:
             raise ValueError("its answer has no `usage`")
-        return watcher.usage
+        return scanner.usage

@@ -9,7 +9,7 @@ from warmroute_core.events import Tier
 from warmroute_gateway.fleet.fleet import Fleet
 from warmroute_gateway.fleet.rank import Rank
 from warmroute_gateway.fleet.replica import Replica
-from warmroute_gateway.routing.target import Ability
+from warmroute_gateway.routing.endpoint import Capability
 
 STATES = ("serving", "starting", "unreachable", "resting", "drained")
 INDEX_SOURCES = ("events", "answers", "requests")
@@ -69,17 +69,17 @@ def view_replicas(fleet: Fleet) -> Iterator[ReplicaView]:
 
 
 def _view(replica: Replica, rank: Rank, now_s: float) -> ReplicaView:
-    target, gauges, router = rank.target, rank.gauges, rank.model.router
+    endpoint, gauges, router = rank.endpoint, rank.gauges, rank.model.router
     view = ReplicaView(
-        target.name,
+        endpoint.name,
         replica.url,
         _state(replica),
         model=rank.model.name,
-        engine=target.dialect,
-        adapters=target.adapters,
-        requests_in_flight=len(target.in_flight),
-        pool_tokens=target.pool_tokens,
-        scheduling_policy=target.backlog.policy,
+        engine=endpoint.dialect,
+        adapters=endpoint.adapters,
+        requests_in_flight=len(endpoint.in_flight),
+        pool_tokens=endpoint.pool_tokens,
+        scheduling_policy=endpoint.prefills.policy,
         rolling_hit_rate=rank.window.hit_rate,
         metrics_age_s=now_s - rank.scraped_s,
         tiers=_tiers(rank),
@@ -95,21 +95,21 @@ def _view(replica: Replica, rank: Rank, now_s: float) -> ReplicaView:
         view.kv_usage = gauges.kv_share
     if router.speed.is_known:
         length = max(1, int(router.traffic.prompt_tokens.value))
-        seconds = router.speed.prefill_s(0, length) * target.backlog.slowness(now_s)
+        seconds = router.speed.prefill_s(0, length) * endpoint.prefills.slowness(now_s)
         view.prefill_tokens_per_second = length / seconds
     inferred = "answers" if rank.reports_hits else "requests"
-    view.index_source = "events" if target.index.relies_on_events else inferred
+    view.index_source = "events" if endpoint.index.relies_on_events else inferred
     view.degraded = _degraded(rank, now_s)
     return view
 
 
 def _tiers(rank: Rank) -> dict[str, TierView]:
-    target, hits = rank.target, rank.totals.tier_hits if rank.totals else {}
-    held = target.index.tokens_by_tier() if target.index.follows_events else {}
+    endpoint, hits = rank.endpoint, rank.totals.tier_hits if rank.totals else {}
+    held = endpoint.index.tokens_by_tier() if endpoint.index.follows_events else {}
     views = {tier: TierView(hits.get(tier), held.get(tier)) for tier in Tier if tier in hits | held}
     for tier in views.keys() - {Tier.DEVICE}:
         if rank.model.router.speed.is_known and tier in held:
-            views[tier].tokens_per_second = 1 / target.copying.token_s(tier)
+            views[tier].tokens_per_second = 1 / endpoint.tier_speed.token_s(tier)
     return {tier.label: view for tier, view in views.items()}
 
 
@@ -124,7 +124,7 @@ def _state(replica: Replica) -> str:
 
 
 def _degraded(rank: Rank, now_s: float) -> list[str]:
-    target, index = rank.target, rank.target.index
+    endpoint, index = rank.endpoint, rank.endpoint.index
     # An engine with no replay says nothing until its first request.
     is_due = index.follows_events or rank.has_answered or rank.has_event_error
     holds = (
@@ -132,10 +132,10 @@ def _degraded(rank: Rank, now_s: float) -> list[str]:
         rank.has_events and is_due and not index.relies_on_events,
         now_s - rank.scraped_s > _STALE_S or not rank.has_metrics,
         rank.reports_hits is False,
-        target.pool_tokens is None,
+        endpoint.pool_tokens is None,
         not index.caches_prefixes,
         index.usable_share < _SMALLER_SHARE,
-        Ability.SALTS not in target.abilities,
+        Capability.SALTS not in endpoint.capabilities,
         not all(index.reads_tier.values()),
     )
     return [mode for mode, is_on in zip(DEGRADED_MODES, holds, strict=True) if is_on]

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import xxhash
 
-from warmroute_gateway.routing.ghost import Lately
 from warmroute_gateway.routing.prompt import Prompt
+from warmroute_gateway.routing.recent import GenerationalMap
 
 _MIXER, _MIXER_BYTES = 0x9E3779B97F4A7C15F39CC0605CEDC835, 16
 """Each byte of a text times this depends on the 16 bytes up to it: a rolling hash at C speed."""
@@ -30,18 +30,18 @@ _DIGEST_LIMITS = (100_000, 1_000_000)
 class Change(NamedTuple):
     moved_bytes: int
     """Of text that has been seen, but not behind this prefix."""
-    parts_at: int
+    diverges_at: int
     """Where the text leaves every earlier one."""
     is_exact: bool
     """If not, that can be a piece early. It takes a second prompt that parts there."""
 
 
-class Changes:
+class ChangeDetector:
     def __init__(self) -> None:
-        self._digests: Lately[bool] = Lately()
+        self._digests: GenerationalMap[bool] = GenerationalMap()
         """Two for each piece: of its own bytes, and of all the text up to its end."""
         self._samples: dict[int, bytes] = {}
-        """The text that followed each recent parting, by the digest of what came before."""
+        """The text that followed each recent divergence, by the digest of what came before."""
 
     def examine(self, prompt: Prompt, seen_bytes: int, capacity_tokens: int) -> Change | None:
         """Remember a prompt's text from about `seen_bytes` on, and say if any of it has moved."""
@@ -66,9 +66,9 @@ class Changes:
         )
         if not moved_bytes:
             return None
-        return Change(moved_bytes, *self._parting(text, same_bytes, seed))
+        return Change(moved_bytes, *self._divergence(text, same_bytes, seed))
 
-    def _parting(self, text: bytes, same_bytes: int, seed: int) -> tuple[int, bool]:
+    def _divergence(self, text: bytes, same_bytes: int, seed: int) -> tuple[int, bool]:
         """Compare with the last prompt that parted within the same piece."""
         place = xxhash.xxh3_64_intdigest(memoryview(text)[:same_bytes], seed)
         earlier = self._samples.pop(place, b"")

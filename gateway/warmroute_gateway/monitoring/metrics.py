@@ -14,9 +14,14 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from warmroute_gateway.fleet.fleet import Fleet
-from warmroute_gateway.insight.accounts import Accounts
-from warmroute_gateway.insight.ledger import Histogram
-from warmroute_gateway.insight.replicas import DEGRADED_MODES, INDEX_SOURCES, STATES, view_replicas
+from warmroute_gateway.monitoring.model_stats import Histogram
+from warmroute_gateway.monitoring.replicas import (
+    DEGRADED_MODES,
+    INDEX_SOURCES,
+    STATES,
+    view_replicas,
+)
+from warmroute_gateway.monitoring.request_stats import RequestStats
 from warmroute_gateway.settings.file import SettingsFile
 
 _Samples = Iterable[tuple[Sequence[str], float | None]]
@@ -52,18 +57,18 @@ _HISTOGRAMS = {
 }
 
 
-def new_registry(fleet: Fleet, file: SettingsFile, accounts: Accounts) -> CollectorRegistry:
+def new_registry(fleet: Fleet, file: SettingsFile, stats: RequestStats) -> CollectorRegistry:
     registry = CollectorRegistry()
-    registry.register(_GatewayCollector(fleet, file, accounts))
+    registry.register(_GatewayCollector(fleet, file, stats))
     ProcessCollector(registry=registry)
     return registry
 
 
 class _GatewayCollector(Collector):
-    def __init__(self, fleet: Fleet, file: SettingsFile, accounts: Accounts) -> None:
+    def __init__(self, fleet: Fleet, file: SettingsFile, stats: RequestStats) -> None:
         self._fleet = fleet
         self._file = file
-        self._accounts = accounts
+        self._stats = stats
 
     def collect(self) -> Iterator[Metric]:
         yield from self._by_replica()
@@ -131,12 +136,12 @@ class _GatewayCollector(Collector):
         yield gauge(
             "healthy_replicas",
             "Replicas that are being sent requests.",
-            (sum(target.healthy for target in each.router.targets) for each in models),
+            (sum(endpoint.healthy for endpoint in each.router.endpoints) for each in models),
         )
         yield gauge(
             "routing_by_text",
             "1 if prompts are routed by text, for want of a tokenizer.",
-            (each.reader.chainer is None for each in models),
+            (each.reader.hasher is None for each in models),
         )
         yield gauge(
             "speeds_known",
@@ -151,19 +156,19 @@ class _GatewayCollector(Collector):
         )
 
     def _of_requests(self) -> Iterator[Metric]:
-        accounts, ledgers = self._accounts, self._accounts.ledgers.items()
+        by_model = self._stats.by_model.items()
         no_failures = dict.fromkeys(itertools.product(self._fleet.models, _FAILURE_KINDS), 0)
         yield _family(
             "requests_total",
             "Requests that have ended.",
             "model tenant status",
-            self._with_zeros(accounts.requests).items(),
+            self._with_zeros(self._stats.requests).items(),
         )
         yield _family(
             "failed_attempts_total",
             "Times that a replica failed a request, whether or not another then served it.",
             "model kind",
-            (no_failures | accounts.failed_attempts).items(),
+            (no_failures | self._stats.failed_attempts).items(),
         )
         yield _family(
             "prompt_tokens_total",
@@ -171,8 +176,8 @@ class _GatewayCollector(Collector):
             "model adapter tenant outcome",
             (
                 ([model, *scope, outcome], tokens)
-                for model, ledger in ledgers
-                for scope, outcomes in ledger.prompt_tokens.items()
+                for model, stats in by_model
+                for scope, outcomes in stats.prompt_tokens.items()
                 for outcome, tokens in outcomes.items()
             ),
         )
@@ -182,7 +187,7 @@ class _GatewayCollector(Collector):
             "model direction",
             (
                 ([model, direction], tokens)
-                for model, each in ledgers
+                for model, each in by_model
                 if each.over_tokens is not None
                 for direction, tokens in (("over", each.over_tokens), ("under", each.under_tokens))
             ),
@@ -191,12 +196,12 @@ class _GatewayCollector(Collector):
             "prefill_saved_seconds_total",
             "The learned prefill time of the tokens that were cached.",
             "model",
-            (([model], ledger.saved_s) for model, ledger in ledgers),
+            (([model], stats.saved_s) for model, stats in by_model),
         )
         for name, (field, meaning) in _HISTOGRAMS.items():
             family = HistogramMetricFamily(f"warmroute_{name}_seconds", meaning, labels=["model"])
-            for model, ledger in ledgers:
-                histogram: Histogram = getattr(ledger, field)
+            for model, stats in by_model:
+                histogram: Histogram = getattr(stats, field)
                 bounds = [*map(str, histogram.bounds), "+Inf"]
                 buckets = zip(bounds, itertools.accumulate(histogram.counts), strict=True)
                 family.add_metric([model], list(buckets), histogram.sum_s)

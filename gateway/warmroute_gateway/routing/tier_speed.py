@@ -1,7 +1,7 @@
 """How long one replica takes to bring a hit back from host memory or disk."""
 
 from warmroute_core.events import Tier
-from warmroute_gateway.routing.speed import Speed
+from warmroute_gateway.routing.speed import PrefillSpeed
 
 TYPICAL_SHARES = {Tier.HOST: 0.1, Tier.DISK: 0.5}
 """Of computing. For an 8B model on an H100, pinned memory was measured at 0.08."""
@@ -12,8 +12,8 @@ Copied = dict[Tier, int]
 """The tokens of a hit that each lower tier gives."""
 
 
-class CopySpeed:
-    def __init__(self, speed: Speed) -> None:
+class TierSpeed:
+    def __init__(self, speed: PrefillSpeed) -> None:
         self.reported_s: dict[Tier, float] = {}
         """For a token, where the replica has timed its own copies."""
         self._speed = speed

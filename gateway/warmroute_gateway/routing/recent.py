@@ -4,8 +4,8 @@ import weakref
 from collections.abc import Iterable
 from typing import Generic, TypeVar
 
-from warmroute_gateway.routing.history import prefix_length
-from warmroute_gateway.routing.target import Target
+from warmroute_gateway.routing.endpoint import Endpoint
+from warmroute_gateway.routing.radix_tree import prefix_length
 
 STRIDE = 8
 """Only every so many keys are kept."""
@@ -13,7 +13,7 @@ STRIDE = 8
 _V = TypeVar("_V")
 
 
-class Lately(Generic[_V]):
+class GenerationalMap(Generic[_V]):
     """A map in two generations, so that forgetting costs nothing for each entry."""
 
     def __init__(self) -> None:
@@ -32,39 +32,39 @@ class Lately(Generic[_V]):
             self._older, self._recent = self._recent, {}
 
 
-class Visit:
+class Placement:
     """Where one prompt went."""
 
-    __slots__ = ("_losses", "_target", "reach_tokens")
+    __slots__ = ("_endpoint", "_losses", "reach_tokens")
 
     def __init__(self, reach_tokens: int) -> None:
         self.reach_tokens = reach_tokens
         """How much of it some replica has been given to compute, for this request or an earlier."""
-        self._target: weakref.ref[Target] | None = None
+        self._endpoint: weakref.ref[Endpoint] | None = None
         self._losses = 0
 
-    def went_to(self, target: Target, tokens: int) -> None:
-        self._target, self._losses = weakref.ref(target), target.index.losses
+    def went_to(self, endpoint: Endpoint, tokens: int) -> None:
+        self._endpoint, self._losses = weakref.ref(endpoint), endpoint.index.losses
         self.reach_tokens = tokens
 
     @property
     def is_lost(self) -> bool:
         """Whether that replica has since gone, left service, restarted or been reset."""
-        if self._target is None:
+        if self._endpoint is None:
             return False
-        target = self._target()
-        return not (target and target.healthy and target.index.losses == self._losses)
+        endpoint = self._endpoint()
+        return not (endpoint and endpoint.healthy and endpoint.index.losses == self._losses)
 
 
-class Ghost:
+class RecentPrefixes:
     def __init__(self) -> None:
-        self._visits: Lately[Visit] = Lately()
+        self._placements: GenerationalMap[Placement] = GenerationalMap()
 
-    def match(self, keys: list[int]) -> tuple[int, Visit | None]:
-        """How many of a prompt's leading blocks have been seen, and their latest visit."""
+    def match(self, keys: list[int]) -> tuple[int, Placement | None]:
+        """How many of a prompt's leading blocks have been seen, and their latest placement."""
         sample = keys[STRIDE - 1 :: STRIDE]
-        seen = prefix_length(sample, self._visits.has)
-        return seen * STRIDE, self._visits.get(sample[seen - 1]) if seen else None
+        seen = prefix_length(sample, self._placements.has)
+        return seen * STRIDE, self._placements.get(sample[seen - 1]) if seen else None
 
-    def remember(self, keys: list[int], visit: Visit, max_blocks: int) -> None:
-        self._visits.put(keys[STRIDE - 1 :: STRIDE], visit, max_blocks // STRIDE)
+    def remember(self, keys: list[int], placement: Placement, max_blocks: int) -> None:
+        self._placements.put(keys[STRIDE - 1 :: STRIDE], placement, max_blocks // STRIDE)

@@ -48,7 +48,7 @@ _decoder = msgspec.json.Decoder(_Answer)
 
 
 @dataclass(frozen=True, slots=True)
-class Marks:
+class StreamMarkers:
     """How to tell where one API's stream stands, by searching its bytes."""
 
     token: bytes = b""
@@ -60,11 +60,11 @@ class Marks:
     """With these an answer is whole, even from a server that leaves out the end."""
 
 
-class Watcher:
+class AnswerScanner:
     def __init__(
         self,
         on_first_token: Callable[[], None],
-        marks: Marks,
+        markers: StreamMarkers,
         *,
         hides_usage: bool = False,
         keep: Callable[[bytes], None] | None = None,
@@ -76,7 +76,7 @@ class Watcher:
         self.error_status: int | None = None
         """If the stream opened with an error event, under status 200."""
         self._on_first_token: Callable[[], None] | None = on_first_token
-        self._marks = marks
+        self._markers = markers
         self._hides_usage = hides_usage
         self._keep = keep
         self._latest = b""
@@ -96,13 +96,15 @@ class Watcher:
         return b"".join(event for event in _EVENT.findall(events) if self._passes(event))
 
     def saw_end(self) -> bool:
-        return bool(self._marks.end and self._marks.end.search(self._latest))
+        return bool(self._markers.end and self._markers.end.search(self._latest))
 
     def is_cut_short(self, rest: bytes) -> bool:
         """For a stream that HTTP calls whole. `rest` is what came after its last whole event."""
-        marks, tail = self._marks, self._latest + rest
-        ends = filter(None, (marks.end, marks.last_words))
-        return bool(marks.answer and marks.answer in tail) and not any(e.search(tail) for e in ends)
+        markers, tail = self._markers, self._latest + rest
+        ends = filter(None, (markers.end, markers.last_words))
+        return bool(markers.answer and markers.answer in tail) and not any(
+            e.search(tail) for e in ends
+        )
 
     def _see_opening(self, events: bytes) -> bool:
         """False if it is an error."""
@@ -113,7 +115,7 @@ class Watcher:
             self.error_status = int(code[1]) if code else 500
             return False
         self._has_spoken = True
-        if self._marks.token in events:
+        if self._markers.token in events:
             notify, self._on_first_token = self._on_first_token, None
             notify()
         return True

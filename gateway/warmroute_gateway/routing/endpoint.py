@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 from warmroute_core.chain import HashChain
 from warmroute_core.events import KVEvent
-from warmroute_gateway.routing.backlog import Backlog, Prefill
-from warmroute_gateway.routing.copying import TYPICAL_SHARES, Copied, CopySpeed
-from warmroute_gateway.routing.history import Run
-from warmroute_gateway.routing.index import UNKNOWN_CAPACITY_TOKENS, Index
+from warmroute_gateway.routing.index import UNKNOWN_CAPACITY_TOKENS, PrefixIndex
+from warmroute_gateway.routing.prefill_queue import Prefill, PrefillQueue
 from warmroute_gateway.routing.prompt import Prompt, Usage
-from warmroute_gateway.routing.speed import Speed
-from warmroute_gateway.routing.traffic import Traffic
+from warmroute_gateway.routing.radix_tree import RadixNode
+from warmroute_gateway.routing.speed import PrefillSpeed
+from warmroute_gateway.routing.tier_speed import TYPICAL_SHARES, Copied, TierSpeed
+from warmroute_gateway.routing.traffic import TrafficStats
 
 
-class Ability(enum.Enum):
+class Capability(enum.Enum):
     SALTS = enum.auto()
     """It keeps the caches of different salts apart."""
     MESSAGE_SALTS = enum.auto()
@@ -23,10 +23,10 @@ class Ability(enum.Enum):
 
 
 @dataclass(eq=False, slots=True)
-class Dispatch:
+class Leg:
     """A request that is in flight on a replica."""
 
-    target: "Target"
+    endpoint: "Endpoint"
     prompt: Prompt
     sequences: int
     reserve_tokens: int
@@ -35,7 +35,7 @@ class Dispatch:
     """As predicted."""
     cached_used_s: float | None
     """When the last of those was last used. None if they are in use, and perhaps not computed."""
-    tip: Run | None
+    last_node: RadixNode | None
     prefill: Prefill
     copied: Copied
     unhindered_since_s: float | None
@@ -49,26 +49,26 @@ class Gauges:
     kv_share: float | None
 
 
-class Target:
+class Endpoint:
     """A replica, or one data-parallel rank of a replica."""
 
     def __init__(
-        self, name: str, model: str, chain: HashChain, speed: Speed, traffic: Traffic
+        self, name: str, model: str, chain: HashChain, speed: PrefillSpeed, traffic: TrafficStats
     ) -> None:
         self.name = name
         self.healthy = True
         self.dialect = ""
-        self.abilities: frozenset[Ability] = frozenset()
+        self.capabilities: frozenset[Capability] = frozenset()
         self.announces_when_done = False
         """Whether a block's event means that the block has been computed."""
         self.adapters: tuple[str, ...] = ()
         self.max_model_len: int | None = None
         self.pool_tokens: int | None = None
         """Of KV, as the replica reports it. Nothing is held for room without it."""
-        self.index = Index(model, chain)
-        self.backlog = Backlog(speed)
-        self.copying = CopySpeed(speed)
-        self.in_flight: set[Dispatch] = set()
+        self.index = PrefixIndex(model, chain)
+        self.prefills = PrefillQueue(speed)
+        self.tier_speed = TierSpeed(speed)
+        self.in_flight: set[Leg] = set()
         self.sequences = self.prompt_tokens = 0
         """In flight from this gateway."""
         self.foreign_sequences = self.foreign_waiting = self.foreign_tokens = 0
@@ -78,7 +78,7 @@ class Target:
         self._traffic = traffic
 
     def own_kv_tokens(self) -> int:
-        return self.index.history.active_blocks * self.index.block_size + self._reserved_tokens
+        return self.index.tree.active_blocks * self.index.block_size + self._reserved_tokens
 
     def overflow_tokens(
         self, prompt: Prompt, reserve_tokens: int, *, own_only: bool = False
@@ -101,100 +101,107 @@ class Target:
 
     def wait_s(self, prompt: Prompt, free_tokens: int, prefill_s: float, now_s: float) -> float:
         """The prefill queued here, leaving out any of the prompt's own first `free_tokens`."""
-        seconds, speed = self.backlog.seconds(now_s), self._speed
+        seconds, speed = self.prefills.seconds(now_s), self._speed
         blocks = free_tokens // self.index.block_size
         last_key = prompt.keys[blocks - 1 : blocks]
-        for other in self.backlog.queue if last_key else ():
+        for other in self.prefills.queue if last_key else ():
             if other.start < free_tokens and other.keys[blocks - 1 : blocks] == last_key:
                 shared_s = speed.prefill_s(other.start, free_tokens)
-                seconds = max(0.0, seconds - shared_s * self.backlog.slowness(now_s))
+                seconds = max(0.0, seconds - shared_s * self.prefills.slowness(now_s))
         if self.foreign_waiting:
             length = int(self._traffic.prompt_tokens.value)
             cached = int(self._traffic.cached_tokens.value)
             seconds += self.foreign_waiting * speed.prefill_s(cached, length)
-        if seconds and self.backlog.policy == "cheapest":
+        if seconds and self.prefills.policy == "cheapest":
             return min(
-                seconds, self.backlog.seconds_beside(prefill_s) + self.foreign_waiting * prefill_s
+                seconds, self.prefills.seconds_beside(prefill_s) + self.foreign_waiting * prefill_s
             )
         return seconds
 
     def begin(
         self, prompt: Prompt, now_s: float, *, streamed: bool, sequences: int, reserve_tokens: int
-    ) -> Dispatch:
+    ) -> Leg:
         index, reserve_tokens = self.index, self._rounded(reserve_tokens)
         cached = index.cached_tokens(prompt, now_s)
         copied = index.copied_tokens(prompt, cached, now_s)
-        blocks = min(cached // index.block_size, index.history.match(prompt.keys))
-        run = index.history.runs.get(prompt.keys[blocks - 1]) if blocks else None
-        used_s = run.used_s if run and not run.users else None
-        self._traffic.note_dispatch(prompt, cached, None if used_s is None else now_s - used_s)
+        blocks = min(cached // index.block_size, index.tree.match(prompt.keys))
+        node = index.tree.nodes.get(prompt.keys[blocks - 1]) if blocks else None
+        used_s = node.used_s if node and not node.ref_count else None
+        self._traffic.note_leg(prompt, cached, None if used_s is None else now_s - used_s)
         self._size_index()
         # Not this request's own reserve: it may yet be refused, and evict nothing.
-        tip = index.acquire(prompt, self._reserved_tokens + self.foreign_tokens)
+        last_node = index.acquire(prompt, self._reserved_tokens + self.foreign_tokens)
         prefill = Prefill(cached, prompt.length, prompt.keys, streamed)
         if not streamed and self.announces_when_done and index.relies_on_events:
             prefill.last_key = index.last_new_key(prompt)
             prefill.shows_first_token = prefill.last_key is not None
-        self.backlog.add(prefill, now_s)
+        self.prefills.add(prefill, now_s)
         if copied:
-            self.backlog.spoil_period()
-        since_s = now_s if len(self.backlog.queue) == 1 and not self.foreign_waiting else None
-        dispatch = Dispatch(
-            self, prompt, sequences, reserve_tokens, cached, used_s, tip, prefill, copied, since_s
+            self.prefills.skip_timing()
+        since_s = now_s if len(self.prefills.queue) == 1 and not self.foreign_waiting else None
+        leg = Leg(
+            self,
+            prompt,
+            sequences,
+            reserve_tokens,
+            cached,
+            used_s,
+            last_node,
+            prefill,
+            copied,
+            since_s,
         )
-        self.in_flight.add(dispatch)
-        self._count(dispatch, 1)
+        self.in_flight.add(leg)
+        self._count(leg, 1)
         self._peak_sequences = max(self._peak_sequences, self.sequences)
         self._peak_tokens = max(self._peak_tokens, self.own_kv_tokens())
-        return dispatch
+        return leg
 
-    def in_engine_tokens(self, dispatch: Dispatch) -> int:
+    def in_engine_tokens(self, leg: Leg) -> int:
         """Its predicted hit, as the engine would count it."""
-        scale = self._traffic.token_scale.value if dispatch.prompt.by_text else 1
-        return int(dispatch.cached_tokens * scale)
+        scale = self._traffic.token_scale.value if leg.prompt.by_text else 1
+        return int(leg.cached_tokens * scale)
 
-    def first_token(self, dispatch: Dispatch, now_s: float) -> None:
-        prefill, speed = dispatch.prefill, self._speed
-        self.backlog.finish(prefill, now_s)
-        if dispatch.copied and dispatch.unhindered_since_s is not None and speed.is_known:
-            work_s = self.backlog.slowness(now_s) * speed.prefill_s(prefill.start, prefill.end)
-            seconds = now_s - dispatch.unhindered_since_s
-            self.copying.learn(dispatch.copied, seconds, speed.fixed_s + work_s)
+    def first_token(self, leg: Leg, now_s: float) -> None:
+        prefill, speed = leg.prefill, self._speed
+        self.prefills.finish(prefill, now_s)
+        if leg.copied and leg.unhindered_since_s is not None and speed.is_known:
+            work_s = self.prefills.slowness(now_s) * speed.prefill_s(prefill.start, prefill.end)
+            seconds = now_s - leg.unhindered_since_s
+            self.tier_speed.learn(leg.copied, seconds, speed.fixed_s + work_s)
 
-    def end(
-        self, dispatch: Dispatch, now_s: float, *, served: bool, usage: Usage | None = None
-    ) -> None:
-        """Release a dispatch's load. Must be called exactly once."""
-        prompt = dispatch.prompt
-        self.in_flight.remove(dispatch)
-        self._count(dispatch, -1)
-        self.backlog.discard(dispatch.prefill, now_s)
-        self.index.release(prompt, dispatch.tip, now_s, served=served)
+    def end(self, leg: Leg, now_s: float, *, served: bool, usage: Usage | None = None) -> None:
+        """Release a leg's load. Must be called exactly once."""
+        prompt = leg.prompt
+        self.in_flight.remove(leg)
+        self._count(leg, -1)
+        self.prefills.discard(leg.prefill, now_s)
+        self.index.release(prompt, leg.last_node, now_s, served=served)
         if usage and usage.prompt_tokens:
             self._traffic.note_usage(prompt, usage)
-            if dispatch.tip:
-                dispatch.tip.answer_end = prompt.length + usage.output_tokens
-            if usage.cached_tokens is not None and dispatch.cached_used_s is not None:
+            if leg.last_node:
+                leg.last_node.answer_end = prompt.length + usage.output_tokens
+            if usage.cached_tokens is not None and leg.cached_used_s is not None:
                 reported = usage.cached_tokens * prompt.length // usage.prompt_tokens
-                self.index.correct(dispatch.cached_tokens, reported, dispatch.cached_used_s)
+                self.index.correct(leg.cached_tokens, reported, leg.cached_used_s)
 
     def apply(self, event: KVEvent, now_s: float, *, is_starting: bool = False) -> None:
         """`is_starting` says that any blocks it stores are only now being computed."""
         index = self.index
         foreign = index.apply(event, now_s, has_other_keys=self._inexact > 0)
-        queue, announced = self.backlog.queue, index.mirror.copies
+        queue, announced = self.prefills.queue, index.announced.in_pool
         one_block = max(index.block_size, index.engine_block_size)
         if self.announces_when_done:
             for prefill in [each for each in queue if each.last_key in announced]:
-                self.backlog.finish(prefill, now_s)
+                self.prefills.finish(prefill, now_s)
         if not self._speed.is_known:
             # An unstreamed request shows no first token, but its blocks are announced.
             while queue and not queue[0].shows_first_token and _is_in(queue[0], announced):
-                self.backlog.discard(queue[0], now_s)
+                self.prefills.discard(queue[0], now_s)
         elif is_starting and foreign and foreign[1] - foreign[0] > one_block:
             # More than an answer's next block: another gateway's prefill has started.
             position = sum(_is_in(each, announced) or not each.keys for each in queue)
-            self.backlog.add(Prefill(*foreign, [], False), now_s, position)
+            self.prefills.add(Prefill(*foreign, [], False), now_s, position)
 
     def start_reading_gauges(self) -> None:
         """Our own share is the most that it has been between this call and `take_gauges`."""
@@ -210,13 +217,13 @@ class Target:
             coming = self.foreign_waiting * self._traffic.prompt_tokens.value / 2
             self.foreign_tokens = int(max(0, held) + coming)
             if self.foreign_waiting:
-                self.backlog.spoil_period()
+                self.prefills.skip_timing()
 
-    def _count(self, dispatch: Dispatch, sign: int) -> None:
-        self.sequences += sign * dispatch.sequences
-        self.prompt_tokens += sign * dispatch.prompt.length
-        self._reserved_tokens += sign * dispatch.reserve_tokens
-        self._inexact += sign * bool(dispatch.prompt.keys and not dispatch.prompt.exact)
+    def _count(self, leg: Leg, sign: int) -> None:
+        self.sequences += sign * leg.sequences
+        self.prompt_tokens += sign * leg.prompt.length
+        self._reserved_tokens += sign * leg.reserve_tokens
+        self._inexact += sign * bool(leg.prompt.keys and not leg.prompt.exact)
 
     def _rounded(self, reserve_tokens: int) -> int:
         """With a last, partly filled block. One request never claims much of the pool."""
