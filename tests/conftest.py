@@ -22,6 +22,7 @@ def pytest_addoption(parser):
     parser.addoption("--mt-bench", help="MT-Bench's question.jsonl, for the two-turn test")
     parser.addoption("--fuzz", type=int, default=1, help="multiplies the rounds of fuzzing")
     parser.addoption("--require-tools", action="store_true", help="a missing program fails a test")
+    parser.addoption("--record-release", help="writes the lists in tests/release/VERSION")
     for engine in ("vllm", "llama-cpp"):
         parser.addoption(f"--{engine}", help=f"a command that serves {engine} on {{port}}")
 

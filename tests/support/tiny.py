@@ -6,6 +6,7 @@ import random
 import peft
 import torch
 import transformers
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 CHAT_TEMPLATE = (
@@ -100,6 +101,22 @@ def save_model(folder, family, **overrides):
     )
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    byte_level_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def save_fixed_model(folder):
+    """Its weights come from no random generator, so they are the same with any torch."""
+    folder.mkdir()
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = {"model_type": "llama", "vocab_size": 512, "num_hidden_layers": 2} | sizes
+    (folder / "config.json").write_text(json.dumps(config))
+    model = transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained(folder))
+    weights = {
+        name: ((torch.arange(each.numel()) ** 2 * 37 + len(name)) % 1021 / 1024 - 0.5).view_as(each)
+        for name, each in model.state_dict().items()
+    }
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
     byte_level_tokenizer().save_pretrained(folder)
     return str(folder)
 
