@@ -33,7 +33,7 @@ class Entry:
 
 
 class Journal:
-    """ChangeDetector to entries, merged into as few events as they allow."""
+    """Changes to entries, merged into as few events as they allow."""
 
     def __init__(self, block_size: int) -> None:
         self.events: list[KVEvent] = []
