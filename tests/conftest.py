@@ -86,7 +86,7 @@ def compute_speed(monkeypatch):
     """Sets what a tier must beat. At first any tier does, so that no test depends on a timing."""
 
     def set_to(token_s):
-        monkeypatch.setattr("warmroute_replica.storage.mover.compute_token_s", lambda _: token_s)
+        monkeypatch.setattr("warmroute_replica.transfer.worker.compute_token_s", lambda _: token_s)
 
     set_to(1.0)
     return set_to

@@ -15,8 +15,8 @@ from warmroute_gateway.config import GatewayConfig, replica_url, service_name
 from warmroute_gateway.routing.policies import POLICIES
 from warmroute_replica.config import LOAD_FORMATS, ReplicaConfig
 from warmroute_replica.engine.policies import SCHEDULING_POLICIES
+from warmroute_replica.output.tool_formats import CALL_FORMATS
 from warmroute_replica.shapes import SHAPES
-from warmroute_replica.tools.formats import CALL_FORMATS
 
 option = Options(GatewayConfig, ReplicaConfig, ServerConfig)
 _SECONDS: dict[str, Any] = {"type": Number(min=0), "metavar": "SECONDS"}

@@ -20,7 +20,7 @@ from tests.support.commands import Command
 from tests.support.engines import greedy, run, start_engine
 from tests.support.servers import Client, cached, token_ids
 from warmroute_replica.model.adapter import read_adapter
-from warmroute_replica.storage.folder import Folder
+from warmroute_replica.transfer.folder import Folder
 
 pytestmark = pytest.mark.usefixtures("compute_speed")
 

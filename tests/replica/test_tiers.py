@@ -15,9 +15,9 @@ from warmroute_core.errors import StartupError
 from warmroute_replica.cache.table import Copy
 from warmroute_replica.cache.tiers import ReadSpeed
 from warmroute_replica.model.store import AttentionShape, KVStore, LayerSettings
-from warmroute_replica.storage import lanes
-from warmroute_replica.storage.disk import DiskCache
-from warmroute_replica.storage.folder import Folder
+from warmroute_replica.transfer import copier
+from warmroute_replica.transfer.disk import DiskCache
+from warmroute_replica.transfer.folder import Folder
 
 pytestmark = pytest.mark.usefixtures("compute_speed")
 
@@ -180,13 +180,13 @@ def test_gpu_lane_moves_the_same_bytes_as_the_cpu_lane(monkeypatch, beside_steps
         KVStore(shape, 20, 4, torch.bfloat16, d) for d in (torch.device("cpu"), gpu.DEVICE)
     )
     store.memory.copy_(plain.memory.normal_())
-    monkeypatch.setattr(lanes, "_PIECE_BYTES", 3 * store.block_bytes)
+    monkeypatch.setattr(copier, "_PIECE_BYTES", 3 * store.block_bytes)
     results = []
     for each, lane in (
-        (plain, lanes.CpuLane(plain)),
-        (store, lanes.StreamLane(store, beside_steps)),
+        (plain, copier.CpuLane(plain)),
+        (store, copier.StreamLane(store, beside_steps)),
     ):
-        rows = lanes.new_rows(each, 12).zero_()
+        rows = copier.new_rows(each, 12).zero_()
         lane.copy_out([*map(Copy, [7, 3, 19, 0, 5, 6, 11], [2, 3, 4, 9, 0, 11, 10])], rows)
         lane.copy_in([*map(Copy, [1, 2, 4, 18], [3, 9, 11, 10])], rows)
         lane.fence()()

@@ -14,8 +14,8 @@ import pytest
 from tests.support.servers import error_of
 from tests.support.tools import CHAT_TOOLS, MESSAGE_TOOLS, WEATHER, script, template
 from warmroute_replica.engine import grammar
-from warmroute_replica.tools.formats import CALL_FORMATS, ToolUse
-from warmroute_replica.tools.reader import CallReader
+from warmroute_replica.output.tool_formats import CALL_FORMATS, ToolUse
+from warmroute_replica.output.tool_parser import CallReader
 
 ASKED = {"model": "tiny", "messages": [{"role": "user", "content": "Rain?"}], "max_tokens": 300}
 OSLO = {"city": 'O"sl}o 雨', "unit": "celsius"}

@@ -7,10 +7,10 @@ from typing import ClassVar
 
 from warmroute_core.bodies import Json
 from warmroute_replica.engine.generation import Generation, Output
-from warmroute_replica.engine.text import Vocabulary
 from warmroute_replica.model.logprobs import Candidate
-from warmroute_replica.tools.formats import ToolUse
-from warmroute_replica.tools.reader import CallPiece, CallReader
+from warmroute_replica.output.detokenizer import Vocabulary
+from warmroute_replica.output.tool_formats import ToolUse
+from warmroute_replica.output.tool_parser import CallPiece, CallReader
 
 
 class Format(ABC):

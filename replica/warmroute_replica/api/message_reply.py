@@ -11,8 +11,8 @@ from warmroute_core.errors import ApiError
 from warmroute_replica.api.messages import TTLS_S
 from warmroute_replica.api.reply import open_stream, whole_response
 from warmroute_replica.engine.generation import Generation, Output
-from warmroute_replica.tools.formats import ToolUse
-from warmroute_replica.tools.reader import CallPiece, CallReader
+from warmroute_replica.output.tool_formats import ToolUse
+from warmroute_replica.output.tool_parser import CallPiece, CallReader
 
 _arguments_decoder = msgspec.json.Decoder(Json)
 

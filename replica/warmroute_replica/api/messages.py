@@ -11,7 +11,7 @@ from warmroute_core.bodies import Json, read_fields
 from warmroute_core.chat import Chat
 from warmroute_core.errors import ApiError, quote
 from warmroute_replica.api import fields
-from warmroute_replica.api.tasks import Breakpoint
+from warmroute_replica.api.processor import Breakpoint
 
 TTLS_S = {"5m": 300, "1h": 3600}
 _SAME_AS_IN_CHAT = (

@@ -21,10 +21,10 @@ from warmroute_core.web import (
     resets_external,
 )
 from warmroute_replica.api import fields
-from warmroute_replica.api.catalog import Catalog
 from warmroute_replica.api.event_stream import EventStream
+from warmroute_replica.api.inference import PromptRoutes
 from warmroute_replica.api.metrics import ReplicaMetrics
-from warmroute_replica.api.prompts import PromptRoutes
+from warmroute_replica.api.models import Catalog
 from warmroute_replica.config import ReplicaConfig
 from warmroute_replica.engine.loop import EngineLoop
 

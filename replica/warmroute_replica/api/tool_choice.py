@@ -9,7 +9,7 @@ from warmroute_core.bodies import read_fields
 from warmroute_core.chat import Chat
 from warmroute_core.errors import ApiError, quote
 from warmroute_core.tokenizer import Tokenizer
-from warmroute_replica.tools.formats import CALL_FORMATS, ToolUse, template_format
+from warmroute_replica.output.tool_formats import CALL_FORMATS, ToolUse, template_format
 
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 

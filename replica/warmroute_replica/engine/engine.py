@@ -17,12 +17,12 @@ from warmroute_replica.config import ReplicaConfig
 from warmroute_replica.engine.generation import Generation, Output, Task
 from warmroute_replica.engine.scheduler import Scheduler, StepLimits
 from warmroute_replica.engine.sequence import Chunk, Sequence
-from warmroute_replica.engine.text import Vocabulary
 from warmroute_replica.model.adapter import Adapter
 from warmroute_replica.model.sampler import Sampler
+from warmroute_replica.model.staging import to_device
 from warmroute_replica.model.startup import start_model
-from warmroute_replica.model.transfer import to_device
-from warmroute_replica.storage.mover import Mover
+from warmroute_replica.output.detokenizer import Vocabulary
+from warmroute_replica.transfer.worker import Mover
 
 log = logging.getLogger(__name__)
 

@@ -11,11 +11,11 @@ from warmroute_core.scope import Scope
 from warmroute_replica.cache.retention import Lease
 from warmroute_replica.engine.grammar import Constraint
 from warmroute_replica.engine.sequence import Chunk, Sequence
-from warmroute_replica.engine.text import Detokenizer, StopScanner, Vocabulary
 from warmroute_replica.model.adapter import Adapter
 from warmroute_replica.model.batch import Work
 from warmroute_replica.model.logprobs import Logprobs, logprobs_of
 from warmroute_replica.model.sampler import Draw, History, SamplingParams
+from warmroute_replica.output.detokenizer import Detokenizer, StopScanner, Vocabulary
 
 
 @dataclass(frozen=True, slots=True)

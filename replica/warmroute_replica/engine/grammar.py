@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from warmroute_core.errors import ApiError, quote
 from warmroute_core.tokenizer import Tokenizer
-from warmroute_replica.tools.formats import ToolUse
+from warmroute_replica.output.tool_formats import ToolUse
 
 Schema = dict[str, Any]
 

@@ -14,8 +14,8 @@ from warmroute_replica.model.cpu.fused import FusedDecoder, can_fuse
 from warmroute_replica.model.cpu.linear import trying_packed_weights
 from warmroute_replica.model.cuda.adapter_bank import AdapterBank
 from warmroute_replica.model.cuda.compiled import CompiledLayers
+from warmroute_replica.model.parity import Trial, check_attention, filler
 from warmroute_replica.model.runner import Forward, ModelRunner
-from warmroute_replica.model.trial import Trial, check_attention, filler
 
 if TYPE_CHECKING:  # it imports triton, which only a GPU's torch brings
     from warmroute_replica.model.cuda.attention import Card

@@ -11,14 +11,14 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 
 from warmroute_core.errors import StartupError
 from warmroute_replica.config import ReplicaConfig
-from warmroute_replica.model.admission import (
+from warmroute_replica.model.compatibility import (
     UnsupportedModelError,
     admit,
     check_config,
     position_limit,
 )
+from warmroute_replica.model.parity import Trial
 from warmroute_replica.model.store import AttentionShape
-from warmroute_replica.model.trial import Trial
 from warmroute_replica.shapes import SHAPES
 
 

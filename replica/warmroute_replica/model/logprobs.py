@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from warmroute_replica.model.transfer import to_device
+from warmroute_replica.model.staging import to_device
 
 _LOWEST = -9999.0
 """JSON has no minus infinity."""

@@ -8,9 +8,9 @@ from warmroute_core.errors import StartupError
 from warmroute_core.host import default_kv_bytes
 from warmroute_replica.config import ReplicaConfig
 from warmroute_replica.model.batch import Work
+from warmroute_replica.model.parity import filler
 from warmroute_replica.model.runner import ModelRunner
 from warmroute_replica.model.sampler import Draw, History, Sampler, SamplingParams
-from warmroute_replica.model.trial import filler
 
 _UNSEEN_BYTES = 2**30
 """What torch does not count: the CUDA context, loaded kernels, and the graphs themselves."""

@@ -11,8 +11,8 @@ from warmroute_replica.model.adapter import Adapter
 from warmroute_replica.model.attention import PlainAttention
 from warmroute_replica.model.batch import Batch, Extent, Work, pack
 from warmroute_replica.model.hook import Attention, call_model
+from warmroute_replica.model.staging import to_device
 from warmroute_replica.model.store import KVStore
-from warmroute_replica.model.transfer import to_device
 
 Forward = Callable[[Attention, Tensor, Tensor, Tensor], Tensor]
 """From a step's attention, tokens, positions and wanted rows to those rows' logits."""

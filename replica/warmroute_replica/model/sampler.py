@@ -13,7 +13,7 @@ from torch import Tensor
 
 from warmroute_replica.model import logprobs
 from warmroute_replica.model.logprobs import Logprobs
-from warmroute_replica.model.transfer import to_device
+from warmroute_replica.model.staging import to_device
 
 _GREEDY_BELOW = 1e-5
 

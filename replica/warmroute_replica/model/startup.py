@@ -8,13 +8,13 @@ import torch
 
 from warmroute_core.errors import StartupError
 from warmroute_replica.config import ReplicaConfig
-from warmroute_replica.model.admission import position_limit
+from warmroute_replica.model.compatibility import position_limit
 from warmroute_replica.model.fast_paths import FastPaths
 from warmroute_replica.model.identity import model_identity
 from warmroute_replica.model.loader import load_model
+from warmroute_replica.model.parity import filler, scratch_runner
 from warmroute_replica.model.pool_size import pool_blocks
 from warmroute_replica.model.runner import ModelRunner
-from warmroute_replica.model.trial import filler, scratch_runner
 
 log = logging.getLogger(__name__)
 

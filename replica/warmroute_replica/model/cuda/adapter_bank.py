@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from warmroute_replica.model.adapter import Adapter, LowRankUpdate
+from warmroute_replica.model.parity import filler
 from warmroute_replica.model.projections import is_projection, sizes_of
 from warmroute_replica.model.runner import ModelRunner
-from warmroute_replica.model.transfer import to_device
-from warmroute_replica.model.trial import filler
+from warmroute_replica.model.staging import to_device
 
 NO_ADAPTER = 0
 _FREE = -1

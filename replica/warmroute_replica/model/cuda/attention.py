@@ -11,9 +11,9 @@ from triton import next_power_of_2
 from warmroute_replica.model.batch import Extent
 from warmroute_replica.model.cuda import kernels
 from warmroute_replica.model.cuda.layout import Layout
+from warmroute_replica.model.staging import to_device
 from warmroute_replica.model.store import KVStore
 from warmroute_replica.model.tiles import TILE_FIELDS, TileLimits, plan_tiles
-from warmroute_replica.model.transfer import to_device
 
 _LEAST_SIDE = 16
 """Of a matrix that Triton multiplies."""

@@ -20,10 +20,10 @@ from warmroute_replica.model.batch import Batch, pack
 from warmroute_replica.model.cuda.adapter_bank import NO_ADAPTER, AdapterBank
 from warmroute_replica.model.cuda.attention import Card, Tiling, TritonAttention
 from warmroute_replica.model.cuda.layout import Layout
+from warmroute_replica.model.parity import MismatchError, check_logits, filler
 from warmroute_replica.model.runner import ModelRunner
+from warmroute_replica.model.staging import staged
 from warmroute_replica.model.tiles import TILE_FIELDS, Indices, plan_tiles
-from warmroute_replica.model.transfer import staged
-from warmroute_replica.model.trial import MismatchError, check_logits, filler
 
 _BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, 512, 640, 768, 1024)
 MAX_TOKENS = _BUCKETS[-1]

@@ -10,7 +10,7 @@ import errno
 import time
 from pathlib import Path
 
-from warmroute_replica.storage.folder import Folder, file_bytes
+from warmroute_replica.transfer.folder import Folder, file_bytes
 
 _EPOCH_NS = 60 * 10**9
 _BLOCK_NS = 100

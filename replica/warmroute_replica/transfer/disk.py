@@ -14,9 +14,9 @@ from torch import Tensor
 from warmroute_core.errors import StartupError
 from warmroute_replica.cache.table import Copy, Save
 from warmroute_replica.model.store import KVStore
-from warmroute_replica.storage.folder import Folder, file_bytes
-from warmroute_replica.storage.keeper import Keeper
-from warmroute_replica.storage.lanes import Fence, Lane, new_lane, new_rows
+from warmroute_replica.transfer.copier import Fence, Lane, new_lane, new_rows
+from warmroute_replica.transfer.folder import Folder, file_bytes
+from warmroute_replica.transfer.folder_lru import Keeper
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from warmroute_replica.cache.table import Copy
+from warmroute_replica.model.staging import to_device
 from warmroute_replica.model.store import KVStore
-from warmroute_replica.model.transfer import to_device
 
 _PIECE_BYTES = 128 * 2**20
 _CPU_PIECE_BYTES = 4 * 2**20

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import tiny
 from warmroute_core.tokenizer import Tokenizer
-from warmroute_replica.engine.text import Detokenizer, StopScanner, Vocabulary
+from warmroute_replica.output.detokenizer import Detokenizer, StopScanner, Vocabulary
 
 
 @pytest.fixture(params=[tiny.byte_level_tokenizer, tiny.sentencepiece_tokenizer], scope="module")

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from warmroute_replica.model.hook import IMPLEMENTATION, call_model
+from warmroute_replica.model.parity import MismatchError, Trial, scratch_runner
 from warmroute_replica.model.store import AttentionShape, LayerSettings
-from warmroute_replica.model.trial import MismatchError, Trial, scratch_runner
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 _UNDERSTOOD_ARGUMENTS = {"scaling", "sliding_window", "softcap", "position_ids", "use_cache"}

@@ -20,8 +20,8 @@ from warmroute_replica.engine.scheduler import Scheduler
 from warmroute_replica.engine.sequence import Plan, Sequence
 from warmroute_replica.model.startup import Started, compute_token_s
 from warmroute_replica.model.store import KVStore, zero_bytes
-from warmroute_replica.storage.disk import DiskCache
-from warmroute_replica.storage.lanes import Fence, new_lane
+from warmroute_replica.transfer.copier import Fence, new_lane
+from warmroute_replica.transfer.disk import DiskCache
 
 Post = Callable[[Callable[[], None]], None]
 """Has the engine's thread call a function before its next step."""

@@ -10,12 +10,12 @@ from warmroute_core.chat import Chat
 from warmroute_core.errors import too_busy
 from warmroute_core.web import SHUTDOWN, json_response, read_object
 from warmroute_replica.api import fields
-from warmroute_replica.api.catalog import Catalog
 from warmroute_replica.api.formats import ChatFormat, CompletionFormat, Format, ToolChatFormat
 from warmroute_replica.api.message_reply import MessageReply
 from warmroute_replica.api.messages import read_messages
+from warmroute_replica.api.models import Catalog
+from warmroute_replica.api.processor import TaskMaker
 from warmroute_replica.api.reply import Reply
-from warmroute_replica.api.tasks import TaskMaker
 from warmroute_replica.api.tool_choice import ToolChooser
 from warmroute_replica.config import ReplicaConfig
 from warmroute_replica.engine.generation import Generation, Task

@@ -19,7 +19,7 @@ from warmroute_replica.engine.generation import Task
 from warmroute_replica.engine.grammar import Constraint, Grammars
 from warmroute_replica.model.adapter import Adapter
 from warmroute_replica.model.sampler import SamplingParams
-from warmroute_replica.tools.formats import ToolUse
+from warmroute_replica.output.tool_formats import ToolUse
 
 MAX_SEQUENCES = 1024
 """In one request: its prompts times `n`."""
