@@ -7,8 +7,8 @@ from click.testing import CliRunner
 
 from tests.support.engines import start_engine
 from warmroute_replica.benchmarks import cache_cost, steps
-from warmroute_replica.benchmarks.floor import Rates
-from warmroute_replica.model.batch import Work
+from warmroute_replica.benchmarks.floor import Roofline
+from warmroute_replica.model.batch import BatchItem
 from warmroute_replica.model.runner import ModelRunner
 from warmroute_replica.model.store import AttentionShape, KVStore, LayerSettings
 from warmroute_replica.shapes import shape_folder
@@ -34,7 +34,10 @@ def test_steps_prints_every_row_of_both_tables():
 
 def test_step_that_the_pool_cannot_hold_is_named():
     engine = start_engine("tiny", load_format="dummy")
-    assert "does not fit" in steps.time_step(engine, steps.Case(64, 4096, 1), Rates(1, 1))["Step"]
+    assert (
+        "does not fit"
+        in steps.time_step(engine, steps.StepSize(64, 4096, 1), Roofline(1, 1))["Step"]
+    )
 
 
 def test_floor_of_the_8b_shape_follows_from_its_sizes():
@@ -44,10 +47,12 @@ def test_floor_of_the_8b_shape_follows_from_its_sizes():
     assert model.num_parameters() == pytest.approx(8.03e9, rel=1e-3)
     shape = AttentionShape((LayerSettings(1, 0, 0),) * 32, 32, 8, 128)
     runner = ModelRunner(model, KVStore(shape, 1, 16, torch.bfloat16, model.device))
-    h100 = Rates(3.02e12, 738e12)
+    h100 = Roofline(3.02e12, 738e12)
     # 15.0 GB of weights and 64 contexts of 0.54 GB; then 114 TFLOP of layers and 18 of attention.
-    assert h100.floor_s(runner, [Work([0], 4095, [], 1)] * 64) == pytest.approx(0.0163, rel=0.01)
-    assert h100.floor_s(runner, [Work([0] * 8192, 0, [], 1)]) == pytest.approx(0.179, rel=0.01)
+    assert h100.floor_s(runner, [BatchItem([0], 4095, [], 1)] * 64) == pytest.approx(
+        0.0163, rel=0.01
+    )
+    assert h100.floor_s(runner, [BatchItem([0] * 8192, 0, [], 1)]) == pytest.approx(0.179, rel=0.01)
 
 
 def test_cache_cost_reports_a_share_of_each_run():

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support.steps import attention_error, random_extents
+from tests.support.steps import attention_error, random_spans
 from warmroute_replica.model.attention import PlainAttention
 from warmroute_replica.model.cpu.attention import CpuAttention
 from warmroute_replica.model.cpu.library import load_library
@@ -41,7 +41,7 @@ def random_case(seed):
     size, kv_heads, block_size = (rng.choice(each) for each in ([8, 20, 64], [1, 3], [1, 5, 16]))
     layer = LayerSettings(2 * size**-0.5, rng.choice([0, 0, 1, 11, 150]), rng.choice([0.0, 3.0]))
     shape = AttentionShape((layer,), kv_heads * rng.choice([1, 3, 8]), kv_heads, size)
-    return shape, random_extents(rng, block_size, rng.choice([1, 2, 12]), longest=700), block_size
+    return shape, random_spans(rng, block_size, rng.choice([1, 2, 12]), longest=700), block_size
 
 
 def test_attention_equals_its_definition(build):

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import tiny
 from warmroute_core.tokenizer import Tokenizer
-from warmroute_replica.output.detokenizer import Detokenizer, StopScanner, Vocabulary
+from warmroute_replica.output.detokenizer import Detokenizer, StopChecker, Vocabulary
 
 
 @pytest.fixture(params=[tiny.byte_level_tokenizer, tiny.sentencepiece_tokenizer], scope="module")
@@ -59,7 +59,7 @@ def test_stop_strings_give_the_same_text_however_it_is_cut(include_stop):
             if found := [stop for stop in stops if text[:end].endswith(stop)]:
                 expected = text[: end if include_stop else end - max(map(len, found))]
                 break
-        scanner, sent, at = StopScanner(stops, include_stop=include_stop), "", 0
+        scanner, sent, at = StopChecker(stops, include_stop=include_stop), "", 0
         while at < len(text) and scanner.found is None:
             size = rng.randint(0, 4)
             sent, at = sent + scanner.add(text[at : at + size]), at + size

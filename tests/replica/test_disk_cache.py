@@ -20,7 +20,7 @@ from tests.support.commands import Command
 from tests.support.engines import greedy, run, start_engine
 from tests.support.servers import Client, cached, token_ids
 from warmroute_replica.model.adapter import read_adapter
-from warmroute_replica.transfer.folder import Folder
+from warmroute_replica.transfer.folder import BlockFolder
 
 pytestmark = pytest.mark.usefixtures("compute_speed")
 
@@ -183,7 +183,7 @@ def test_full_disk_costs_only_the_cache(start, expected, monkeypatch, caplog):
 
     engine = start(kv_blocks=64)
     with monkeypatch.context() as patch:
-        patch.setattr(Folder, "write", no_room)
+        patch.setattr(BlockFolder, "write", no_room)
         assert ask(engine) == (0, expected)
         ask(engine, tiny.tokens(1001, seed=1))
         assert ask(engine) == (16, expected)

@@ -11,7 +11,7 @@ from tests.support.engines import chunked_logits, greedy, run
 from warmroute_replica.config import ReplicaConfig
 from warmroute_replica.model import pool_size
 from warmroute_replica.model.adapter import read_adapter
-from warmroute_replica.model.cuda.graphs import Graphs
+from warmroute_replica.model.cuda.graphs import CudaGraphs
 
 ALL_ON = dict.fromkeys(["attention_kernel", "compiled_layers", "adapter_graphs", "graphs"], True)
 SHARED = tiny.tokens(70, seed=0)
@@ -83,14 +83,14 @@ def test_paths_that_fail_their_checks_are_left_off(llama, monkeypatch, caplog):
     def no_compiler(*_, **__):
         raise RuntimeError("no compiler")
 
-    load, loads = Graphs._load, []
+    load, loads = CudaGraphs._load, []
 
     def load_only_once(*arguments):
         loads.append(None)
         return len(loads) > 1 or load(*arguments)
 
     monkeypatch.setattr(torch, "compile", lambda *_, **__: no_compiler)
-    monkeypatch.setattr(Graphs, "_load", load_only_once)
+    monkeypatch.setattr(CudaGraphs, "_load", load_only_once)
     engine = start_engine(llama, max_num_batched_tokens=4)
     assert [name for name, is_on in engine.fast_paths.items() if is_on] == ["attention_kernel"]
     assert "compiled_layers is off, so steps are slower: no compiler" in caplog.text

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.support.gpu import DEVICE
-from warmroute_replica.model.sampler import Draw, History, Sampler, SamplingParams
+from warmroute_replica.model.sampler import Sampler, SamplingInput, SamplingParams, SamplingState
 
 PROBABILITIES = [0.05, 0.4, 0.1, 0.3, 0.15]
 
@@ -16,8 +16,8 @@ LOGITS = torch.tensor(PROBABILITIES).log() + 3
 SAMPLER = Sampler(DEVICE)
 
 
-def history(tokens=(0,), prompt_tokens=1, choice=0, **settings):
-    made = History(SamplingParams(**settings), choice, [*tokens[:prompt_tokens]])
+def state(tokens=(0,), prompt_tokens=1, choice=0, **settings):
+    made = SamplingState(SamplingParams(**settings), choice, [*tokens[:prompt_tokens]])
     for token in tokens[prompt_tokens:]:
         made.add(token)
     return made
@@ -28,7 +28,7 @@ def sample(draws, logits=LOGITS):
 
 
 def draws(count, banned=(), **settings):
-    return sample([Draw(history(seed=seed, **settings), banned) for seed in range(count)])
+    return sample([SamplingInput(state(seed=seed, **settings), banned) for seed in range(count)])
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_draws_follow_the_distribution_asked_for(settings, weights):
 
 def test_seed_fixes_the_draw_for_each_choice_and_position():
     def answer(start=0, **settings):
-        return sample([Draw(history([0] * (1 + at), **settings)) for at in range(start, 30)])
+        return sample([SamplingInput(state([0] * (1 + at), **settings)) for at in range(start, 30)])
 
     assert answer(seed=1)[10:] == answer(start=10, seed=1)
     assert len(set(answer(seed=1))) > 1
@@ -86,8 +86,8 @@ def test_row_is_sampled_as_it_would_be_alone():
     batch = []
     for seed in range(200):
         settings = {name: rng.choice(values) for name, values in choices.items()}
-        made = history(rng.choices(range(300), k=200), 100, seed=seed, **settings)
-        batch.append(Draw(made, rng.choice([(), range(150)]), rng.choice([None, 0, 3])))
+        made = state(rng.choices(range(300), k=200), 100, seed=seed, **settings)
+        batch.append(SamplingInput(made, rng.choice([(), range(150)]), rng.choice([None, 0, 3])))
     # Rounded, so that many are tied.
     logits = torch.randn(200, 300, generator=torch.Generator().manual_seed(0)).round(decimals=1)
     logits, before = logits.to(DEVICE), logits.clone()
@@ -106,16 +106,16 @@ def test_row_is_sampled_as_it_would_be_alone():
 
 def test_ties_do_not_widen_top_k():
     tied = torch.tensor([0.0, 1, 1, 1, 1])
-    assert set(sample([Draw(history(top_k=2)) for _ in range(100)], tied)) == {1, 2}
+    assert set(sample([SamplingInput(state(top_k=2)) for _ in range(100)], tied)) == {1, 2}
 
 
 def test_device_is_never_read_before_the_one_copy_back(monkeypatch):
     """A meta tensor has no values, so any earlier read raises."""
     settings = {"top_p": 0.9, "min_p": 0.1, "repetition_penalty": 2, "logit_bias": {1: 1.0}}
     batch = [
-        Draw(history(seed=1, **settings), [2], 2),
-        Draw(history(temperature=0)),
-        Draw(history()),
+        SamplingInput(state(seed=1, **settings), [2], 2),
+        SamplingInput(state(temperature=0)),
+        SamplingInput(state()),
     ]
     copies, generator = [], torch.Generator
     monkeypatch.setattr(torch, "Generator", lambda _: generator())

@@ -3,14 +3,14 @@ import pytest
 from warmroute_core.chain import HashChain
 from warmroute_core.events import BlockRemoved, BlockStored
 from warmroute_core.scope import Scope
-from warmroute_replica.cache.manager import CacheManager
+from warmroute_replica.cache.manager import KVCacheManager
 from warmroute_replica.cache.retention import Lease
 from warmroute_replica.engine.scheduler import Scheduler, StepLimits
 from warmroute_replica.engine.sequence import Sequence
 
 
 def make(blocks=16, tokens=64, adapters=1, policy="cheapest"):
-    return Scheduler(CacheManager(blocks, HashChain(4)), StepLimits(tokens, 8, adapters), policy)
+    return Scheduler(KVCacheManager(blocks, HashChain(4)), StepLimits(tokens, 8, adapters), policy)
 
 
 def add(scheduler, prompt, adapter=None, **settings):
@@ -19,7 +19,7 @@ def add(scheduler, prompt, adapter=None, **settings):
 
 
 def step(scheduler):
-    plan = scheduler.plan()
+    plan = scheduler.schedule()
     for chunk in plan.chunks:
         if scheduler.complete(chunk):
             chunk.sequence.tokens.append(99)
@@ -49,7 +49,7 @@ def test_prompt_of_whole_blocks_recomputes_its_last_block_in_a_block_of_its_own(
 def test_abort_before_the_forward_pass_caches_nothing():
     scheduler = make()
     sequence = add(scheduler, range(13))
-    [chunk] = scheduler.plan().chunks
+    [chunk] = scheduler.schedule().chunks
     scheduler.remove(sequence)
     assert not scheduler.complete(chunk)
     assert prefill(scheduler, range(13)) == 0
@@ -76,7 +76,7 @@ def test_abort_during_the_last_step_releases_once():
     scheduler = make()
     staying, leaving = add(scheduler, range(9)), add(scheduler, range(9))
     step(scheduler)
-    plan = scheduler.plan()
+    plan = scheduler.schedule()
     scheduler.remove(leaving)
     assert [scheduler.complete(chunk) for chunk in plan.chunks] == [True, False]
     scheduler.remove(leaving)

@@ -12,12 +12,12 @@ from tests.support import gpu, tiny
 from tests.support.engines import greedy, run, start_engine
 from tests.support.servers import cached, eventually, token_ids
 from warmroute_core.errors import StartupError
-from warmroute_replica.cache.table import Copy
+from warmroute_replica.cache.table import BlockCopy
 from warmroute_replica.cache.tiers import ReadSpeed
 from warmroute_replica.model.store import AttentionShape, KVStore, LayerSettings
 from warmroute_replica.transfer import copier
-from warmroute_replica.transfer.disk import DiskCache
-from warmroute_replica.transfer.folder import Folder
+from warmroute_replica.transfer.disk import DiskBackend
+from warmroute_replica.transfer.folder import BlockFolder
 
 pytestmark = pytest.mark.usefixtures("compute_speed")
 
@@ -104,14 +104,14 @@ async def test_others_go_on_while_a_read_hangs_and_its_client_can_leave(
     replica = await servers.replica(llama, kv_blocks=POOL_BLOCKS, **tiers["disk"])
     expected = token_ids(await replica.complete(PROMPTS[0]))
     await replica.post("/reset_prefix_cache")
-    load, is_reading, may_read = DiskCache.load, threading.Event(), threading.Event()
+    load, is_reading, may_read = DiskBackend.load, threading.Event(), threading.Event()
 
     def load_later(*arguments):
         is_reading.set()
         may_read.wait(60)
         return load(*arguments)
 
-    monkeypatch.setattr(DiskCache, "load", load_later)
+    monkeypatch.setattr(DiskBackend, "load", load_later)
     leaving = asyncio.create_task(replica.complete(PROMPTS[0]))
     await eventually(is_reading.is_set)
     assert len(token_ids(await replica.complete(PROMPTS[1], max_tokens=50))) == 50
@@ -134,8 +134,8 @@ async def test_disk_that_hangs_costs_only_hits_until_it_answers(
     expected = [token_ids(await writer.complete(prompt)) for prompt in PROMPTS[:4]]
     await eventually(lambda: len([*Path(tiers["disk"]["disk_cache"]).glob("*/*/*/*")]) == 100)
     replica = await servers.replica(llama, **tiers["disk"])
-    real, may_answer = getattr(Folder, call), threading.Event()
-    monkeypatch.setattr(Folder, call, lambda *given: may_answer.wait(60) and real(*given))
+    real, may_answer = getattr(BlockFolder, call), threading.Event()
+    monkeypatch.setattr(BlockFolder, call, lambda *given: may_answer.wait(60) and real(*given))
     answers = await asyncio.gather(*map(replica.complete, PROMPTS[:3]))
     assert [*map(cached, answers), *map(token_ids, answers)] == [0, 0, 0, *expected[:3]]
     assert (await replica.metric("warmroute_engine_disk_faults_total", kind="timed_out"))[0]
@@ -183,12 +183,12 @@ def test_gpu_lane_moves_the_same_bytes_as_the_cpu_lane(monkeypatch, beside_steps
     monkeypatch.setattr(copier, "_PIECE_BYTES", 3 * store.block_bytes)
     results = []
     for each, lane in (
-        (plain, copier.CpuLane(plain)),
-        (store, copier.StreamLane(store, beside_steps)),
+        (plain, copier.CpuCopier(plain)),
+        (store, copier.GpuCopier(store, beside_steps)),
     ):
         rows = copier.new_rows(each, 12).zero_()
-        lane.copy_out([*map(Copy, [7, 3, 19, 0, 5, 6, 11], [2, 3, 4, 9, 0, 11, 10])], rows)
-        lane.copy_in([*map(Copy, [1, 2, 4, 18], [3, 9, 11, 10])], rows)
+        lane.copy_out([*map(BlockCopy, [7, 3, 19, 0, 5, 6, 11], [2, 3, 4, 9, 0, 11, 10])], rows)
+        lane.copy_in([*map(BlockCopy, [1, 2, 4, 18], [3, 9, 11, 10])], rows)
         lane.fence()()
         results.append((rows, each.memory.cpu()))
     assert all(map(torch.equal, *results))

@@ -3,8 +3,8 @@ from array import array
 
 import pytest
 
-from tests.support.steps import random_extents, slots_of
-from warmroute_replica.model.batch import Extent
+from tests.support.steps import random_spans, slots_of
+from warmroute_replica.model.batch import AttentionSpan
 from warmroute_replica.model.tiles import TileLimits, plan_tiles
 
 UNSPLIT = TileLimits(tokens=16, busy_tiles=1, min_split_keys=64)
@@ -12,7 +12,7 @@ UNSPLIT = TileLimits(tokens=16, busy_tiles=1, min_split_keys=64)
 
 def decoding(*tables):
     return [
-        Extent(row, 16 * len(table) - 1, 16 * len(table), array("i", table))
+        AttentionSpan(row, 16 * len(table) - 1, 16 * len(table), array("i", table))
         for row, table in enumerate(tables)
     ]
 
@@ -25,9 +25,9 @@ def keys_read(plan):
 def test_each_token_meets_each_of_its_keys_exactly_once(seed):
     rng = random.Random(seed)
     size = rng.choice([1, 3, 16, 128])
-    extents = random_extents(rng, size, rng.randint(1, 20), longest=600)
+    spans = random_spans(rng, size, rng.randint(1, 20), longest=600)
     limits = TileLimits(rng.choice([1, 5, 64]), rng.choice([1, 40]), 64, rng.choice([0, 4]))
-    plan = plan_tiles(extents, size, limits)
+    plan = plan_tiles(spans, size, limits)
     met = {row: [] for row in range(len(plan.positions))}
     parts = {row: [] for row in met}
     for first, count, start, end, table in [*plan.wide_tiles, *plan.narrow_tiles]:
@@ -37,9 +37,9 @@ def test_each_token_meets_each_of_its_keys_exactly_once(seed):
             parts[row].append(plan.entry_parts[entry])
             seen = range(start, min(end, plan.positions[row] + 1))
             met[row] += [plan.tables[table + at // size] * size + at % size for at in seen]
-    for extent in extents:
-        slots = slots_of(extent, size)
-        for row, position in enumerate(range(extent.start, extent.end), extent.row):
+    for span in spans:
+        slots = slots_of(span, size)
+        for row, position in enumerate(range(span.start, span.end), span.row):
             assert sorted(met[row]) == sorted(slots[: position + 1])
             assert plan.slots[row] == slots[position]
             assert sorted(parts[row]) == (list(range(*plan.part_starts[row : row + 2])) or [-1])

@@ -14,8 +14,8 @@ import pytest
 from tests.support.servers import error_of
 from tests.support.tools import CHAT_TOOLS, MESSAGE_TOOLS, WEATHER, script, template
 from warmroute_replica.engine import grammar
-from warmroute_replica.output.tool_formats import CALL_FORMATS, ToolUse
-from warmroute_replica.output.tool_parser import CallReader
+from warmroute_replica.output.tool_formats import CALL_FORMATS, ToolOptions
+from warmroute_replica.output.tool_parser import ToolCallParser
 
 ASKED = {"model": "tiny", "messages": [{"role": "user", "content": "Rain?"}], "max_tokens": 300}
 OSLO = {"city": 'O"sl}o 雨', "unit": "celsius"}
@@ -42,7 +42,9 @@ READINGS = [
 
 
 def read(format, parts):
-    reader = CallReader(ToolUse(CALL_FORMATS[format], {"weather": {}, "clock": {}}, False, True))
+    reader = ToolCallParser(
+        ToolOptions(CALL_FORMATS[format], {"weather": {}, "clock": {}}, False, True)
+    )
     text, calls = "", {}
     for number, part in enumerate(parts, 1):
         for piece in reader.add(part, is_last=number == len(parts)):

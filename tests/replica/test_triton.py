@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from tests.support import gpu
-from tests.support.steps import attention_error, random_extents
-from warmroute_replica.model.batch import Extent
+from tests.support.steps import attention_error, random_spans
+from warmroute_replica.model.batch import AttentionSpan
 from warmroute_replica.model.store import AttentionShape, LayerSettings
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
@@ -33,13 +33,13 @@ def test_attention_equals_its_definition(heads, kv_heads, size, window, softcap,
     shape = AttentionShape((LayerSettings(2 * size**-0.5, window, softcap),), heads, kv_heads, size)
     table = array("i", range(-(-1100 // block_size)))
     steps = {
-        "mixed": random_extents(random.Random(size), block_size, 7, longest=500),
-        "split decoding": [Extent(0, 1099, 1100, table)],
-        "split prefill": [Extent(0, 1090, 1100, table)],
-        "large prefill": [Extent(0, 0, 260 if size < 100 or gpu.HAS_GPU else 40, table)],
+        "mixed": random_spans(random.Random(size), block_size, 7, longest=500),
+        "split decoding": [AttentionSpan(0, 1099, 1100, table)],
+        "split prefill": [AttentionSpan(0, 1090, 1100, table)],
+        "large prefill": [AttentionSpan(0, 0, 260 if size < 100 or gpu.HAS_GPU else 40, table)],
     }
-    for name, extents in steps.items():
-        error = attention_error(gpu.card().attention, shape, extents, block_size, dtype, gpu.DEVICE)
+    for name, spans in steps.items():
+        error = attention_error(gpu.card().attention, shape, spans, block_size, dtype, gpu.DEVICE)
         assert error < TOLERANCE[dtype], name
 
 

@@ -11,7 +11,7 @@ from warmroute_core.chain import BLOCK_HASHES, HashChain, pack, unpack
 from warmroute_core.events import BlockRemoved, BlockStored, EventDecoder, Tier, encode_events
 from warmroute_core.scope import Scope
 from warmroute_gateway.routing.index import PrefixIndex
-from warmroute_replica.cache.manager import CacheManager
+from warmroute_replica.cache.manager import KVCacheManager
 from warmroute_replica.cache.retention import Lease
 from warmroute_replica.cache.tiers import DiskTier, HostTier
 from warmroute_replica.engine.policies import SCHEDULING_POLICIES
@@ -24,7 +24,7 @@ class World:
         self.random = rng = random.Random(seed)
         self.block_size = size = rng.choice([1, 2, 3, 4, 8])
         self.share = rng.choice([0.25, 0.5, 1])
-        self.cache = cache = CacheManager(
+        self.cache = cache = KVCacheManager(
             rng.randint(48, 120) // size, HashChain(size, block_hash), retention_share=self.share
         )
         if Tier.HOST in tiers:
@@ -113,7 +113,7 @@ class World:
     def step(self):
         self.cache.set_time(self.cache.now_s + self.random.random())
         self.transfer()
-        plan = self.scheduler.plan()
+        plan = self.scheduler.schedule()
         self.check_plan(plan)
         self.spill(plan.spills)
         self.copying += plan.transfers

@@ -9,8 +9,8 @@ import torch
 from warmroute_core.scope import Scope
 from warmroute_replica.config import ReplicaConfig
 from warmroute_replica.engine.engine import Engine
-from warmroute_replica.engine.generation import Task
-from warmroute_replica.model.batch import Work
+from warmroute_replica.engine.generation import EngineRequest
+from warmroute_replica.model.batch import BatchItem
 from warmroute_replica.model.sampler import SamplingParams
 
 
@@ -22,7 +22,7 @@ def start_engine(model, **settings):
 
 def greedy(prompt, count, adapter=None, **settings):
     scope = Scope("m", adapter.name, None, adapter.digest) if adapter else Scope("m")
-    return Task(prompt, scope, count, SamplingParams(temperature=0), adapter, **settings)
+    return EngineRequest(prompt, scope, count, SamplingParams(temperature=0), adapter, **settings)
 
 
 @dataclass
@@ -59,5 +59,7 @@ def chunked_logits(runner, prompt):
     """Every position's, from a long chunk, a short one, and then one token at a time."""
     ends = [len(prompt) - 20, *range(len(prompt) - 4, len(prompt) + 1)]
     table = array("i", range(runner.store.blocks))
-    works = [Work(prompt[a:b], a, table, b - a) for a, b in zip([0, *ends], ends, strict=False)]
-    return torch.cat([runner.run([work]).to("cpu", copy=True) for work in works])
+    items = [
+        BatchItem(prompt[a:b], a, table, b - a) for a, b in zip([0, *ends], ends, strict=False)
+    ]
+    return torch.cat([runner.run([item]).to("cpu", copy=True) for item in items])

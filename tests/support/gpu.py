@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from warmroute_replica.model.cuda.attention import Card, TritonAttention
+from warmroute_replica.model.cuda.attention import Gpu, TritonAttention
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
@@ -15,7 +15,7 @@ DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
 
 def card():
     # Few processors keep the interpreter's idle programs few, and still make tiles split.
-    return Card.of(DEVICE) if HAS_GPU else Card(processors=4, shared_memory_bytes=2**18)
+    return Gpu.of(DEVICE) if HAS_GPU else Gpu(processors=4, shared_memory_bytes=2**18)
 
 
 class Recording(TorchDispatchMode):
@@ -65,6 +65,6 @@ def pretend_gpu(monkeypatch):
         return recording.replay
 
     monkeypatch.setattr("warmroute_replica.model.startup.is_gpu", lambda _: True)
-    monkeypatch.setattr(Card, "of", lambda _: card())
+    monkeypatch.setattr(Gpu, "of", lambda _: card())
     monkeypatch.setattr("warmroute_replica.model.cuda.graphs.cuda_capture", lambda: capture)
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))

@@ -1,7 +1,7 @@
 """Tools, chat templates that print them, and a model that says what it is told to."""
 
 from tests.support import tiny
-from warmroute_replica.model.sampler import Pick, Sampler
+from warmroute_replica.model.sampler import SampledToken, Sampler
 
 WEATHER = {
     "type": "object",
@@ -49,7 +49,7 @@ def script(monkeypatch, text):
     tokens, places = tiny.byte_level_tokenizer().encode(text + "<|end|>"), {}
 
     def sample(_, logits, draws):
-        said = [places.setdefault(id(d.history), (d.history, iter(tokens)))[1] for d in draws]
-        return [Pick(next(each), None) for each in said]
+        said = [places.setdefault(id(d.state), (d.state, iter(tokens)))[1] for d in draws]
+        return [SampledToken(next(each), None) for each in said]
 
     monkeypatch.setattr(Sampler, "sample", sample)

@@ -9,9 +9,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from warmroute_replica.model.batch import Extent
+from warmroute_replica.model.batch import AttentionSpan
 from warmroute_replica.model.cuda import kernels
-from warmroute_replica.model.cuda.attention import Card
+from warmroute_replica.model.cuda.attention import Gpu
 from warmroute_replica.model.store import AttentionShape, KVStore, LayerSettings
 
 LLAMA = AttentionShape((LayerSettings(128**-0.5, 0, 0.0),), 32, 8, 128)
@@ -53,10 +53,10 @@ def main(capability, shared_memory_bytes):
     table = array("i", range(128))
     for shape, tokens in ((LLAMA, 1), (LLAMA, 32), (LLAMA, 512), (GEMMA, 512)):
         store = KVStore(shape, 128, 16, torch.bfloat16, torch.device("cpu"))
-        extents = [Extent(0, 2048 - tokens, 2048, table)]
+        spans = [AttentionSpan(0, 2048 - tokens, 2048, table)]
         heads = shape.heads, shape.kv_heads, shape.kv_heads
         inputs = [torch.zeros(tokens, n, shape.head_size, dtype=store.dtype) for n in heads]
-        Card(132, shared_memory_bytes).attention(store, extents)(0, *inputs)
+        Gpu(132, shared_memory_bytes).attention(store, spans)(0, *inputs)
     print(json.dumps(built))
 
 

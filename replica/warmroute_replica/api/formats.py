@@ -6,11 +6,11 @@ from collections import defaultdict
 from typing import ClassVar
 
 from warmroute_core.bodies import Json
-from warmroute_replica.engine.generation import Generation, Output
-from warmroute_replica.model.logprobs import Candidate
+from warmroute_replica.engine.generation import Generation, TokenOutput
+from warmroute_replica.model.logprobs import TokenLogprob
 from warmroute_replica.output.detokenizer import Vocabulary
-from warmroute_replica.output.tool_formats import ToolUse
-from warmroute_replica.output.tool_parser import CallPiece, CallReader
+from warmroute_replica.output.tool_formats import ToolOptions
+from warmroute_replica.output.tool_parser import ToolCallDelta, ToolCallParser
 
 
 class Format(ABC):
@@ -28,13 +28,13 @@ class Format(ABC):
         self._vocabulary = vocabulary
 
     @abstractmethod
-    def whole(self, outputs: list[Output]) -> Json: ...
+    def whole(self, outputs: list[TokenOutput]) -> Json: ...
 
     @abstractmethod
-    def piece(self, output: Output) -> Json: ...
+    def piece(self, output: TokenOutput) -> Json: ...
 
     @abstractmethod
-    def logprobs(self, outputs: list[Output]) -> Json: ...
+    def logprobs(self, outputs: list[TokenOutput]) -> Json: ...
 
     def prompt_logprobs(self, generation: Generation) -> list[Json | None]:
         """In vLLM's shape. The first token has nothing before it to be predicted from."""
@@ -58,13 +58,13 @@ class ChatFormat(Format):
     has_one_prompt = True
     opening: ClassVar[Json] = {"delta": {"role": "assistant", "content": ""}}
 
-    def whole(self, outputs: list[Output]) -> Json:
+    def whole(self, outputs: list[TokenOutput]) -> Json:
         return {"message": {"role": "assistant", "content": _text(outputs), "refusal": None}}
 
-    def piece(self, output: Output) -> Json:
+    def piece(self, output: TokenOutput) -> Json:
         return {"delta": {"content": output.text}}
 
-    def logprobs(self, outputs: list[Output]) -> Json:
+    def logprobs(self, outputs: list[TokenOutput]) -> Json:
         content = [
             self._describe(position.chosen)
             | {"top_logprobs": [self._describe(candidate) for candidate in position.top]}
@@ -73,38 +73,38 @@ class ChatFormat(Format):
         ]
         return {"content": content, "refusal": None}
 
-    def _describe(self, candidate: Candidate) -> Json:
+    def _describe(self, candidate: TokenLogprob) -> Json:
         data = self._vocabulary.bytes_of(candidate.token)
         token = data.decode(errors="replace")
         return {"token": token, "logprob": candidate.logprob, "bytes": list(data)}
 
 
 class ToolChatFormat(ChatFormat):
-    def __init__(self, vocabulary: Vocabulary, use: ToolUse) -> None:
+    def __init__(self, vocabulary: Vocabulary, use: ToolOptions) -> None:
         super().__init__(vocabulary)
-        self._readers: dict[Generation, CallReader] = defaultdict(lambda: CallReader(use))
+        self._readers: dict[Generation, ToolCallParser] = defaultdict(lambda: ToolCallParser(use))
 
-    def whole(self, outputs: list[Output]) -> Json:
+    def whole(self, outputs: list[TokenOutput]) -> Json:
         text, calls, ending = self._read(outputs)
         message: Json = {"role": "assistant", "content": text, "refusal": None}
         if calls:
             message |= {"content": text or None, "tool_calls": list(calls.values())}
         return {"message": message, **ending}
 
-    def piece(self, output: Output) -> Json:
+    def piece(self, output: TokenOutput) -> Json:
         text, calls, ending = self._read([output])
         delta: Json = {"content": text} if text else {}
         if calls:
             delta["tool_calls"] = [{"index": index, **call} for index, call in calls.items()]
         return {"delta": delta, **ending}
 
-    def _read(self, outputs: list[Output]) -> tuple[str, dict[int, Json], Json]:
+    def _read(self, outputs: list[TokenOutput]) -> tuple[str, dict[int, Json], Json]:
         """Their text, what they add to each call, and any change to the reason for ending."""
         last, calls = outputs[-1], dict[int, Json]()
         reader = self._readers[last.generation]
         pieces = reader.add(_text(outputs), is_last=bool(last.finish_reason))
         for piece in pieces:
-            if isinstance(piece, CallPiece):
+            if isinstance(piece, ToolCallDelta):
                 call = calls.setdefault(piece.number, {"function": {"arguments": ""}})
                 call["function"]["arguments"] += piece.arguments
                 if piece.name is not None:
@@ -120,13 +120,13 @@ class CompletionFormat(Format):
     whole_object = piece_object = "text_completion"
     has_one_prompt = False
 
-    def whole(self, outputs: list[Output]) -> Json:
+    def whole(self, outputs: list[TokenOutput]) -> Json:
         return {"text": _text(outputs)}
 
-    def piece(self, output: Output) -> Json:
+    def piece(self, output: TokenOutput) -> Json:
         return {"text": output.text}
 
-    def logprobs(self, outputs: list[Output]) -> Json:
+    def logprobs(self, outputs: list[TokenOutput]) -> Json:
         positions = [output.logprobs for output in outputs if output.logprobs]
         return {
             "tokens": [self._name(position.chosen.token) for position in positions],
@@ -147,5 +147,5 @@ class CompletionFormat(Format):
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-def _text(outputs: list[Output]) -> str:
+def _text(outputs: list[TokenOutput]) -> str:
     return "".join(output.text for output in outputs)

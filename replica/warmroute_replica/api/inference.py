@@ -13,20 +13,20 @@ from warmroute_replica.api import fields
 from warmroute_replica.api.formats import ChatFormat, CompletionFormat, Format, ToolChatFormat
 from warmroute_replica.api.message_reply import MessageReply
 from warmroute_replica.api.messages import read_messages
-from warmroute_replica.api.models import Catalog
-from warmroute_replica.api.processor import TaskMaker
+from warmroute_replica.api.models import ServingModels
+from warmroute_replica.api.processor import InputProcessor
 from warmroute_replica.api.reply import Reply
 from warmroute_replica.api.tool_choice import ToolChooser
 from warmroute_replica.config import ReplicaConfig
-from warmroute_replica.engine.generation import Generation, Task
+from warmroute_replica.engine.generation import EngineRequest, Generation
 from warmroute_replica.engine.loop import EngineLoop
 
 
-class PromptRoutes:
-    def __init__(self, config: ReplicaConfig, loop: EngineLoop, catalog: Catalog) -> None:
-        self._config, self._loop, self._catalog = config, loop, catalog
+class InferenceRoutes:
+    def __init__(self, config: ReplicaConfig, loop: EngineLoop, models: ServingModels) -> None:
+        self._config, self._loop, self._models = config, loop, models
         self._vocabulary = loop.engine.vocabulary
-        self._tasks = TaskMaker(loop.engine, config)
+        self._tasks = InputProcessor(loop.engine, config)
         self._tools = ToolChooser(self._vocabulary.tokenizer, config.tool_call_parser)
 
     def routes(self) -> list[web.RouteDef]:
@@ -41,7 +41,7 @@ class PromptRoutes:
     async def _chat(self, request: web.Request) -> web.StreamResponse:
         body = await self._read_if_room(request)
         asked, chat = read_fields(body, fields.ChatFields), read_fields(body, Chat)
-        adapter = self._catalog.resolve(asked.model)
+        adapter = self._models.resolve(asked.model)
         fields.refuse_others(body, fields.ChatFields)
         fields.refuse_others_in_messages(body["messages"])
         use = self._tools.read(chat, allows_several=asked.parallel_tool_calls is not False)
@@ -52,7 +52,7 @@ class PromptRoutes:
     async def _completion(self, request: web.Request) -> web.StreamResponse:
         body = await self._read_if_room(request)
         asked = read_fields(body, fields.CompletionFields)
-        adapter = self._catalog.resolve(asked.model)
+        adapter = self._models.resolve(asked.model)
         fields.refuse_others(body, fields.CompletionFields)
         tasks = await asyncio.to_thread(self._tasks.for_completion, asked, adapter)
         return await self._answer(request, asked, tasks, CompletionFormat(self._vocabulary))
@@ -61,7 +61,7 @@ class PromptRoutes:
         self,
         request: web.Request,
         asked: fields.GenerationFields,
-        tasks: list[Task],
+        tasks: list[EngineRequest],
         format: Format,
     ) -> web.StreamResponse:
         generations = await self._prepare(tasks, asked.n)
@@ -73,7 +73,7 @@ class PromptRoutes:
 
     async def _message(self, request: web.Request) -> web.StreamResponse:
         asked, chat, marks = read_messages(await self._read_if_room(request), needs_max_tokens=True)
-        adapter = self._catalog.resolve(asked.model)
+        adapter = self._models.resolve(asked.model)
         use = self._tools.read(chat, allows_several=asked.parallel_tool_calls)
         task = await asyncio.to_thread(self._tasks.for_message, asked, chat, adapter, use, marks)
         [generation] = await self._prepare([task], 1)
@@ -86,24 +86,24 @@ class PromptRoutes:
 
     async def _count_tokens(self, request: web.Request) -> web.Response:
         asked, chat, _ = read_messages(await read_object(request), needs_max_tokens=False)
-        self._catalog.resolve(asked.model)
+        self._models.resolve(asked.model)
         text = await asyncio.to_thread(self._vocabulary.tokenizer.render, chat)
         tokens = await asyncio.to_thread(self._tasks.encode, text, False, "messages")
         return json_response({"input_tokens": len(tokens)})
 
-    async def _prepare(self, tasks: list[Task], choices: int) -> list[Generation]:
+    async def _prepare(self, tasks: list[EngineRequest], choices: int) -> list[Generation]:
         engine = self._loop.engine
 
         def prepare() -> list[Generation]:
             return [engine.prepare(task, choice) for task in tasks for choice in range(choices)]
 
-        is_slow = engine.cache.disk or tasks[0].constraint
+        is_slow = engine.cache.disk or tasks[0].grammar
         return await asyncio.to_thread(prepare) if is_slow else prepare()
 
     async def _tokenize(self, request: web.Request) -> web.Response:
         body = await read_object(request)
         asked = read_fields(body, fields.TokenizeFields)
-        self._catalog.resolve(asked.model)
+        self._models.resolve(asked.model)
         engine = self._loop.engine
         tokenizer = engine.vocabulary.tokenizer
         text, special = asked.prompt, asked.add_special_tokens

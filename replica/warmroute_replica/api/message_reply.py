@@ -10,9 +10,9 @@ from warmroute_core.bodies import Json
 from warmroute_core.errors import ApiError
 from warmroute_replica.api.messages import TTLS_S
 from warmroute_replica.api.reply import open_stream, whole_response
-from warmroute_replica.engine.generation import Generation, Output
-from warmroute_replica.output.tool_formats import ToolUse
-from warmroute_replica.output.tool_parser import CallPiece, CallReader
+from warmroute_replica.engine.generation import Generation, TokenOutput
+from warmroute_replica.output.tool_formats import ToolOptions
+from warmroute_replica.output.tool_parser import ToolCallDelta, ToolCallParser
 
 _arguments_decoder = msgspec.json.Decoder(Json)
 
@@ -24,17 +24,17 @@ class MessageReply:
         self,
         model: str,
         generation: Generation,
-        use: ToolUse | None,
+        use: ToolOptions | None,
         block_size: int,
         max_tokens: int | None,
     ) -> None:
         self._generation, self._block_size = generation, block_size
         self._max_tokens = max_tokens
-        self._reader = CallReader(use) if use else None
+        self._reader = ToolCallParser(use) if use else None
         self._blocks: list[Json] = []
         self._texts: list[str] = []
         """Of the text block that is open."""
-        self._call: list[CallPiece] = []
+        self._call: list[ToolCallDelta] = []
         self._output_tokens = 0
         self._message: Json = {
             "id": f"msg_{os.urandom(16).hex()}",
@@ -46,13 +46,13 @@ class MessageReply:
             "stop_sequence": None,
         }
 
-    async def send_whole(self, outputs: AsyncIterable[Output]) -> web.Response:
+    async def send_whole(self, outputs: AsyncIterable[TokenOutput]) -> web.Response:
         async for output in outputs:
             list(self._take(output))
         return whole_response(self._message | {"usage": self._usage()})
 
     async def stream(
-        self, request: web.Request, outputs: AsyncIterable[Output]
+        self, request: web.Request, outputs: AsyncIterable[TokenOutput]
     ) -> web.StreamResponse:
         response = await open_stream(request)
         try:
@@ -64,7 +64,7 @@ class MessageReply:
         await response.write_eof()
         return response
 
-    def _take(self, output: Output) -> Iterator[Json]:
+    def _take(self, output: TokenOutput) -> Iterator[Json]:
         """Nothing is sent before the first token, so a gateway can take any byte for it."""
         self._output_tokens += 1
         if self._output_tokens == 1:
@@ -92,7 +92,7 @@ class MessageReply:
             self._blocks.append({"type": "text", "text": "".join(self._texts)})
             self._texts = []
 
-    def _add_call(self, piece: CallPiece) -> Iterator[Json]:
+    def _add_call(self, piece: ToolCallDelta) -> Iterator[Json]:
         """A call is sent once it is whole, since its `input` has to be an object."""
         self._call.append(piece)
         if not piece.is_last:
@@ -114,7 +114,7 @@ class MessageReply:
     def _about_block(self, kind: str, **fields: Json) -> Json:
         return {"type": f"content_block_{kind}", "index": len(self._blocks), **fields}
 
-    def _stop_reason(self, last: Output) -> str:
+    def _stop_reason(self, last: TokenOutput) -> str:
         if last.finish_reason == "length":
             is_as_asked = self._output_tokens == self._max_tokens
             return "max_tokens" if is_as_asked else "model_context_window_exceeded"

@@ -11,7 +11,7 @@ from warmroute_core.bodies import Json, read_fields
 from warmroute_core.chat import Chat
 from warmroute_core.errors import ApiError, quote
 from warmroute_replica.api import fields
-from warmroute_replica.api.processor import Breakpoint
+from warmroute_replica.api.processor import CacheBreakpoint
 
 TTLS_S = {"5m": 300, "1h": 3600}
 _SAME_AS_IN_CHAT = (
@@ -61,7 +61,7 @@ class _Message(msgspec.Struct):
     content: str | list[_Text | _Thinking | _RedactedThinking | _ToolUse | _ToolResult]
 
 
-class _Tool(_Markable):
+class _CustomTool(_Markable):
     name: str
     input_schema: dict[str, Any] | None = None
     type: str | None = None
@@ -92,10 +92,10 @@ class _OutputConfig(msgspec.Struct):
     format: _OutputFormat | None = None
 
 
-class _Request(_Markable):
+class _MessagesBody(_Markable):
     messages: Annotated[list[_Message], Meta(min_length=1)]
     system: str | list[_Text] = ""
-    tools: list[_Tool] = []
+    tools: list[_CustomTool] = []
     tool_choice: _ToolChoice | None = None
     stop_sequences: fields.Stops = []
     output_config: _OutputConfig | None = None
@@ -105,12 +105,12 @@ class _Request(_Markable):
 class MessagesRequest(NamedTuple):
     fields: fields.ChatFields
     chat: Chat
-    breakpoints: list[Breakpoint]
+    breakpoints: list[CacheBreakpoint]
 
 
 def read_messages(body: Json, *, needs_max_tokens: bool) -> MessagesRequest:
-    fields.refuse_unknown(body, {*_Request.__struct_fields__, *_SAME_AS_IN_CHAT, *_HARMLESS})
-    request = read_fields(body, _Request)
+    fields.refuse_unknown(body, {*_MessagesBody.__struct_fields__, *_SAME_AS_IN_CHAT, *_HARMLESS})
+    request = read_fields(body, _MessagesBody)
     if needs_max_tokens and body.get("max_tokens") is None:
         raise ApiError("`max_tokens` is missing.", "max_tokens")
     chat = as_chat(body) | {name: body.get(name) for name in _SAME_AS_IN_CHAT}
@@ -122,13 +122,13 @@ def read_messages(body: Json, *, needs_max_tokens: bool) -> MessagesRequest:
         chat["response_format"] = {"type": "json_schema", "json_schema": {"schema": format.schema}}
     # A later breakpoint covers all that an earlier one with its time to live does.
     last = {mark.ttl or "5m": place for mark, place in _marks(request) if mark}
-    breakpoints = [Breakpoint(_cut(body, place), TTLS_S[ttl]) for ttl, place in last.items()]
+    breakpoints = [CacheBreakpoint(_cut(body, place), TTLS_S[ttl]) for ttl, place in last.items()]
     return MessagesRequest(
         read_fields(chat, fields.ChatFields), read_fields(chat, Chat), breakpoints
     )
 
 
-class _Place(NamedTuple):
+class _Cut(NamedTuple):
     """How much of a request comes before a breakpoint. None is all."""
 
     tools: int | None = None
@@ -137,26 +137,26 @@ class _Place(NamedTuple):
     last_blocks: int | None = None
 
 
-def _marks(request: _Request) -> Iterator[tuple[_CacheControl | None, _Place]]:
+def _marks(request: _MessagesBody) -> Iterator[tuple[_CacheControl | None, _Cut]]:
     # The system prompt stays in, because many templates print it before the tools.
     for count, tool in enumerate(request.tools, 1):
-        yield tool.cache_control, _Place(tools=count, messages=0)
+        yield tool.cache_control, _Cut(tools=count, messages=0)
     for count, text in enumerate(_blocks(request.system), 1):
-        yield text.cache_control, _Place(system_blocks=count, messages=0)
+        yield text.cache_control, _Cut(system_blocks=count, messages=0)
     for messages, message in enumerate(request.messages, 1):
         for count, block in enumerate(_blocks(message.content), 1):
             inner = _blocks(block.content) if isinstance(block, _ToolResult) else []
             for each in (*inner, block):
                 if each.cache_control:
-                    yield each.cache_control, _Place(messages=messages, last_blocks=count)
-    yield request.cache_control, _Place()
+                    yield each.cache_control, _Cut(messages=messages, last_blocks=count)
+    yield request.cache_control, _Cut()
 
 
 def _blocks(content: str | list[Any] | None) -> list[_Markable]:
     return content if isinstance(content, list) else []
 
 
-def _cut(body: Json, place: _Place) -> Chat:
+def _cut(body: Json, place: _Cut) -> Chat:
     messages = body["messages"][: place.messages] or [_PLACEHOLDER]
     if place.last_blocks:
         messages[-1] = messages[-1] | {"content": messages[-1]["content"][: place.last_blocks]}

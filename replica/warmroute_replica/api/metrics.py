@@ -199,7 +199,7 @@ def _cache_metrics(engine: Engine) -> Iterator[Metric]:
     compute_speed = 1 / engine.mover.compute_token_s
     yield gauge("compute_tokens_per_second", "The speed that a tier must beat.", compute_speed)
     if disk := engine.disk:
-        yield gauge("disk_cache_bytes", "The size of the whole folder.", disk.keeper.used_bytes)
+        yield gauge("disk_cache_bytes", "The size of the whole folder.", disk.lru.used_bytes)
         faults = CounterMetricFamily(
             "warmroute_engine_disk_faults", "Reads and writes that failed.", labels=["kind"]
         )

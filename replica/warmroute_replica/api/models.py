@@ -10,7 +10,7 @@ from warmroute_replica.engine.loop import EngineLoop
 from warmroute_replica.model.adapter import Adapter, AdapterError, read_adapter
 
 
-class Catalog:
+class ServingModels:
     def __init__(self, config: ReplicaConfig, loop: EngineLoop) -> None:
         self._config = config
         self._loop = loop

@@ -15,11 +15,11 @@ from warmroute_replica.api.fields import ChatFields, CompletionFields, Generatio
 from warmroute_replica.cache.retention import Lease
 from warmroute_replica.config import ReplicaConfig
 from warmroute_replica.engine.engine import Engine
-from warmroute_replica.engine.generation import Task
-from warmroute_replica.engine.grammar import Constraint, Grammars
+from warmroute_replica.engine.generation import EngineRequest
+from warmroute_replica.engine.grammar import Grammar, GrammarCompiler
 from warmroute_replica.model.adapter import Adapter
 from warmroute_replica.model.sampler import SamplingParams
-from warmroute_replica.output.tool_formats import ToolUse
+from warmroute_replica.output.tool_formats import ToolOptions
 
 MAX_SEQUENCES = 1024
 """In one request: its prompts times `n`."""
@@ -28,7 +28,7 @@ _BREAKPOINT_PRIORITY = 50
 _MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
-class Breakpoint(NamedTuple):
+class CacheBreakpoint(NamedTuple):
     """A prefix that a client has marked for keeping."""
 
     chat: Chat
@@ -36,7 +36,7 @@ class Breakpoint(NamedTuple):
     ttl_s: float
 
 
-class TaskMaker:
+class InputProcessor:
     """Its methods tokenise, so they belong off the event loop."""
 
     def __init__(self, engine: Engine, config: ReplicaConfig) -> None:
@@ -52,16 +52,16 @@ class TaskMaker:
         self._eos_tokens = frozenset(
             token for token in eos_tokens if token is not None and token < self._vocabulary_size
         )
-        self._grammars = Grammars(self._tokenizer, self._vocabulary_size, self._eos_tokens)
+        self._grammars = GrammarCompiler(self._tokenizer, self._vocabulary_size, self._eos_tokens)
 
     def for_chat(
         self,
         fields: ChatFields,
         chat: Chat,
         adapter: Adapter | None,
-        use: ToolUse | None,
-        breakpoints: Sequence[Breakpoint] = (),
-    ) -> Task:
+        use: ToolOptions | None,
+        breakpoints: Sequence[CacheBreakpoint] = (),
+    ) -> EngineRequest:
         if fields.top_logprobs and not fields.logprobs:
             raise ApiError("`top_logprobs` needs `logprobs` set to true.", "top_logprobs")
         if chat.documents and "documents" not in self._tokenizer.control_text:
@@ -72,7 +72,7 @@ class TaskMaker:
             fields,
             prompt,
             adapter,
-            self._constraint(fields, use),
+            self._grammar(fields, use),
             param="messages",
             default_max_tokens=self._max_model_len,
             logprobs=fields.top_logprobs if fields.logprobs else None,
@@ -93,16 +93,18 @@ class TaskMaker:
         fields: ChatFields,
         chat: Chat,
         adapter: Adapter | None,
-        use: ToolUse | None,
-        breakpoints: Sequence[Breakpoint],
-    ) -> Task:
+        use: ToolOptions | None,
+        breakpoints: Sequence[CacheBreakpoint],
+    ) -> EngineRequest:
         """Its `max_tokens` may exceed the room, as agents' does: the answer then ends sooner."""
         unlimited = msgspec.structs.replace(fields, max_tokens=None)
         task = self.for_chat(unlimited, chat, adapter, use, breakpoints)
         max_tokens = min(task.max_tokens, fields.max_tokens or task.max_tokens)
         return dataclasses.replace(task, max_tokens=max_tokens)
 
-    def for_completion(self, fields: CompletionFields, adapter: Adapter | None) -> list[Task]:
+    def for_completion(
+        self, fields: CompletionFields, adapter: Adapter | None
+    ) -> list[EngineRequest]:
         prompts = _each_prompt(fields.prompt)
         if len(prompts) * fields.n > MAX_SEQUENCES:
             raise ApiError(
@@ -112,13 +114,13 @@ class TaskMaker:
             )
         if fields.warmroute_resume and len(prompts) > 1:
             raise _cannot_resume()
-        special, constraint = fields.add_special_tokens, self._constraint(fields, None)
+        special, grammar = fields.add_special_tokens, self._grammar(fields, None)
         return [
             self._task(
                 fields,
                 self.encode(prompt, special, "prompt") if isinstance(prompt, str) else prompt,
                 adapter,
-                constraint,
+                grammar,
                 param="prompt",
                 default_max_tokens=_DEFAULT_COMPLETION_TOKENS,
                 logprobs=fields.logprobs,
@@ -132,7 +134,7 @@ class TaskMaker:
             raise self._too_long(f"the prompt has {len(text)} characters", param)
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
-    def _tokens_before(self, mark: Breakpoint, text: str, tokens: int) -> int:
+    def _tokens_before(self, mark: CacheBreakpoint, text: str, tokens: int) -> int:
         """Where the prompt parts from the one that ends at the mark, to within a token."""
         try:
             cut = self._tokenizer.render(mark.chat)
@@ -143,17 +145,17 @@ class TaskMaker:
             return len(self._tokenizer.encode(text[:chars], add_special_tokens=False))
         return max(0, tokens - len(self._tokenizer.encode(text[chars:], add_special_tokens=False)))
 
-    def _has_special_marker(self, use: ToolUse | None) -> bool:
+    def _has_special_marker(self, use: ToolOptions | None) -> bool:
         marker = use.format.opening if use else ""
         tokens = self._tokenizer.encode(marker, add_special_tokens=False) if marker else []
         return len(tokens) == 1 and not self._tokenizer.decode(tokens, skip_special_tokens=True)
 
-    def _constraint(self, fields: GenerationFields, use: ToolUse | None) -> Constraint | None:
+    def _grammar(self, fields: GenerationFields, use: ToolOptions | None) -> Grammar | None:
         schema = fields.response_format.as_schema() if fields.response_format else None
-        constraint = self._grammars.constrain(schema, use)
-        if constraint and fields.min_tokens:
+        grammar = self._grammars.compile(schema, use)
+        if grammar and fields.min_tokens:
             raise ApiError("`min_tokens` cannot be used with structured output.", "min_tokens")
-        return constraint
+        return grammar
 
     def _priority(self, fields: GenerationFields) -> int:
         if not self._reads_priority:
@@ -168,13 +170,13 @@ class TaskMaker:
         fields: GenerationFields,
         prompt: list[int],
         adapter: Adapter | None,
-        constraint: Constraint | None,
+        grammar: Grammar | None,
         *,
         param: str,
         default_max_tokens: int,
         logprobs: int | None,
         opens_text: bool,
-    ) -> Task:
+    ) -> EngineRequest:
         if not prompt:
             raise ApiError("The prompt is empty. Send at least one token.", param)
         if fields.stream and fields.prompt_logprobs is not None:
@@ -198,7 +200,7 @@ class TaskMaker:
         leases: tuple[Lease, ...] = ()
         if kept := fields.cache_retention:
             leases = (Lease(kept.tokens or self._max_model_len, kept.priority, kept.ttl_s),)
-        return Task(
+        return EngineRequest(
             prompt=prompt,
             scope=Scope(self._model_name, name, fields.cache_salt, digest),
             max_tokens=self._max_tokens(fields, len(prompt), default_max_tokens, param),
@@ -214,7 +216,7 @@ class TaskMaker:
             prompt_logprobs=fields.prompt_logprobs,
             priority=self._priority(fields),
             leases=leases,
-            constraint=constraint,
+            grammar=grammar,
         )
 
     def _max_tokens(self, fields: GenerationFields, length: int, default: int, param: str) -> int:

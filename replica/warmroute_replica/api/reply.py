@@ -12,7 +12,7 @@ from warmroute_core.errors import ApiError
 from warmroute_core.web import json_response, request_id
 from warmroute_replica.api.fields import GenerationFields
 from warmroute_replica.api.formats import Format
-from warmroute_replica.engine.generation import Generation, Output
+from warmroute_replica.engine.generation import Generation, TokenOutput
 
 
 class Reply:
@@ -43,11 +43,11 @@ class Reply:
             self._format.piece(output)
 
     async def send(
-        self, request: web.Request, outputs: AsyncIterable[Output]
+        self, request: web.Request, outputs: AsyncIterable[TokenOutput]
     ) -> web.StreamResponse:
         if self._fields.stream:
             return await self._stream(request, outputs)
-        answers: dict[Generation, list[Output]] = {each: [] for each in self._generations}
+        answers: dict[Generation, list[TokenOutput]] = {each: [] for each in self._generations}
         async for output in outputs:
             answers[output.generation].append(output)
             self._completion_tokens += 1
@@ -59,7 +59,7 @@ class Reply:
         return whole_response(body)
 
     async def _stream(
-        self, request: web.Request, outputs: AsyncIterable[Output]
+        self, request: web.Request, outputs: AsyncIterable[TokenOutput]
     ) -> web.StreamResponse:
         response = await open_stream(request)
         options = self._fields.stream_options
@@ -74,7 +74,7 @@ class Reply:
         await response.write_eof((usage if options.include_usage else b"") + b"data: [DONE]\n\n")
         return response
 
-    def _events(self, output: Output) -> bytes:
+    def _events(self, output: TokenOutput) -> bytes:
         """Nothing is sent before the first token, so a gateway can take any byte for it."""
         choices = [self._choice([output]) | self._format.piece(output)]
         options, head = self._fields.stream_options, dict(self._head)
@@ -90,7 +90,7 @@ class Reply:
         self._describe_prompt(output.generation, bodies[0], choices[0])
         return b"".join(map(_event, bodies))
 
-    def _choice(self, outputs: list[Output]) -> Json:
+    def _choice(self, outputs: list[TokenOutput]) -> Json:
         last = outputs[-1]
         choice: Json = {
             "index": self._indices[last.generation],
@@ -106,7 +106,7 @@ class Reply:
     def _describe_prompt(self, generation: Generation, body: Json, choice: Json) -> None:
         target = body if self._format.has_one_prompt else choice
         if self._fields.return_token_ids:
-            target["prompt_token_ids"] = generation.task.prompt
+            target["prompt_token_ids"] = generation.request.prompt
         if self._fields.prompt_logprobs is not None and "prompt_logprobs" not in target:
             first = self._generations[self._indices[generation] - generation.choice]
             target["prompt_logprobs"] = self._format.prompt_logprobs(first)

@@ -22,9 +22,9 @@ from warmroute_core.web import (
 )
 from warmroute_replica.api import fields
 from warmroute_replica.api.event_stream import EventStream
-from warmroute_replica.api.inference import PromptRoutes
+from warmroute_replica.api.inference import InferenceRoutes
 from warmroute_replica.api.metrics import ReplicaMetrics
-from warmroute_replica.api.models import Catalog
+from warmroute_replica.api.models import ServingModels
 from warmroute_replica.config import ReplicaConfig
 from warmroute_replica.engine.loop import EngineLoop
 
@@ -38,12 +38,12 @@ async def open_replica(config: ReplicaConfig) -> AsyncIterator[web.Application]:
     """Load the model and its adapters, and give the application that serves them."""
     log.info("Loading %s", config.model)
     loop = await EngineLoop.start(config)
-    routes = Routes(config, loop)
+    routes = ControlRoutes(config, loop)
     logging_task = asyncio.create_task(routes.metrics.log_while_busy())
     try:
         for name, path in config.lora:
             try:
-                await routes.catalog.load(name, path)
+                await routes.models.load(name, path)
             except ApiError as error:
                 raise StartupError(str(error)) from error
         engine = loop.engine
@@ -71,19 +71,19 @@ async def open_replica(config: ReplicaConfig) -> AsyncIterator[web.Application]:
             await asyncio.wait([asyncio.wrap_future(disk.flush())], timeout=_FLUSH_TIMEOUT_S)
 
 
-class Routes:
+class ControlRoutes:
     def __init__(self, config: ReplicaConfig, loop: EngineLoop) -> None:
         self._config = config
         self._loop = loop
         self._events = EventStream(loop)
-        self.catalog = Catalog(config, loop)
+        self.models = ServingModels(config, loop)
         self.metrics = ReplicaMetrics(config, loop)
 
     def application(self) -> web.Application:
         app = new_application()
         app.add_routes(
             [
-                *PromptRoutes(self._config, self._loop, self.catalog).routes(),
+                *InferenceRoutes(self._config, self._loop, self.models).routes(),
                 web.post("/v1/responses", self._responses),
                 web.get("/v1/models", self._models),
                 web.get("/health", self._health),
@@ -101,7 +101,7 @@ class Routes:
         raise ApiError(message, status=404)
 
     async def _models(self, _: web.Request) -> web.Response:
-        return json_response(self.catalog.listing())
+        return json_response(self.models.listing())
 
     async def _health(self, request: web.Request) -> web.Response:
         refuse_if_stopping(request)
@@ -124,12 +124,12 @@ class Routes:
         asked = read_fields(await read_object(request), fields.AdapterFields)
         if not asked.lora_path:
             raise ApiError("`lora_path` is missing. Give the adapter's folder.", "lora_path")
-        await self.catalog.load(asked.lora_name, asked.lora_path, replace=asked.load_inplace)
+        await self.models.load(asked.lora_name, asked.lora_path, replace=asked.load_inplace)
         return web.Response(text=f"Loaded adapter {asked.lora_name}.")
 
     async def _unload_adapter(self, request: web.Request) -> web.Response:
         asked = read_fields(await read_object(request), fields.AdapterFields)
-        self.catalog.unload(asked.lora_name)
+        self.models.unload(asked.lora_name)
         return web.Response(text=f"Unloaded adapter {asked.lora_name}.")
 
     def _guarded(self, handler: Handler) -> Handler:

@@ -9,7 +9,7 @@ from warmroute_core.bodies import read_fields
 from warmroute_core.chat import Chat
 from warmroute_core.errors import ApiError, quote
 from warmroute_core.tokenizer import Tokenizer
-from warmroute_replica.output.tool_formats import CALL_FORMATS, ToolUse, template_format
+from warmroute_replica.output.tool_formats import CALL_FORMATS, ToolOptions, template_format
 
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 
@@ -34,7 +34,7 @@ class ToolChooser:
         self._prints_tools = tokenizer.prints_tools
         self._format = CALL_FORMATS.get(parser) or template_format(tokenizer)
 
-    def read(self, chat: Chat, *, allows_several: bool) -> ToolUse | None:
+    def read(self, chat: Chat, *, allows_several: bool) -> ToolOptions | None:
         """None if the answer is to be text, whatever it looks like."""
         offer = read_fields({"tools": chat.tools, "tool_choice": chat.tool_choice}, _Offer)
         choice = offer.tool_choice
@@ -63,4 +63,4 @@ class ToolChooser:
                 f"does not know. Set --tool-call-parser if it is {' or '.join(CALL_FORMATS)}.",
                 "tools",
             )
-        return ToolUse(self._format, schemas, choice != "auto", allows_several)
+        return ToolOptions(self._format, schemas, choice != "auto", allows_several)

@@ -17,7 +17,7 @@ from warmroute_core.events import encode_events
 from warmroute_core.scope import Scope
 from warmroute_replica.config import DEMO_MODEL, LOAD_FORMATS, ReplicaConfig
 from warmroute_replica.engine.engine import Engine
-from warmroute_replica.engine.generation import Task
+from warmroute_replica.engine.generation import EngineRequest
 from warmroute_replica.model.sampler import SamplingParams
 
 _AT_ONCE = 8
@@ -40,12 +40,14 @@ class Stopwatch:
 
 def measure(config: ReplicaConfig, requests: int, tokens: int) -> dict[str, float]:
     engine, watch, rng = Engine(config), Stopwatch(), random.Random(0)
-    for name in ("add", "plan", "complete", "remove"):
+    for name in ("add", "schedule", "complete", "remove"):
         setattr(engine.scheduler, name, watch.timing(getattr(engine.scheduler, name)))
     publish = watch.timing(lambda: encode_events(engine.cache.prefixes.take_events()))
     for _ in range(requests):
-        task = Task(rng.choices(range(256), k=tokens), Scope("m"), _ANSWER_TOKENS, SamplingParams())
-        engine.add(engine.prepare(task))
+        request = EngineRequest(
+            rng.choices(range(256), k=tokens), Scope("m"), _ANSWER_TOKENS, SamplingParams()
+        )
+        engine.add(engine.prepare(request))
     start_s = time.perf_counter()
     while engine.busy:
         engine.step()

@@ -8,7 +8,7 @@ from typing import Self
 
 import torch
 
-from warmroute_replica.model.batch import Work
+from warmroute_replica.model.batch import BatchItem
 from warmroute_replica.model.projections import is_projection, sizes_of
 from warmroute_replica.model.runner import ModelRunner
 
@@ -33,7 +33,7 @@ def median_seconds(action: Callable[[], object], device: torch.device, repeats: 
 
 
 @dataclass(frozen=True, slots=True)
-class Rates:
+class Roofline:
     bytes_per_s: float
     """Read and written, in a large copy."""
     operations_per_s: float
@@ -48,17 +48,17 @@ class Rates:
         product_s = median_seconds(lambda: left @ right.T, device)
         return cls(2 * size_bytes / copy_s, 2 * side**3 / product_s)
 
-    def floor_s(self, runner: ModelRunner, works: list[Work]) -> float:
+    def floor_s(self, runner: ModelRunner, items: list[BatchItem]) -> float:
         """Reading every weight and each context once, or the arithmetic, whichever is longer."""
         shape, dtype, head = runner.store.shape, runner.store.dtype, runner.model.lm_head
         sizes = {each: sizes_of(each) for each in runner.model.modules() if is_projection(each)}
         weights = {layer: inputs * outputs for layer, (inputs, outputs) in sizes.items()}
         head_weights, layer_weights = weights.pop(head), sum(weights.values())
         read_bytes, products = (head_weights + layer_weights) * dtype.itemsize, 0.0
-        for work in works:
-            new = len(work.tokens)
-            read_bytes += (work.start + new) * shape.token_bytes(dtype)
-            pairs = new * (work.start + (new + 1) / 2) * len(shape.layers)
-            products += new * layer_weights + work.logit_rows * head_weights
+        for item in items:
+            new = len(item.tokens)
+            read_bytes += (item.start + new) * shape.token_bytes(dtype)
+            pairs = new * (item.start + (new + 1) / 2) * len(shape.layers)
+            products += new * layer_weights + item.logit_rows * head_weights
             products += 2 * pairs * shape.heads * shape.head_size
         return max(read_bytes / self.bytes_per_s, 2 * products / self.operations_per_s)

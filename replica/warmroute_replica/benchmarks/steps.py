@@ -19,12 +19,12 @@ from tabulate import tabulate
 
 from warmroute_core.errors import StartupError
 from warmroute_core.scope import Scope
-from warmroute_replica.benchmarks.floor import Rates, median_seconds, seconds
+from warmroute_replica.benchmarks.floor import Roofline, median_seconds, seconds
 from warmroute_replica.config import ReplicaConfig
 from warmroute_replica.engine.engine import Engine
-from warmroute_replica.engine.generation import Generation, Task
+from warmroute_replica.engine.generation import EngineRequest, Generation
 from warmroute_replica.model.attention import PlainAttention
-from warmroute_replica.model.batch import Extent, Work, pack
+from warmroute_replica.model.batch import AttentionSpan, BatchItem, pack
 from warmroute_replica.model.runner import ModelRunner
 from warmroute_replica.model.sampler import SamplingParams
 from warmroute_replica.model.store import KVStore
@@ -36,13 +36,13 @@ _BATCH_AIM, _AIM = 1.2, 1.5
 """A whole step over its floor, for the 8B shape on a GPU. Smaller shapes are further off."""
 
 
-class Case(NamedTuple):
+class StepSize(NamedTuple):
     sequences: int
     cached: int
     new: int
 
-    def shrunk(self, factor: int) -> "Case":
-        return Case(self.sequences, self.cached // factor // 16 * 16, -(-self.new // factor))
+    def shrunk(self, factor: int) -> "StepSize":
+        return StepSize(self.sequences, self.cached // factor // 16 * 16, -(-self.new // factor))
 
     def __str__(self) -> str:
         if self.new == 1:
@@ -50,17 +50,23 @@ class Case(NamedTuple):
         return f"{self.new:,} new after {self.cached:,}" if self.cached else f"{self.new:,}, cold"
 
 
-_STEPS = [Case(1, 256, 1), Case(64, 4096, 1), Case(1, 0, 3030), Case(1, 3008, 22), Case(1, 0, 8192)]
+_STEPS = [
+    StepSize(1, 256, 1),
+    StepSize(64, 4096, 1),
+    StepSize(1, 0, 3030),
+    StepSize(1, 3008, 22),
+    StepSize(1, 0, 8192),
+]
 _LAYERS = [
-    Case(1, 0, 8192),
-    Case(1, 30_720, 2048),
-    Case(1, 32_704, 64),
-    Case(1, 32_768, 1),
-    Case(64, 4096, 1),
+    StepSize(1, 0, 8192),
+    StepSize(1, 30_720, 2048),
+    StepSize(1, 32_704, 64),
+    StepSize(1, 32_768, 1),
+    StepSize(64, 4096, 1),
 ]
 
 
-def time_step(engine: Engine, case: Case, rates: Rates) -> dict[str, object]:
+def time_step(engine: Engine, case: StepSize, rates: Roofline) -> dict[str, object]:
     """A whole step also schedules, caches, samples at temperature 1, and makes text."""
     runner, device = engine.runner, engine.runner.store.device
     if case.sequences * (case.cached + case.new + _ANSWER_TOKENS) > 16 * runner.store.blocks:
@@ -73,19 +79,19 @@ def time_step(engine: Engine, case: Case, rates: Rates) -> dict[str, object]:
         next(steps)
         with mock.patch.object(runner, "run", wraps=runner.run) as run:
             engine.step()
-        works: list[Work] = [w._replace(blocks=w.blocks[:]) for w in run.call_args.args[0]]
-    if {len(work.tokens) for work in works} != {case.new} or len(works) != case.sequences:
+        items: list[BatchItem] = [w._replace(blocks=w.blocks[:]) for w in run.call_args.args[0]]
+    if {len(item.tokens) for item in items} != {case.new} or len(items) != case.sequences:
         raise click.ClickException(f"The engine did not run `{case}` as one step.")
-    launch = partial(runner.launch, pack(works))
+    launch = partial(runner.launch, pack(items))
     with mock.patch.object(runner, "base_forward", runner.stock_forward):
         stock_s = median_seconds(launch, device)
-    whole_s, floor_s = statistics.median(times_s[1:]), rates.floor_s(runner, works)
+    whole_s, floor_s = statistics.median(times_s[1:]), rates.floor_s(runner, items)
     aim = _BATCH_AIM if case.sequences > 1 else _AIM
     return {
         "Step": str(case),
         "Stock layers": 1000 * stock_s,
         "Fast layers": 1000 * median_seconds(launch, device),
-        "And graphs": 1000 * median_seconds(partial(runner.run, works), device),
+        "And graphs": 1000 * median_seconds(partial(runner.run, items), device),
         "Whole step": 1000 * whole_s,
         "Floor": 1000 * floor_s,
         "Over floor": whole_s / floor_s,
@@ -93,13 +99,15 @@ def time_step(engine: Engine, case: Case, rates: Rates) -> dict[str, object]:
     }
 
 
-def _steps_due(engine: Engine, case: Case) -> Generator[None]:
+def _steps_due(engine: Engine, case: StepSize) -> Generator[None]:
     """Each time this yields, the engine's next step is the case."""
     rng = random.Random(str(case))
 
     def add(prefix: list[int], new: int, answer_tokens: int) -> Generation:
         prompt = prefix + rng.choices(range(256), k=new)
-        generation = engine.prepare(Task(prompt, Scope("m"), answer_tokens, SamplingParams()))
+        generation = engine.prepare(
+            EngineRequest(prompt, Scope("m"), answer_tokens, SamplingParams())
+        )
         engine.add(generation)
         return generation
 
@@ -113,7 +121,7 @@ def _steps_due(engine: Engine, case: Case) -> Generator[None]:
         finally:
             for stream in streams:
                 engine.remove(stream)
-    prefix = add([], case.cached, 1).task.prompt if case.cached else []
+    prefix = add([], case.cached, 1).request.prompt if case.cached else []
     while engine.busy:
         engine.step()
     while True:
@@ -121,7 +129,7 @@ def _steps_due(engine: Engine, case: Case) -> Generator[None]:
         yield
 
 
-def time_attention(runner: ModelRunner, case: Case) -> dict[str, object]:
+def time_attention(runner: ModelRunner, case: StepSize) -> dict[str, object]:
     """One layer's, with its plan already made."""
     shape = dataclasses.replace(runner.store.shape, layers=runner.store.shape.layers[:1])
     end, dtype, device = case.cached + case.new, runner.store.dtype, runner.store.device
@@ -129,8 +137,10 @@ def time_attention(runner: ModelRunner, case: Case) -> dict[str, object]:
     store = KVStore(shape, case.sequences * blocks, 16, dtype, device)
     store.memory.normal_()
     order = array("i", random.Random(0).sample(range(store.blocks), store.blocks))
-    extents = [
-        Extent(index * case.new, case.cached, end, order[index * blocks : (index + 1) * blocks])
+    spans = [
+        AttentionSpan(
+            index * case.new, case.cached, end, order[index * blocks : (index + 1) * blocks]
+        )
         for index in range(case.sequences)
     ]
     inputs = [
@@ -138,7 +148,7 @@ def time_attention(runner: ModelRunner, case: Case) -> dict[str, object]:
         for heads in (shape.heads, shape.kv_heads, shape.kv_heads)
     ]
     kernel_s, plain_s = (
-        median_seconds(partial(attention(store, extents), 0, *inputs), device)
+        median_seconds(partial(attention(store, spans), 0, *inputs), device)
         for attention in (runner.attention, PlainAttention)
     )
     return {"Attention": str(case), "Kernel": 1000 * kernel_s, "Gather + SDPA": 1000 * plain_s}
@@ -158,7 +168,7 @@ def main(shape: str, shrink: int) -> None:
     except StartupError as error:
         raise click.ClickException(str(error)) from error
     store = engine.runner.store
-    rates = Rates.measure(store.device, store.dtype)
+    rates = Roofline.measure(store.device, store.dtype)
     where = torch.cuda.get_device_name() if store.device.type == "cuda" else "the CPU"
     click.echo(
         f"{shape} in {store.dtype} on {where}, which copies {rates.bytes_per_s / 1e9:,.0f} GB/s "

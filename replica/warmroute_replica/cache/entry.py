@@ -32,7 +32,7 @@ class Entry:
         return [tier for tier, held in zip(Tier, is_held, strict=True) if held]
 
 
-class Journal:
+class KVEventQueue:
     """Changes to entries, merged into as few events as they allow."""
 
     def __init__(self, block_size: int) -> None:

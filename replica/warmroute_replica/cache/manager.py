@@ -10,11 +10,11 @@ from warmroute_replica.cache.entry import Entry
 from warmroute_replica.cache.pool import BlockPool
 from warmroute_replica.cache.prefix import PrefixCache
 from warmroute_replica.cache.retention import Retention
-from warmroute_replica.cache.table import BlockTable, Copy, Hit, Transfer
+from warmroute_replica.cache.table import BlockCopy, BlockTable, PrefixHit, Transfer
 from warmroute_replica.cache.tiers import DiskTier, HostTier
 
 
-class CacheManager:
+class KVCacheManager:
     def __init__(
         self,
         blocks: int,
@@ -32,16 +32,16 @@ class CacheManager:
         self.prefix_caching = prefix_caching
         self.now_s = 0.0
         self._chain = chain
-        self._spills: list[Copy] = []
+        self._spills: list[BlockCopy] = []
 
     def set_time(self, now_s: float) -> None:
         self.now_s = now_s
         self.retention.expire(now_s)
 
-    def look_up(self, table: BlockTable, tokens: list[int]) -> Hit:
+    def look_up(self, table: BlockTable, tokens: list[int]) -> PrefixHit:
         """The longest cached prefix that leaves a token to compute. The cache is not changed."""
         if not self.prefix_caching:
-            return Hit([], [], 0)
+            return PrefixHit([], [], 0)
         self._extend_keys(table, tokens)
         most = (len(tokens) - 1) // self.block_size
         found: list[Entry] = []
@@ -52,7 +52,7 @@ class CacheManager:
                 break
             found.append(entry)
         if not (self.host or self.disk):
-            return Hit(found, [], 0)
+            return PrefixHit(found, [], 0)
         entries = list(itertools.takewhile(lambda each: each.copies, found))
         slots: list[int] = []
         if self.host and self.host.speed.is_worth_reading(self.now_s):
@@ -65,7 +65,7 @@ class CacheManager:
             end = max(start, min(table.found_on_disk, most))
             while end < len(found) and found[end].name is not None:
                 end += 1
-        return Hit(entries, slots, end - start)
+        return PrefixHit(entries, slots, end - start)
 
     def guess_hit_tokens(self, table: BlockTable, tokens: list[int]) -> int:
         """Nearly what `look_up` would find, in a time that hardly grows with the length."""
@@ -75,7 +75,7 @@ class CacheManager:
         blocks = max(self.prefixes.known_blocks(table.keys), table.found_on_disk)
         return min(blocks, (len(tokens) - 1) // self.block_size) * self.block_size
 
-    def admit(self, table: BlockTable, tokens: list[int], hit: Hit) -> Transfer | None:
+    def admit(self, table: BlockTable, tokens: list[int], hit: PrefixHit) -> Transfer | None:
         """Give an empty table its hit and room for its tokens, or change nothing and give None.
 
         The transfer, which may be empty, must go to `finish` before the table is used or released.
@@ -95,11 +95,11 @@ class CacheManager:
                 self.host.slots.retain(slot)
         table.blocks, table.entries = array("i", shared), list(hit.entries)
         spills = self._take_blocks(table, self._blocks_for(len(tokens)) - len(shared))
-        from_host = [*map(Copy, table.blocks[len(shared) :], hit.slots)]
+        from_host = [*map(BlockCopy, table.blocks[len(shared) :], hit.slots)]
         on_disk = slice(hit.blocks - hit.disk_blocks, hit.blocks)
         if self.disk and hit.disk_blocks:
             self.disk.name_blocks(table, tokens)
-        from_disk = [*map(Copy, table.blocks[on_disk], table.names[on_disk])]
+        from_disk = [*map(BlockCopy, table.blocks[on_disk], table.names[on_disk])]
         return Transfer(table, spills, from_host, from_disk)
 
     def spill_before_step(self, transfer: Transfer) -> None:
@@ -128,7 +128,7 @@ class CacheManager:
             self._spills += self._take_blocks(table, needed)
         return True
 
-    def take_spills(self) -> list[Copy]:
+    def take_spills(self) -> list[BlockCopy]:
         """To be copied to host memory ahead of the next step, and of any new transfer."""
         spills, self._spills = self._spills, []
         if self.host:
@@ -179,7 +179,7 @@ class CacheManager:
             prefix = table.entries[: tokens // self.block_size]
             self.retention.grant(prefix, priority, self.now_s + ttl_s)
 
-    def _take_blocks(self, table: BlockTable, count: int) -> list[Copy]:
+    def _take_blocks(self, table: BlockTable, count: int) -> list[BlockCopy]:
         """Gives the copies to host memory that must be made before the blocks are written."""
         blocks, by_block = [self.pool.take() for _ in range(count)], self.prefixes.by_block
         table.blocks.extend(blocks)

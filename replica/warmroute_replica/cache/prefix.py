@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from warmroute_core.events import AllBlocksCleared, KVEvent, Tier
 from warmroute_core.scope import Scope
-from warmroute_replica.cache.entry import Entry, Journal
+from warmroute_replica.cache.entry import Entry, KVEventQueue
 
 
 class PrefixCache:
@@ -23,7 +23,7 @@ class PrefixCache:
         self._block_size = block_size
         self._by_key: dict[int, Entry] = {}  # in order of arrival, so parents come first
         self._handles = itertools.count()
-        self._journal = Journal(block_size)
+        self._queue = KVEventQueue(block_size)
 
     def find(self, key: int, scope: Scope, parent: Entry | None, tokens: bytes) -> Entry | None:
         """The entry with exactly this content. The key only says where to look."""
@@ -51,18 +51,18 @@ class PrefixCache:
             if parent:
                 parent.children.append(entry)
         if not entry.copies:
-            self._journal.stored(entry, Tier.DEVICE)
+            self._queue.stored(entry, Tier.DEVICE)
         entry.copies.append(block)
         self.by_block[block] = entry
         return entry
 
     def store_in_host(self, entry: Entry, slot: int) -> None:
         entry.slot, self.by_slot[slot] = slot, entry
-        self._journal.copied(entry, Tier.HOST)
+        self._queue.copied(entry, Tier.HOST)
 
     def store_on_disk(self, entry: Entry, name: int) -> None:
         entry.name, self.by_name[name] = name, entry
-        self._journal.copied(entry, Tier.DISK)
+        self._queue.copied(entry, Tier.DISK)
 
     def evict(self, block: int) -> None:
         """Forget what a block of the pool holds, if anything."""
@@ -93,7 +93,7 @@ class PrefixCache:
             doomed += each.children
         for each in reversed(doomed):
             for tier in each.tiers:
-                self._journal.removed(each, tier)
+                self._queue.removed(each, tier)
             self._unplace(each)
             del self._by_key[each.key]
         if entry.parent:
@@ -103,29 +103,29 @@ class PrefixCache:
         for entry in self._by_key.values():
             self._unplace(entry)
         self._by_key.clear()
-        self._journal.events.append(AllBlocksCleared())
+        self._queue.events.append(AllBlocksCleared())
 
     def take_events(self) -> list[KVEvent]:
         """What has changed since the last call: in each tier, first copies and last removals."""
-        events, self._journal.events = self._journal.events, []
+        events, self._queue.events = self._queue.events, []
         return events
 
     def snapshot(self) -> list[KVEvent]:
         """Events that build the present content from nothing."""
-        journal = Journal(self._block_size)
+        queue = KVEventQueue(self._block_size)
         copies: dict[Tier, list[Entry]] = {tier: [] for tier in Tier}
         for entry in self._by_key.values():
             first, *others = entry.tiers
-            journal.stored(entry, first)
+            queue.stored(entry, first)
             for tier in others:
                 copies[tier].append(entry)
         for tier, entries in copies.items():
             for entry in entries:
-                journal.copied(entry, tier)
-        return journal.events
+                queue.copied(entry, tier)
+        return queue.events
 
     def _leave(self, entry: Entry, tier: Tier) -> None:
-        self._journal.removed(entry, tier)
+        self._queue.removed(entry, tier)
         if entry.copies or entry.slot is not None or entry.name is not None:
             return
         if entry.children:

@@ -33,7 +33,7 @@ class BlockTable:
     """How many of its entries the disk has been told of."""
 
 
-class Hit(NamedTuple):
+class PrefixHit(NamedTuple):
     """The leading blocks of a sequence that are cached, in their order."""
 
     entries: list[Entry]
@@ -47,7 +47,7 @@ class Hit(NamedTuple):
         return len(self.entries) + len(self.slots) + self.disk_blocks
 
 
-class Copy(NamedTuple):
+class BlockCopy(NamedTuple):
     block: int
     place: int
     """A slot in host memory, or a name on disk."""
@@ -58,13 +58,13 @@ class Transfer:
     """Copies that run beside the steps, in this order. The table keeps its blocks meanwhile."""
 
     table: BlockTable
-    spills: list[Copy]
+    spills: list[BlockCopy]
     """Of what its blocks held before, to host memory."""
-    from_host: list[Copy]
-    from_disk: list[Copy]
+    from_host: list[BlockCopy]
+    from_disk: list[BlockCopy]
 
 
-class Save(NamedTuple):
+class SaveSpec(NamedTuple):
     """A prefix that the disk should have, and the blocks of it that the disk lacks."""
 
     names: list[int]

@@ -7,7 +7,7 @@ from warmroute_core.scope import Scope
 from warmroute_replica.cache.entry import Entry
 from warmroute_replica.cache.pool import BlockPool
 from warmroute_replica.cache.prefix import PrefixCache
-from warmroute_replica.cache.table import BlockTable, Copy, Save
+from warmroute_replica.cache.table import BlockCopy, BlockTable, SaveSpec
 
 _SAMPLES = 8
 _ENOUGH_SAMPLES, _ENOUGH_TOKENS = 3, 4096
@@ -53,7 +53,7 @@ class HostTier:
         self._prefixes = prefixes
         prefixes.on_slot_emptied = self.slots.reuse_first
 
-    def spill(self, leaving: list[Entry]) -> list[Copy]:
+    def spill(self, leaving: list[Entry]) -> list[BlockCopy]:
         """Find room for entries that are about to leave the pool, the least valuable first."""
         slots, prefixes = self.slots, self._prefixes
         kept = [entry.slot for entry in leaving if entry.slot is not None]
@@ -61,7 +61,7 @@ class HostTier:
             slots.retain(slot)
         new = [entry for entry in leaving if entry.slot is None]
         new = new[max(0, len(new) - slots.free) :]
-        copies = [Copy(entry.copies[0], slots.take()) for entry in new]
+        copies = [BlockCopy(entry.copies[0], slots.take()) for entry in new]
         for copy in copies:
             prefixes.evict_from_host(copy.place)
         for entry, copy in zip(new, copies, strict=True):
@@ -78,7 +78,7 @@ class HostTier:
             if entry.slot is not None:
                 self.slots.prioritise(entry.slot, _SPARE)
 
-    def release(self, copies: list[Copy]) -> None:
+    def release(self, copies: list[BlockCopy]) -> None:
         for _, slot in copies:
             self.slots.release(slot)
             if slot not in self._prefixes.by_slot:
@@ -93,7 +93,7 @@ class DiskTier:
         self.speed = ReadSpeed(compute_token_s)
         self._prefixes = prefixes
         self._chain = chain
-        self._saves: list[Save] = []
+        self._saves: list[SaveSpec] = []
 
     def name_blocks(self, table: BlockTable, tokens: list[int]) -> None:
         """Bring `table.names` up to date. It touches nothing but the table."""
@@ -116,9 +116,9 @@ class DiskTier:
                 if index not in just_read:
                     missing[index] = table.blocks[index]
         table.saved = len(table.entries)
-        self._saves.append(Save(table.names, table.saved, missing))
+        self._saves.append(SaveSpec(table.names, table.saved, missing))
 
-    def take_saves(self) -> list[Save]:
+    def take_saves(self) -> list[SaveSpec]:
         """Their blocks must be copied before the pool hands out another."""
         saves, self._saves = self._saves, []
         return saves

@@ -12,9 +12,9 @@ from warmroute_core.chain import BLOCK_HASHES, HashChain
 from warmroute_core.errors import StartupError
 from warmroute_core.host import usable_cores
 from warmroute_core.tokenizer import Tokenizer
-from warmroute_replica.cache.manager import CacheManager
+from warmroute_replica.cache.manager import KVCacheManager
 from warmroute_replica.config import ReplicaConfig
-from warmroute_replica.engine.generation import Generation, Output, Task
+from warmroute_replica.engine.generation import EngineRequest, Generation, TokenOutput
 from warmroute_replica.engine.scheduler import Scheduler, StepLimits
 from warmroute_replica.engine.sequence import Chunk, Sequence
 from warmroute_replica.model.adapter import Adapter
@@ -22,14 +22,14 @@ from warmroute_replica.model.sampler import Sampler
 from warmroute_replica.model.staging import to_device
 from warmroute_replica.model.startup import start_model
 from warmroute_replica.output.detokenizer import Vocabulary
-from warmroute_replica.transfer.worker import Mover
+from warmroute_replica.transfer.worker import TransferWorker
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
 class StepReport:
-    outputs: list[Output] = field(default_factory=list)
+    outputs: list[TokenOutput] = field(default_factory=list)
     admitted: list[Generation] = field(default_factory=list)
     failed: list[Generation] = field(default_factory=list)
     preemptions: int = 0
@@ -43,29 +43,31 @@ class Engine:
         if has_tiers and not config.enable_prefix_caching:
             raise StartupError("--host-cache-gib and --disk-cache need prefix caching to be on.")
         torch.set_num_threads(config.threads or usable_cores())
-        started = start_model(config)
-        self.runner = started.runner
+        ready = start_model(config)
+        self.runner = ready.runner
         self.model = self.runner.model
-        self.max_model_len = started.max_model_len
-        self.fast_paths = started.fast_paths
+        self.max_model_len = ready.max_model_len
+        self.fast_paths = ready.fast_paths
         self.vocabulary = Vocabulary(Tokenizer.load(config.source, config.chat_template))
         self._sampler = Sampler(self.runner.store.device)
         blocks = self.runner.store.blocks
         chain = HashChain(config.block_size, BLOCK_HASHES[config.prefix_caching_hash_algo])
-        self.cache = CacheManager(
+        self.cache = KVCacheManager(
             blocks,
             chain,
             prefix_caching=config.enable_prefix_caching,
             retention_share=config.max_retention_share,
         )
-        limits = StepLimits(started.step_tokens, config.max_num_seqs, config.max_loras)
+        limits = StepLimits(ready.step_tokens, config.max_num_seqs, config.max_loras)
         self.scheduler = Scheduler(self.cache, limits, config.scheduling_policy)
         self.wake: Callable[[], None] = lambda: None
         """Called on another thread when `can_step` may have become true."""
         self._generations: dict[Sequence, Generation] = {}
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._awaits_transfer = False
-        self.mover = Mover(config, started, self.scheduler, self._post) if has_tiers else None
+        self.mover = (
+            TransferWorker(config, ready, self.scheduler, self._post) if has_tiers else None
+        )
         self.disk = self.mover.disk if self.mover else None
 
     @property
@@ -77,9 +79,9 @@ class Engine:
         """Whether a step would get anything done."""
         return not self._inbox.empty() or (bool(self._generations) and not self._awaits_transfer)
 
-    def prepare(self, task: Task, choice: int = 0) -> Generation:
+    def prepare(self, request: EngineRequest, choice: int = 0) -> Generation:
         """An answer that is ready for `add`. It may look at the disk, on any thread."""
-        generation = Generation(task, choice, self.vocabulary)
+        generation = Generation(request, choice, self.vocabulary)
         if self.mover:
             self.mover.look_on_disk(generation.sequence)
         return generation
@@ -107,16 +109,16 @@ class Engine:
         self.cache.set_time(time.monotonic())
         while not self._inbox.empty():
             self._inbox.get()()
-        plan = self.scheduler.plan()
-        self._awaits_transfer = bool(self.scheduler.transfers) and not plan.chunks
+        scheduled = self.scheduler.schedule()
+        self._awaits_transfer = bool(self.scheduler.transfers) and not scheduled.chunks
         if self.mover:
-            self.mover.before_step(plan)
-        batch = [(self._generations[chunk.sequence], chunk) for chunk in plan.chunks]
-        admitted = [self._generations[sequence] for sequence in plan.admitted]
-        report = StepReport(admitted=admitted, preemptions=plan.preemptions)
+            self.mover.before_step(scheduled)
+        batch = [(self._generations[chunk.sequence], chunk) for chunk in scheduled.chunks]
+        admitted = [self._generations[sequence] for sequence in scheduled.admitted]
+        report = StepReport(admitted=admitted, preemptions=scheduled.preemptions)
         report.prefill_tokens = sum(
             max(0, min(chunk.end, chunk.sequence.prompt_tokens) - chunk.start)
-            for chunk in plan.chunks
+            for chunk in scheduled.chunks
         )
         try:
             report.outputs = self._run(batch) if batch else []
@@ -140,12 +142,12 @@ class Engine:
         self.wake()
 
     @torch.inference_mode()
-    def _run(self, batch: list[tuple[Generation, Chunk]]) -> list[Output]:
-        works = [generation.work(chunk) for generation, chunk in batch]
-        logits = self.runner.run(works)
+    def _run(self, batch: list[tuple[Generation, Chunk]]) -> list[TokenOutput]:
+        items = [generation.batch_item(chunk) for generation, chunk in batch]
+        logits = self.runner.run(items)
         due, rows, end = [], [], 0
-        for (generation, chunk), work in zip(batch, works, strict=True):
-            start, end = end, end + work.logit_rows
+        for (generation, chunk), item in zip(batch, items, strict=True):
+            start, end = end, end + item.logit_rows
             if generation.is_scoring_prompt:
                 generation.score_prompt(chunk, logits[start:end])
             if self.scheduler.complete(chunk):
@@ -155,5 +157,5 @@ class Engine:
             return []
         if len(rows) < len(logits):
             logits = logits[to_device(rows, logits.device)]
-        picks = self._sampler.sample(logits, [generation.draw() for generation in due])
-        return [generation.accept(*pick) for generation, pick in zip(due, picks, strict=True)]
+        sampled = self._sampler.sample(logits, [generation.sampling_input() for generation in due])
+        return [generation.accept(*token) for generation, token in zip(due, sampled, strict=True)]

@@ -9,17 +9,17 @@ from warmroute_core.errors import ApiError
 from warmroute_core.resume import RESUME_FIELD
 from warmroute_core.scope import Scope
 from warmroute_replica.cache.retention import Lease
-from warmroute_replica.engine.grammar import Constraint
+from warmroute_replica.engine.grammar import Grammar
 from warmroute_replica.engine.sequence import Chunk, Sequence
 from warmroute_replica.model.adapter import Adapter
-from warmroute_replica.model.batch import Work
+from warmroute_replica.model.batch import BatchItem
 from warmroute_replica.model.logprobs import Logprobs, logprobs_of
-from warmroute_replica.model.sampler import Draw, History, SamplingParams
-from warmroute_replica.output.detokenizer import Detokenizer, StopScanner, Vocabulary
+from warmroute_replica.model.sampler import SamplingInput, SamplingParams, SamplingState
+from warmroute_replica.output.detokenizer import Detokenizer, StopChecker, Vocabulary
 
 
 @dataclass(frozen=True, slots=True)
-class Task:
+class EngineRequest:
     """A prompt and how to answer it. The choices of one request share a task."""
 
     prompt: list[int]
@@ -39,11 +39,11 @@ class Task:
     prompt_logprobs: int | None = None
     priority: int = 0
     leases: tuple[Lease, ...] = ()
-    constraint: Constraint | None = None
+    grammar: Grammar | None = None
     """Before its first token. Each answer takes a copy."""
 
 
-class Output(NamedTuple):
+class TokenOutput(NamedTuple):
     """What one step added to one answer."""
 
     generation: "Generation"
@@ -57,26 +57,28 @@ class Output(NamedTuple):
 
 
 class Generation:
-    def __init__(self, task: Task, choice: int, vocabulary: Vocabulary) -> None:
-        self.task = task
+    def __init__(self, request: EngineRequest, choice: int, vocabulary: Vocabulary) -> None:
+        self.request = request
         self.choice = choice
-        self._scores_prompt = task.prompt_logprobs is not None and choice == 0
+        self._scores_prompt = request.prompt_logprobs is not None and choice == 0
         # Logits are not cached, so scoring a prompt means computing all of it.
         self.sequence = Sequence(
-            task.prompt,
-            task.scope,
+            request.prompt,
+            request.scope,
             reads_cache=not self._scores_prompt,
-            priority=task.priority,
-            leases=task.leases,
+            priority=request.priority,
+            leases=request.leases,
         )
-        self._constraint = task.constraint.copy() if task.constraint else None
+        self._grammar = request.grammar.copy() if request.grammar else None
         self.prompt_logprobs: list[Logprobs] = []
         """For each prompt token but the first. Complete by the first output of choice 0."""
-        self._history = History(task.sampling, choice, task.prompt)
+        self._sampling_state = SamplingState(request.sampling, choice, request.prompt)
         self._detokenizer = Detokenizer(
-            vocabulary, opens_text=task.opens_text, skip_special_tokens=task.skip_special_tokens
+            vocabulary,
+            opens_text=request.opens_text,
+            skip_special_tokens=request.skip_special_tokens,
         )
-        self._stops = StopScanner(task.stop, include_stop=task.include_stop)
+        self._stops = StopChecker(request.stop, include_stop=request.include_stop)
         self._text_chars = 0
         self.has_ended = False
 
@@ -87,33 +89,33 @@ class Generation:
     @property
     def failure(self) -> str | None:
         """Why it cannot go on, if its grammar has given up."""
-        return self._constraint.failure if self._constraint else None
+        return self._grammar.failure if self._grammar else None
 
     @property
     def is_scoring_prompt(self) -> bool:
         return self._scores_prompt and not self.generated
 
-    def work(self, chunk: Chunk) -> Work:
+    def batch_item(self, chunk: Chunk) -> BatchItem:
         tokens = self.sequence.tokens
         if self.is_scoring_prompt:
             logit_rows = max(0, chunk.end - max(chunk.start, len(self.prompt_logprobs)))
         else:
             logit_rows = int(chunk.end == len(tokens))
-        blocks, adapter = self.sequence.table.blocks, self.task.adapter
-        return Work(tokens[chunk.start : chunk.end], chunk.start, blocks, logit_rows, adapter)
+        blocks, adapter = self.sequence.table.blocks, self.request.adapter
+        return BatchItem(tokens[chunk.start : chunk.end], chunk.start, blocks, logit_rows, adapter)
 
     def score_prompt(self, chunk: Chunk, logits: Tensor) -> None:
-        following = self.task.prompt[len(self.prompt_logprobs) + 1 : chunk.end + 1]
-        top = self.task.prompt_logprobs or 0
+        following = self.request.prompt[len(self.prompt_logprobs) + 1 : chunk.end + 1]
+        top = self.request.prompt_logprobs or 0
         self.prompt_logprobs += logprobs_of(logits[: len(following)], following, top)
 
-    def draw(self) -> Draw:
-        task = self.task
-        banned = task.stop_tokens if self.generated < task.min_tokens else ()
-        allowed = self._constraint.allowed() if self._constraint else None
-        return Draw(self._history, banned, task.logprobs, allowed)
+    def sampling_input(self) -> SamplingInput:
+        request = self.request
+        banned = request.stop_tokens if self.generated < request.min_tokens else ()
+        allowed = self._grammar.allowed() if self._grammar else None
+        return SamplingInput(self._sampling_state, banned, request.logprobs, allowed)
 
-    def replay(self, tokens: list[int]) -> list[Output]:
+    def replay(self, tokens: list[int]) -> list[TokenOutput]:
         """Take up an answer that began elsewhere, with any text that it was still holding back."""
         outputs = []
         for token in tokens:
@@ -124,24 +126,24 @@ class Generation:
                 raise ApiError("These tokens do not fit the format asked for.", RESUME_FIELD)
         return outputs
 
-    def accept(self, token: int, logprobs: Logprobs | None) -> Output:
-        task = self.task
+    def accept(self, token: int, logprobs: Logprobs | None) -> TokenOutput:
+        request = self.request
         self.sequence.tokens.append(token)
-        self._history.add(token)
-        is_stop = token in task.stop_tokens
-        if self._constraint:
-            is_stop |= self._constraint.take(token)
-        text = "" if is_stop and not task.include_stop else self._detokenizer.add(token)
+        self._sampling_state.add(token)
+        is_stop = token in request.stop_tokens
+        if self._grammar:
+            is_stop |= self._grammar.take(token)
+        text = "" if is_stop and not request.include_stop else self._detokenizer.add(token)
         offset, self._text_chars = self._text_chars, self._text_chars + len(text)
         generated = self.generated
-        if task.stop and generated >= task.min_tokens:
+        if request.stop and generated >= request.min_tokens:
             text = self._stops.add(text)
         finish_reason = None
         if is_stop or self._stops.found is not None:
             finish_reason = "stop"
-        elif generated >= task.max_tokens:
+        elif generated >= request.max_tokens:
             finish_reason = "length"
         if finish_reason:
             text += self._stops.flush()
             self.has_ended = True
-        return Output(self, token, text, offset, logprobs, finish_reason, self._stops.found)
+        return TokenOutput(self, token, text, offset, logprobs, finish_reason, self._stops.found)

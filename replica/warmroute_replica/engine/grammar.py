@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from warmroute_core.errors import ApiError, quote
 from warmroute_core.tokenizer import Tokenizer
-from warmroute_replica.output.tool_formats import ToolUse
+from warmroute_replica.output.tool_formats import ToolOptions
 
 Schema = dict[str, Any]
 
@@ -26,28 +26,26 @@ _MASKS_S, _MASK_S = 0.5, 0.02
 
 
 @dataclass(slots=True)
-class _Allowance:
+class _TimeBudget:
     """The whole batch waits for a mask, so a request's answers share a limit on their time."""
 
     left_s: float
 
 
-class Constraint:
+class Grammar:
     """Where one answer stands in its grammar."""
 
-    def __init__(
-        self, matcher: LLMatcher, eos_tokens: frozenset[int], allowance: _Allowance
-    ) -> None:
+    def __init__(self, matcher: LLMatcher, eos_tokens: frozenset[int], budget: _TimeBudget) -> None:
         self._matcher = matcher
         self._eos_tokens = eos_tokens
-        self._allowance = allowance
+        self._budget = budget
 
     def copy(self) -> Self:
-        return type(self)(self._matcher.deep_copy(), self._eos_tokens, self._allowance)
+        return type(self)(self._matcher.deep_copy(), self._eos_tokens, self._budget)
 
     @property
     def failure(self) -> str | None:
-        if self._allowance.left_s < 0:
+        if self._budget.left_s < 0:
             return "it takes too long to enforce. Simplify its patterns and long constants."
         if not self._matcher.is_error():
             return None
@@ -58,7 +56,7 @@ class Constraint:
         if self.failure:
             return None
         began_s, mask = time.thread_time(), self._matcher.compute_bitmask()
-        self._allowance.left_s += _MASK_S - (time.thread_time() - began_s)
+        self._budget.left_s += _MASK_S - (time.thread_time() - began_s)
         return mask
 
     def take(self, token: int) -> bool:
@@ -68,7 +66,7 @@ class Constraint:
         return token in self._eos_tokens
 
 
-class Grammars:
+class GrammarCompiler:
     """Any thread may use it. Compiling can take a while, so not the event loop's."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, eos_tokens: frozenset[int]) -> None:
@@ -76,27 +74,27 @@ class Grammars:
         self._lock = threading.Lock()
         self._tokens: LLTokenizer | None = None
 
-    def constrain(self, answer: Schema | None, use: ToolUse | None) -> Constraint | None:
+    def compile(self, answer: Schema | None, tools: ToolOptions | None) -> Grammar | None:
         """To calls if they are required, or else to `answer` or calls. None if it is free text."""
-        is_required = bool(use and use.is_required)
+        is_required = bool(tools and tools.is_required)
         if answer is None and not is_required:
             return None
         param = "tools" if is_required else "response_format"
         tokens = self._load_tokens(param)
-        rules = _call_rules(use, tokens) if use else {}
+        rules = _call_rules(tools, tokens) if tools else {}
         if answer is not None and not is_required:
             rules["answer"] = _json_rule(answer)
         rules["start"] = " | ".join(name for name in ("answer", "calls") if name in rules)
-        constraint = self._compile(rules, tokens, param)
-        if not (reason := constraint.failure):
-            return constraint
-        for name, schema in use.schemas.items() if use else ():
+        grammar = self._compile(rules, tokens, param)
+        if not (reason := grammar.failure):
+            return grammar
+        for name, schema in tools.schemas.items() if tools else ():
             if own := self._compile({"start": _json_rule(schema)}, tokens, param).failure:
                 message = f"The schema of the tool {quote(name)} cannot be enforced: {own}"
                 raise ApiError(message, "tools")
         raise ApiError(f"A schema in `{param}` cannot be enforced: {reason}", param)
 
-    def _compile(self, rules: dict[str, str], tokens: LLTokenizer, param: str) -> Constraint:
+    def _compile(self, rules: dict[str, str], tokens: LLTokenizer, param: str) -> Grammar:
         text = "\n".join(map(": ".join, rules.items()))
         if len(text) > _MAX_GRAMMAR_CHARS:
             raise ApiError(
@@ -104,14 +102,14 @@ class Grammars:
                 f"{_MAX_GRAMMAR_CHARS:,}. Send smaller ones.",
                 param,
             )
-        grammar, limits = LLMatcher.grammar_from_lark(text), LLParserLimits(verbose_errors=False)
+        lark, limits = LLMatcher.grammar_from_lark(text), LLParserLimits(verbose_errors=False)
         with ThreadPoolExecutor(1, "grammar") as compiler, self._lock:
             usual_bytes = threading.stack_size(_COMPILER_STACK_BYTES)
             try:
-                job = compiler.submit(LLMatcher, tokens, grammar, log_level=0, limits=limits)
+                job = compiler.submit(LLMatcher, tokens, lark, log_level=0, limits=limits)
             finally:
                 threading.stack_size(usual_bytes)
-        return Constraint(job.result(), self._eos_tokens, _Allowance(_MASKS_S))
+        return Grammar(job.result(), self._eos_tokens, _TimeBudget(_MASKS_S))
 
     def _load_tokens(self, param: str) -> LLTokenizer:
         with self._lock:
@@ -130,9 +128,9 @@ def _json_rule(schema: Schema) -> str:
     return "%json " + json.dumps(schema | {"x-guidance": _SPACING})
 
 
-def _call_rules(use: ToolUse, tokens: LLTokenizer) -> dict[str, str]:
-    format, rules, choices = use.format, {}, []
-    for index, (name, schema) in enumerate(use.schemas.items()):
+def _call_rules(tools: ToolOptions, tokens: LLTokenizer) -> dict[str, str]:
+    format, rules, choices = tools.format, {}, []
+    for index, (name, schema) in enumerate(tools.schemas.items()):
         head = f'{json.dumps(name, ensure_ascii=False)}, "{format.arguments_key}": '
         rules[f"arguments_{index}"] = _json_rule(schema)
         choices.append(f"{json.dumps(head, ensure_ascii=False)} arguments_{index}")
@@ -140,7 +138,7 @@ def _call_rules(use: ToolUse, tokens: LLTokenizer) -> dict[str, str]:
     if format.opening:
         opening, closing = (_marker(each, tokens) for each in (format.opening, format.closing))
         call = rf'{opening} "\n" {call} "\n" {closing}'
-    repeats = r' ("\n" call)*' if use.allows_several and format.has_several else ""
+    repeats = r' ("\n" call)*' if tools.allows_several and format.has_several else ""
     return rules | {"call": call, "calls": "call" + repeats}
 
 

@@ -17,23 +17,23 @@ from warmroute_core.errors import ApiError
 from warmroute_core.events import KVEvent
 from warmroute_replica.config import ReplicaConfig
 from warmroute_replica.engine.engine import Engine, StepReport
-from warmroute_replica.engine.generation import Generation, Output
+from warmroute_replica.engine.generation import Generation, TokenOutput
 
 Command = Callable[[], None]
 _IDLE_S = 1.0
 """How often an idle engine lets priorities expire."""
 
 
-class Answers:
+class OutputStream:
     """The outputs of one request's generations, as they come."""
 
     def __init__(self, count: int) -> None:
         self._unfinished = count
         self.arrival_s = time.monotonic()
         self.last_token_s: dict[Generation, float] = {}
-        self.queue: asyncio.Queue[Output | ApiError] = asyncio.Queue()
+        self.queue: asyncio.Queue[TokenOutput | ApiError] = asyncio.Queue()
 
-    async def __aiter__(self) -> AsyncIterator[Output]:
+    async def __aiter__(self) -> AsyncIterator[TokenOutput]:
         while self._unfinished:
             output = await self.queue.get()
             if isinstance(output, ApiError):
@@ -48,7 +48,7 @@ class EngineLoop:
     def __init__(self) -> None:
         self.on_step: Callable[[StepReport], None] = lambda _: None
         self.on_events: Callable[[list[KVEvent]], None] = lambda _: None
-        self.live: dict[Generation, Answers] = {}
+        self.live: dict[Generation, OutputStream] = {}
         """Every generation that has been submitted and has not ended."""
         self._loop = asyncio.get_running_loop()
         self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
@@ -75,9 +75,9 @@ class EngineLoop:
         return self._thread.is_alive()
 
     @contextlib.contextmanager
-    def run(self, generations: list[Generation]) -> Iterator[Answers]:
+    def run(self, generations: list[Generation]) -> Iterator[OutputStream]:
         """Submit generations together. Those unfinished when the block is left are aborted."""
-        answers = Answers(len(generations))
+        answers = OutputStream(len(generations))
         self.live.update(dict.fromkeys(generations, answers))
         self._for_each(self.engine.add, generations)
         try:

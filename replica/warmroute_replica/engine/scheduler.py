@@ -15,10 +15,10 @@ from operator import attrgetter
 
 from warmroute_core.events import Tier
 from warmroute_core.scope import Scope
-from warmroute_replica.cache.manager import CacheManager
-from warmroute_replica.cache.table import Hit, Transfer
+from warmroute_replica.cache.manager import KVCacheManager
+from warmroute_replica.cache.table import PrefixHit, Transfer
 from warmroute_replica.engine.policies import SCHEDULING_POLICIES
-from warmroute_replica.engine.sequence import Chunk, Plan, Sequence
+from warmroute_replica.engine.sequence import Chunk, SchedulerOutput, Sequence
 
 _RERANKED_PER_STEP = 64
 """Of the waiting sequences, in turn, so that a long queue does not slow every step."""
@@ -36,7 +36,7 @@ class StepLimits:
 class Scheduler:
     """Every sequence must fit in the pool by itself."""
 
-    def __init__(self, cache: CacheManager, limits: StepLimits, policy: str = "cheapest") -> None:
+    def __init__(self, cache: KVCacheManager, limits: StepLimits, policy: str = "cheapest") -> None:
         self.cache = cache
         self.limits = limits
         self.waiting: list[Sequence] = []
@@ -62,19 +62,19 @@ class Scheduler:
         if not sequence.is_in_transfer:
             self.cache.release(sequence.table)
 
-    def plan(self) -> Plan:
+    def schedule(self) -> SchedulerOutput:
         """Choose the next step and reserve its blocks. Nothing is cached until `complete`."""
-        plan = Plan(self.limits.tokens)
-        has_room = self._continue_answers(plan)
-        self._compute_prompts(plan, may_admit=has_room)
-        plan.spills = self.cache.take_spills()
-        self._steps += bool(plan.chunks)
-        return plan
+        step = SchedulerOutput(self.limits.tokens)
+        has_room = self._continue_answers(step)
+        self._compute_prompts(step, may_admit=has_room)
+        step.spills = self.cache.take_spills()
+        self._steps += bool(step.chunks)
+        return step
 
     def complete(self, chunk: Chunk) -> bool:
         """Record that a chunk's KV is written. True if its sequence is now due a new token."""
         sequence = chunk.sequence
-        if not sequence.table.blocks:  # removed since the plan was made
+        if not sequence.table.blocks:  # removed since it was scheduled
             return False
         sequence.computed = chunk.end
         self.cache.commit(sequence.table, sequence.tokens, chunk.end)
@@ -96,31 +96,31 @@ class Scheduler:
         for sequence in (*self.running, *self.waiting, *self.transfers.values()):
             sequence.table.sealed |= is_stale(sequence.table.scope)
 
-    def _continue_answers(self, plan: Plan) -> bool:
+    def _continue_answers(self, step: SchedulerOutput) -> bool:
         """False if the pool could not hold them all."""
         has_room, index = True, 0
-        while plan.budget_tokens and index < len(self.running):
+        while step.budget_tokens and index < len(self.running):
             sequence = self.running[index]
             if _is_answering(sequence):
                 if self.cache.grow(sequence.table, len(sequence.tokens)):
-                    self._spend(plan, sequence)
+                    self._spend(step, sequence)
                 else:
                     has_room = False
                     if not self.transfers:  # whose blocks cannot be taken away, so it waits
-                        self._preempt_last(plan)
+                        self._preempt_last(step)
                         continue
             index += 1
         return has_room
 
-    def _preempt_last(self, plan: Plan) -> None:
+    def _preempt_last(self, step: SchedulerOutput) -> None:
         sequence = self.running.pop()
         self.cache.release(sequence.table)
         sequence.computed = 0
         self._rank(sequence)
         self.waiting.append(sequence)
-        plan.preemptions += 1
+        step.preemptions += 1
 
-    def _compute_prompts(self, plan: Plan, *, may_admit: bool) -> None:
+    def _compute_prompts(self, step: SchedulerOutput, *, may_admit: bool) -> None:
         begun = [each for each in self.running if not _is_answering(each)]
         for sequence in begun:
             self._rank(sequence)
@@ -128,15 +128,15 @@ class Scheduler:
         served: set[Sequence] = set()
 
         def serve(sequence: Sequence) -> None:
-            if plan.budget_tokens and not (sequence in served or sequence.is_in_transfer):
+            if step.budget_tokens and not (sequence in served or sequence.is_in_transfer):
                 served.add(sequence)
-                self._spend(plan, sequence)
+                self._spend(step, sequence)
 
         waiting = self._waiting_in_order() if may_admit else []
         adapters = {_adapter(each) for each in self.running} - {None} if waiting else set()
         slot_awaited = False
         for sequence in heapq.merge(list(begun), waiting, key=_by_rank) if waiting else ():
-            if not plan.budget_tokens:
+            if not step.budget_tokens:
                 break
             if sequence.table.blocks:
                 serve(sequence)
@@ -150,7 +150,7 @@ class Scheduler:
             if sibling := self._sibling_ahead(sequence, hit, begun):
                 serve(sibling)  # it takes this one's turn, since it does this one's work
                 continue
-            if len(self.running) >= self.limits.sequences or not self._admit(sequence, hit, plan):
+            if len(self.running) >= self.limits.sequences or not self._admit(sequence, hit, step):
                 break
             adapters |= {adapter} - {None}
             begun.append(sequence)
@@ -174,12 +174,14 @@ class Scheduler:
             done = self.cache.guess_hit_tokens(sequence.table, sequence.tokens)
         sequence.rank = (self._score(sequence, done, self.limits.tokens), sequence.arrival)
 
-    def _look_up(self, sequence: Sequence) -> Hit:
+    def _look_up(self, sequence: Sequence) -> PrefixHit:
         if not sequence.reads_cache:
-            return Hit([], [], 0)
+            return PrefixHit([], [], 0)
         return self.cache.look_up(sequence.table, sequence.tokens)
 
-    def _sibling_ahead(self, new: Sequence, hit: Hit, begun: list[Sequence]) -> Sequence | None:
+    def _sibling_ahead(
+        self, new: Sequence, hit: PrefixHit, begun: list[Sequence]
+    ) -> Sequence | None:
         """One that is about to bring into the pool the next block that `new` could hit."""
         keys, index = new.table.keys, len(hit.entries)
         block_end = (index + 1) * self.cache.block_size
@@ -190,7 +192,7 @@ class Scheduler:
                 return other
         return None
 
-    def _admit(self, sequence: Sequence, hit: Hit, plan: Plan) -> bool:
+    def _admit(self, sequence: Sequence, hit: PrefixHit, step: SchedulerOutput) -> bool:
         if not (transfer := self.cache.admit(sequence.table, sequence.tokens, hit)):
             return False
         self.waiting.remove(sequence)
@@ -202,18 +204,18 @@ class Scheduler:
         if transfer.from_host or transfer.from_disk or is_large:
             sequence.is_in_transfer = True
             self.transfers[transfer] = sequence
-            plan.transfers.append(transfer)
+            step.transfers.append(transfer)
         else:
             self.cache.spill_before_step(transfer)
         return True
 
-    def _spend(self, plan: Plan, sequence: Sequence) -> None:
+    def _spend(self, step: SchedulerOutput, sequence: Sequence) -> None:
         if sequence.cached_tokens is None:
             sequence.count_hit(self.cache.block_size)
-            plan.admitted.append(sequence)
-        end = min(len(sequence.tokens), sequence.computed + plan.budget_tokens)
-        plan.chunks.append(Chunk(sequence, sequence.computed, end))
-        plan.budget_tokens -= end - sequence.computed
+            step.admitted.append(sequence)
+        end = min(len(sequence.tokens), sequence.computed + step.budget_tokens)
+        step.chunks.append(Chunk(sequence, sequence.computed, end))
+        step.budget_tokens -= end - sequence.computed
 
 
 def _is_answering(sequence: Sequence) -> bool:

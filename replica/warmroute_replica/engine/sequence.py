@@ -6,7 +6,7 @@ from typing import NamedTuple
 from warmroute_core.events import Tier
 from warmroute_core.scope import Scope
 from warmroute_replica.cache.retention import Lease
-from warmroute_replica.cache.table import BlockTable, Copy, Transfer
+from warmroute_replica.cache.table import BlockCopy, BlockTable, Transfer
 
 
 class Sequence:
@@ -56,12 +56,12 @@ class Chunk(NamedTuple):
 
 
 @dataclass(slots=True)
-class Plan:
+class SchedulerOutput:
     """To be carried out in this order: spills, the start of each transfer, chunks."""
 
     budget_tokens: int
     """What is left to spend."""
-    spills: list[Copy] = field(default_factory=list)
+    spills: list[BlockCopy] = field(default_factory=list)
     transfers: list[Transfer] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     admitted: list[Sequence] = field(default_factory=list)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from warmroute_replica.model.batch import Extent
+from warmroute_replica.model.batch import AttentionSpan
 from warmroute_replica.model.store import KVStore
 
 _MAX_GROUP_SLOTS = 8192
@@ -43,13 +43,13 @@ class _Group:
 class PlainAttention:
     """One step's attention. Indices and masks are built once and shared by the layers."""
 
-    def __init__(self, store: KVStore, extents: list[Extent]) -> None:
+    def __init__(self, store: KVStore, spans: list[AttentionSpan]) -> None:
         self._store = store
         offsets = torch.arange(store.block_size)
         self._members = []
-        for extent in extents:
-            slots = torch.tensor(extent.blocks)[:, None] * store.block_size + offsets
-            self._members.append(_Member(extent.row, extent.start, slots.view(-1)[: extent.end]))
+        for span in spans:
+            slots = torch.tensor(span.blocks)[:, None] * store.block_size + offsets
+            self._members.append(_Member(span.row, span.start, slots.view(-1)[: span.end]))
         written = torch.cat([member.slots[member.start :] for member in self._members])
         self._written = written.to(store.device)
         self._groups: dict[int, list[_Group]] = {}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from warmroute_replica.model.adapter import Adapter
 
 
-class Work(NamedTuple):
+class BatchItem(NamedTuple):
     """One sequence's share of a step."""
 
     tokens: list[int]
@@ -19,7 +19,7 @@ class Work(NamedTuple):
     adapter: Adapter | None = None
 
 
-class Extent(NamedTuple):
+class AttentionSpan(NamedTuple):
     """One sequence's new positions in a step, and the blocks that cover all of it so far."""
 
     row: int
@@ -33,27 +33,27 @@ class Extent(NamedTuple):
 class Batch:
     tokens: list[int]
     positions: list[int]
-    extents: list[Extent]
+    spans: list[AttentionSpan]
     """In the order of their rows."""
     logit_rows: list[int]
     """In the order in which the work was given."""
     adapter_rows: dict[Adapter, slice]
 
 
-def pack(works: list[Work]) -> Batch:
+def pack(items: list[BatchItem]) -> Batch:
     """Sequences with one adapter sit side by side, so that it applies to one range of rows."""
     batch = Batch([], [], [], [], {})
-    ends = [0] * len(works)
-    for index in sorted(range(len(works)), key=lambda index: id(works[index].adapter)):
-        tokens, start, blocks, _, adapter = works[index]
+    ends = [0] * len(items)
+    for index in sorted(range(len(items)), key=lambda index: id(items[index].adapter)):
+        tokens, start, blocks, _, adapter = items[index]
         row = len(batch.tokens)
         batch.tokens.extend(tokens)
         batch.positions.extend(range(start, start + len(tokens)))
-        batch.extents.append(Extent(row, start, start + len(tokens), blocks))
+        batch.spans.append(AttentionSpan(row, start, start + len(tokens), blocks))
         ends[index] = len(batch.tokens)
         if adapter:
             earlier = batch.adapter_rows.get(adapter)
             batch.adapter_rows[adapter] = slice(earlier.start if earlier else row, ends[index])
-    for work, end in zip(works, ends, strict=True):
-        batch.logit_rows.extend(range(end - work.logit_rows, end))
+    for item, end in zip(items, ends, strict=True):
+        batch.logit_rows.extend(range(end - item.logit_rows, end))
     return batch

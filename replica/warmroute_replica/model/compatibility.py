@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from warmroute_replica.model.hook import IMPLEMENTATION, call_model
-from warmroute_replica.model.parity import MismatchError, Trial, scratch_runner
+from warmroute_replica.model.parity import MismatchError, ParityCheck, scratch_runner
 from warmroute_replica.model.store import AttentionShape, LayerSettings
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
@@ -51,12 +51,12 @@ def position_limit(config: Any) -> int | None:
 
 
 @torch.inference_mode()
-def admit(model: Any, trial: Trial) -> AttentionShape:
+def use_paged_attention(model: Any, parity: ParityCheck) -> AttentionShape:
     """Switch a model from stock to paged attention, provided that the two agree."""
     model.set_attn_implementation(IMPLEMENTATION)
     try:
         shape = _probe(model)
-        trial.check(scratch_runner(model, shape, block_size=1))
+        parity.check(scratch_runner(model, shape, block_size=1))
     except MismatchError as error:
         raise UnsupportedModelError(f"on a paged cache in {model.dtype}, {error}") from error
     except (TypeError, ValueError, RuntimeError, AttributeError, IndexError) as error:

@@ -14,11 +14,11 @@ from warmroute_replica.model.cpu.fused import FusedDecoder, can_fuse
 from warmroute_replica.model.cpu.linear import trying_packed_weights
 from warmroute_replica.model.cuda.adapter_bank import AdapterBank
 from warmroute_replica.model.cuda.compiled import CompiledLayers
-from warmroute_replica.model.parity import Trial, check_attention, filler
+from warmroute_replica.model.parity import ParityCheck, check_attention, dummy_batch
 from warmroute_replica.model.runner import Forward, ModelRunner
 
 if TYPE_CHECKING:  # it imports triton, which only a GPU's torch brings
-    from warmroute_replica.model.cuda.attention import Card
+    from warmroute_replica.model.cuda.attention import Gpu
 
 log = logging.getLogger(__name__)
 
@@ -27,13 +27,13 @@ _MAX_BANK_COLUMNS = 256
 
 
 class FastPaths:
-    def __init__(self, runner: ModelRunner, trial: Trial) -> None:
-        self._runner, self._trial = runner, trial
+    def __init__(self, runner: ModelRunner, parity: ParityCheck) -> None:
+        self._runner, self._parity = runner, parity
         self.tried: dict[str, bool] = {}
         """Whether each is on."""
         self.graph_tokens = 0
         """The largest step that `capture_graphs` will take."""
-        self._card: Card | None = None
+        self._gpu: Gpu | None = None
         self._compiled: CompiledLayers | None = None
         self._bank: AdapterBank | None = None
 
@@ -48,25 +48,25 @@ class FastPaths:
             runner.attention = attention
         if self.tried["attention_kernel"]:
             with self._trying("packed_weights"), trying_packed_weights(model, kernels):
-                self._trial.check(runner)
+                self._parity.check(runner)
         if self.tried.get("packed_weights") and can_fuse(model):
             with (
                 self._trying("fused_layers"),
                 self._replacing(FusedDecoder(runner, kernels).forward),
             ):
-                self._trial.check(runner)
+                self._parity.check(runner)
 
     def use_triton(self) -> None:
         with self._trying("attention_kernel"):
-            from warmroute_replica.model.cuda.attention import Card
+            from warmroute_replica.model.cuda.attention import Gpu
 
-            card = Card.of(self._runner.store.device)
-            check_attention(card.attention, self._runner.store)
-            self._runner.attention, self._card = card.attention, card
+            gpu = Gpu.of(self._runner.store.device)
+            check_attention(gpu.attention, self._runner.store)
+            self._runner.attention, self._gpu = gpu.attention, gpu
 
     def plan_graphs(self, step_tokens: int, adapters: int) -> None:
         """Call before the pool is sized, which must leave them room."""
-        if self._card:
+        if self._gpu:
             from warmroute_replica.model.cuda.graphs import MAX_TOKENS
 
             self.graph_tokens = min(step_tokens, MAX_TOKENS)
@@ -81,17 +81,17 @@ class FastPaths:
             with self._replacing(compiled.forward):
                 # The first size is compiled exactly, the next for any size, and 1 is a case apart.
                 for tokens in (step_tokens, 48, 1):
-                    runner.run(filler(tokens, runner.store))
-                self._trial.check(runner)
+                    runner.run(dummy_batch(tokens, runner.store))
+                self._parity.check(runner)
             self._compiled = compiled
 
     def capture_graphs(self, sequences: int, context: int) -> None:
         """Call last, with the runner on its real pool."""
-        if self._card and self.graph_tokens:
-            from warmroute_replica.model.cuda.graphs import Graphs, cuda_capture
+        if self._gpu and self.graph_tokens:
+            from warmroute_replica.model.cuda.graphs import CudaGraphs, cuda_capture
 
             with self._trying("graphs"):
-                graphs = Graphs(self._runner, self._card, self.graph_tokens, sequences, context)
+                graphs = CudaGraphs(self._runner, self._gpu, self.graph_tokens, sequences, context)
                 graphs.capture(cuda_capture())
                 self._runner.replay = graphs.replay
                 if self._bank:

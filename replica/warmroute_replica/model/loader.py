@@ -13,11 +13,11 @@ from warmroute_core.errors import StartupError
 from warmroute_replica.config import ReplicaConfig
 from warmroute_replica.model.compatibility import (
     UnsupportedModelError,
-    admit,
     check_config,
     position_limit,
+    use_paged_attention,
 )
-from warmroute_replica.model.parity import Trial
+from warmroute_replica.model.parity import ParityCheck
 from warmroute_replica.model.store import AttentionShape
 from warmroute_replica.shapes import SHAPES
 
@@ -26,7 +26,7 @@ from warmroute_replica.shapes import SHAPES
 class LoadedModel:
     model: Any
     shape: AttentionShape
-    trial: Trial
+    parity: ParityCheck
 
 
 def load_model(config: ReplicaConfig) -> LoadedModel:
@@ -38,8 +38,8 @@ def load_model(config: ReplicaConfig) -> LoadedModel:
         enable_progress_bars()
     try:
         model = _build(config, device).eval().requires_grad_(False)
-        trial = Trial(model, position_limit(model.config))
-        return LoadedModel(model, admit(model, trial), trial)
+        parity = ParityCheck(model, position_limit(model.config))
+        return LoadedModel(model, use_paged_attention(model, parity), parity)
     except UnsupportedModelError as error:
         raise StartupError(
             f"{config.model} cannot be served: {error}. "

@@ -13,7 +13,7 @@ _LOWEST = -9999.0
 _ROWS_AT_ONCE = 64
 
 
-class Candidate(NamedTuple):
+class TokenLogprob(NamedTuple):
     token: int
     logprob: float
     rank: int
@@ -23,8 +23,8 @@ class Candidate(NamedTuple):
 class Logprobs:
     """One position's."""
 
-    chosen: Candidate
-    top: list[Candidate]
+    chosen: TokenLogprob
+    top: list[TokenLogprob]
 
 
 def score(logits: Tensor, tokens: Tensor, top: int) -> Tensor:
@@ -43,8 +43,8 @@ def score(logits: Tensor, tokens: Tensor, top: int) -> Tensor:
 def read(row: list[float], top: int) -> Logprobs:
     token, logprob, rank, *pairs = row[: 3 + 2 * top]
     best = enumerate(zip(pairs[::2], pairs[1::2], strict=True), start=1)
-    candidates = [Candidate(int(other), value, place) for place, (other, value) in best]
-    return Logprobs(Candidate(int(token), logprob, int(rank)), candidates)
+    candidates = [TokenLogprob(int(other), value, place) for place, (other, value) in best]
+    return Logprobs(TokenLogprob(int(token), logprob, int(rank)), candidates)
 
 
 def logprobs_of(logits: Tensor, tokens: list[int], top: int) -> list[Logprobs]:

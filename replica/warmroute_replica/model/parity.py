@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from warmroute_replica.model.attention import PlainAttention
-from warmroute_replica.model.batch import Extent, Work
+from warmroute_replica.model.batch import AttentionSpan, BatchItem
 from warmroute_replica.model.hook import Attention
 from warmroute_replica.model.runner import ModelRunner
 from warmroute_replica.model.store import AttentionShape, KVStore
@@ -19,14 +19,14 @@ _LOGIT_TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.
 """Of the relative error. A half type's is mostly its own rounding, over many layers."""
 _ATTENTION_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.05}
 """Of any one token's relative error."""
-_FILLER_VOCABULARY = 31
+_DUMMY_VOCABULARY = 31
 
 
 class MismatchError(Exception):
     pass
 
 
-class Trial:
+class ParityCheck:
     """Two prompts, and the logits that the stock model gives them."""
 
     @torch.inference_mode()
@@ -44,11 +44,11 @@ class Trial:
         tables = array("i", [7, 1, 9, 3, 11, 5]), array("i", [7, 10, 0, 8, 2, 6])
 
         def run(*spans: tuple[int, int, int]) -> list[Tensor]:
-            works = [
-                Work(self._prompts[which][start:end], start, tables[which], end - start)
+            items = [
+                BatchItem(self._prompts[which][start:end], start, tables[which], end - start)
                 for which, start, end in spans
             ]
-            return list(runner.run(works).cpu().split([work.logit_rows for work in works]))
+            return list(runner.run(items).cpu().split([item.logit_rows for item in items]))
 
         last = len(self._prompts[0]) - 1
         with runner.using(runner.store.resized(blocks=12, block_size=4)):
@@ -65,7 +65,9 @@ def check_logits(actual: Tensor, expected: Tensor) -> None:
 
 
 @torch.inference_mode()
-def check_attention(kernel: Callable[[KVStore, list[Extent]], Attention], like: KVStore) -> None:
+def check_attention(
+    kernel: Callable[[KVStore, list[AttentionSpan]], Attention], like: KVStore
+) -> None:
     """Compare a kernel with the plain path, on contexts long enough to be shared and split."""
     settings = {*like.shape.layers}
     settings |= {each._replace(window=100) for each in settings if each.window}
@@ -86,41 +88,43 @@ def check_attention(kernel: Callable[[KVStore, list[Extent]], Attention], like: 
 
     # A long step takes other tiles than a short one.
     for layer, chunk in itertools.product(range(len(store.layers)), (33, 258)):
-        extents = [
-            Extent(0, at + 3, at + 4, tables[0]),
-            Extent(1, at + 10, at + 10 + chunk, tables[1]),
-            Extent(1 + chunk, at + 150, at + 151, tables[2]),
+        spans = [
+            AttentionSpan(0, at + 3, at + 4, tables[0]),
+            AttentionSpan(1, at + 10, at + 10 + chunk, tables[1]),
+            AttentionSpan(1 + chunk, at + 150, at + 151, tables[2]),
         ]
         for pool in store.layers[layer]:
             pool.copy_(noise(len(pool), shape.kv_heads))
         inputs = [noise(chunk + 2, n) for n in (shape.heads, shape.kv_heads, shape.kv_heads)]
-        actual = kernel(store, extents)(layer, *inputs).float().flatten(1)
-        expected = PlainAttention(store, extents)(layer, *inputs).float().flatten(1)
+        actual = kernel(store, spans)(layer, *inputs).float().flatten(1)
+        expected = PlainAttention(store, spans)(layer, *inputs).float().flatten(1)
         error = float(((actual - expected).norm(dim=1) / expected.norm(dim=1)).max())
         if not error <= _ATTENTION_TOLERANCE[like.dtype]:
             raise MismatchError(f"its output is {error:.1%} away from the plain path's")
 
 
-def filler(tokens: int, store: KVStore, longest: int = 16, *, distinct: bool = False) -> list[Work]:
+def dummy_batch(
+    tokens: int, store: KVStore, longest: int = 16, *, distinct: bool = False
+) -> list[BatchItem]:
     """A step of that many made-up tokens, in sequences that each want one row of logits.
 
     They all write to the first block, unless `distinct`: then there may be fewer, to fit the pool.
     """
-    works: list[Work] = []
+    items: list[BatchItem] = []
     first_block = 0
     while tokens > 0:
         # A lone token, as in decoding, and then chunks.
-        length = min(tokens, longest if works else 1)
+        length = min(tokens, longest if items else 1)
         blocks = [0] * -(-length // store.block_size)
         if distinct:
             blocks = list(range(first_block, first_block + len(blocks)))
             first_block += len(blocks)
             if first_block > store.blocks:
                 break
-        made_up = [(tokens + 7 * at) % _FILLER_VOCABULARY for at in range(length)]
-        works.append(Work(made_up, 0, array("i", blocks), 1))
+        made_up = [(tokens + 7 * at) % _DUMMY_VOCABULARY for at in range(length)]
+        items.append(BatchItem(made_up, 0, array("i", blocks), 1))
         tokens -= length
-    return works
+    return items
 
 
 def scratch_runner(model: Any, shape: AttentionShape, block_size: int) -> ModelRunner:

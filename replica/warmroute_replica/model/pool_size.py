@@ -7,10 +7,10 @@ import torch
 from warmroute_core.errors import StartupError
 from warmroute_core.host import default_kv_bytes
 from warmroute_replica.config import ReplicaConfig
-from warmroute_replica.model.batch import Work
-from warmroute_replica.model.parity import filler
+from warmroute_replica.model.batch import BatchItem
+from warmroute_replica.model.parity import dummy_batch
 from warmroute_replica.model.runner import ModelRunner
-from warmroute_replica.model.sampler import Draw, History, Sampler, SamplingParams
+from warmroute_replica.model.sampler import Sampler, SamplingInput, SamplingParams, SamplingState
 
 _UNSEEN_BYTES = 2**30
 """What torch does not count: the CUDA context, loaded kernels, and the graphs themselves."""
@@ -63,17 +63,22 @@ def gpu_budget_bytes(
     resident_bytes = _restart_peak()
     deep = min(step_tokens, context)
     table = array("i", [0] * -(-context // store.block_size))
-    works = [Work([0] * deep, context - deep, table, deep), *filler(step_tokens - deep, store)]
-    logits = runner.run([work._replace(logit_rows=len(work.tokens)) for work in works])[:sequences]
-    costly = Draw(History(SamplingParams(top_p=0.9, logit_bias={0: 1}), 0, []), top_logprobs=1)
+    items = [
+        BatchItem([0] * deep, context - deep, table, deep),
+        *dummy_batch(step_tokens - deep, store),
+    ]
+    logits = runner.run([item._replace(logit_rows=len(item.tokens)) for item in items])[:sequences]
+    costly = SamplingInput(
+        SamplingState(SamplingParams(top_p=0.9, logit_bias={0: 1}), 0, []), top_logprobs=1
+    )
     Sampler(store.device).sample(logits, [costly] * len(logits))
     del logits
     used_bytes = torch.cuda.max_memory_reserved()
     if graph_tokens:  # both sets of graphs keep temporary memory, and share a buffer for logits
         _restart_peak()
-        works = filler(graph_tokens, store, longest=1)
-        works[sequences:] = [work._replace(logit_rows=0) for work in works[sequences:]]
-        buffer_bytes = runner.run(works).nbytes
+        items = dummy_batch(graph_tokens, store, longest=1)
+        items[sequences:] = [item._replace(logit_rows=0) for item in items[sequences:]]
+        buffer_bytes = runner.run(items).nbytes
         used_bytes += 2 * (torch.cuda.max_memory_reserved() - resident_bytes) + buffer_bytes
     _restart_peak()
     share_bytes = int(torch.cuda.mem_get_info()[1] * config.gpu_memory_utilization)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from warmroute_replica.model.adapter import Adapter
 from warmroute_replica.model.attention import PlainAttention
-from warmroute_replica.model.batch import Batch, Extent, Work, pack
+from warmroute_replica.model.batch import AttentionSpan, Batch, BatchItem, pack
 from warmroute_replica.model.hook import Attention, call_model
 from warmroute_replica.model.staging import to_device
 from warmroute_replica.model.store import KVStore
@@ -24,16 +24,16 @@ class ModelRunner:
     def __init__(self, model: Any, store: KVStore) -> None:
         self.model = model
         self.store = store
-        self.attention: Callable[[KVStore, list[Extent]], Attention] = PlainAttention
+        self.attention: Callable[[KVStore, list[AttentionSpan]], Attention] = PlainAttention
         self.base_forward: Forward = self.stock_forward
         """For steps with no adapter."""
         self.replay: Callable[[Batch], Tensor | None] = lambda _: None
         """Runs a step from a graph, if one fits it."""
 
     @torch.inference_mode()
-    def run(self, works: list[Work]) -> Tensor:
+    def run(self, items: list[BatchItem]) -> Tensor:
         """Write the step's KV, and return the wanted logits in order. The next step reuses them."""
-        batch = pack(works)
+        batch = pack(items)
         if (logits := self.replay(batch)) is not None:
             return logits
         return self.launch(batch)
@@ -42,7 +42,7 @@ class ModelRunner:
         """Run a step without a graph."""
         numbers = to_device(batch.tokens + batch.positions + batch.logit_rows, self.store.device)
         inputs = numbers.split([len(batch.tokens), len(batch.tokens), len(batch.logit_rows)])
-        attention = self.attention(self.store, batch.extents)
+        attention = self.attention(self.store, batch.spans)
         if not batch.adapter_rows:
             return self.base_forward(attention, *inputs)
         with _applying(batch.adapter_rows):

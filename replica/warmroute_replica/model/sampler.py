@@ -31,7 +31,7 @@ class SamplingParams:
     seed: int | None = None
 
 
-class History:
+class SamplingState:
     """One answer's tokens, as sampling needs them. A step pays only for the new one."""
 
     def __init__(self, params: SamplingParams, choice: int, prompt: list[int]) -> None:
@@ -56,10 +56,10 @@ class History:
         return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7])
 
 
-class Draw(NamedTuple):
+class SamplingInput(NamedTuple):
     """What one row of logits is sampled for."""
 
-    history: History
+    state: SamplingState
     banned: Collection[int] = ()
     top_logprobs: int | None = None
     """None if no log-probabilities are wanted."""
@@ -67,7 +67,7 @@ class Draw(NamedTuple):
     """A bit for each token, the lowest first. None allows them all."""
 
 
-class Pick(NamedTuple):
+class SampledToken(NamedTuple):
     token: int
     logprobs: Logprobs | None
 
@@ -78,37 +78,37 @@ class Sampler:
         self._unseeded, self._seeded = torch.Generator(device), torch.Generator(device)
         self._unseeded.seed()
 
-    def sample(self, logits: Tensor, draws: list[Draw]) -> list[Pick]:
+    def sample(self, logits: Tensor, inputs: list[SamplingInput]) -> list[SampledToken]:
         """Waits for the device once, to copy the result. `logits` is not changed."""
-        scores = self._constrained(self._adjusted(logits, draws), draws)
-        histories = [draw.history for draw in draws]
-        rows = [row for row, h in enumerate(histories) if h.params.temperature >= _GREEDY_BELOW]
-        if len(rows) == len(draws):
-            tokens = self._race(scores, histories)
+        scores = self._constrained(self._adjusted(logits, inputs), inputs)
+        states = [each.state for each in inputs]
+        rows = [row for row, h in enumerate(states) if h.params.temperature >= _GREEDY_BELOW]
+        if len(rows) == len(inputs):
+            tokens = self._race(scores, states)
         else:
             tokens = _argmax(scores)
             if rows:
                 at = to_device(rows, self._device)
-                tokens.index_copy_(0, at, self._race(scores[at], [histories[row] for row in rows]))
-        return self._collect(logits, tokens, draws)
+                tokens.index_copy_(0, at, self._race(scores[at], [states[row] for row in rows]))
+        return self._collect(logits, tokens, inputs)
 
-    def _adjusted(self, logits: Tensor, draws: list[Draw]) -> Tensor:
+    def _adjusted(self, logits: Tensor, inputs: list[SamplingInput]) -> Tensor:
         """With biases, then the repetition penalty, then the other penalties and the bans."""
         biases: dict[int, float] = {}
         offsets: dict[int, float] = {}
         repeated, penalties = [], []
-        for first, draw in zip(range(0, logits.numel(), logits.shape[1]), draws, strict=True):
-            history, params = draw.history, draw.history.params
+        for first, each in zip(range(0, logits.numel(), logits.shape[1]), inputs, strict=True):
+            state, params = each.state, each.state.params
             biases.update((first + token, bias) for token, bias in params.logit_bias.items())
             if params.repetition_penalty != 1:
-                repeated.append(np.array(history.distinct) + first)
-                penalties.append(np.full(len(history.distinct), params.repetition_penalty))
+                repeated.append(np.array(state.distinct) + first)
+                penalties.append(np.full(len(state.distinct), params.repetition_penalty))
             if params.presence_penalty or params.frequency_penalty:
-                for token, count in history.counts.items():
+                for token, count in state.counts.items():
                     offsets[first + token] = (
                         -params.presence_penalty - params.frequency_penalty * count
                     )
-            offsets.update((first + token, -torch.inf) for token in draw.banned)
+            offsets.update((first + token, -torch.inf) for token in each.banned)
         if not (biases or repeated or offsets):
             return logits
         scores = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format).view(-1)
@@ -125,10 +125,12 @@ class Sampler:
         self._add(scores, offsets)
         return scores.view(logits.shape)
 
-    def _constrained(self, scores: Tensor, draws: list[Draw]) -> Tensor:
-        if not (rows := [row for row, draw in enumerate(draws) if draw.allowed is not None]):
+    def _constrained(self, scores: Tensor, inputs: list[SamplingInput]) -> Tensor:
+        if not (rows := [row for row, each in enumerate(inputs) if each.allowed is not None]):
             return scores
-        masks = np.frombuffer(bytearray().join(draws[row].allowed or b"" for row in rows), np.uint8)
+        masks = np.frombuffer(
+            bytearray().join(inputs[row].allowed or b"" for row in rows), np.uint8
+        )
         bits = to_device(masks, self._device, np.uint8).view(len(rows), -1, 1)
         places = to_device(1 << np.arange(8), self._device, np.uint8)
         is_barred = (bits & places).flatten(1)[:, : scores.shape[1]] == 0
@@ -140,9 +142,9 @@ class Sampler:
             values = to_device([*amounts.values()], self._device, np.float32)
             scores.index_add_(0, to_device([*amounts], self._device), values)
 
-    def _race(self, scores: Tensor, histories: list[History]) -> Tensor:
+    def _race(self, scores: Tensor, states: list[SamplingState]) -> Tensor:
         """An exponential race: a draw from the weights that rounding in them seldom changes."""
-        all_params = [history.params for history in histories]
+        all_params = [state.params for state in states]
         temperatures = self._column(all_params, lambda params: params.temperature)
         scores = scores.float()
         weights = ((scores - scores.amax(1, keepdim=True)) / temperatures).softmax(1)
@@ -156,9 +158,9 @@ class Sampler:
         chances = torch.empty_like(weights)
         if any(params.seed is None for params in all_params):
             chances.uniform_(generator=self._unseeded)
-        for row, history in enumerate(histories):
-            if history.params.seed is not None:
-                chances[row].uniform_(generator=self._seeded.manual_seed(history.next_seed()))
+        for row, state in enumerate(states):
+            if state.params.seed is not None:
+                chances[row].uniform_(generator=self._seeded.manual_seed(state.next_seed()))
         chances.clamp_(min=1e-30)  # a draw of exactly zero would rule its token out
         return _argmax(weights.div_(chances.log_().neg_()))
 
@@ -188,19 +190,21 @@ class Sampler:
     ) -> Tensor:
         return to_device([*map(read, all_params)], self._device, np.float32)[:, None]
 
-    def _collect(self, logits: Tensor, tokens: Tensor, draws: list[Draw]) -> list[Pick]:
+    def _collect(
+        self, logits: Tensor, tokens: Tensor, inputs: list[SamplingInput]
+    ) -> list[SampledToken]:
         tops = {
-            row: top for row, draw in enumerate(draws) if (top := draw.top_logprobs) is not None
+            row: top for row, each in enumerate(inputs) if (top := each.top_logprobs) is not None
         }
         if not tops:
-            return [Pick(token, None) for token in tokens.tolist()]
+            return [SampledToken(token, None) for token in tokens.tolist()]
         at = to_device([*tops], self._device)
         table = logprobs.score(logits[at], tokens[at], max(tops.values()))
         copied = torch.cat([tokens.float(), table.flatten()]).cpu()
-        picks = [Pick(int(token), None) for token in copied[: len(draws)].tolist()]
-        for row, values in zip(tops, copied[len(draws) :].view(table.shape).tolist(), strict=True):
-            picks[row] = Pick(picks[row].token, logprobs.read(values, tops[row]))
-        return picks
+        sampled = [SampledToken(int(token), None) for token in copied[: len(inputs)].tolist()]
+        for row, values in zip(tops, copied[len(inputs) :].view(table.shape).tolist(), strict=True):
+            sampled[row] = SampledToken(sampled[row].token, logprobs.read(values, tops[row]))
+        return sampled
 
 
 def _argmax(scores: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from warmroute_replica.model.compatibility import position_limit
 from warmroute_replica.model.fast_paths import FastPaths
 from warmroute_replica.model.identity import model_identity
 from warmroute_replica.model.loader import load_model
-from warmroute_replica.model.parity import filler, scratch_runner
+from warmroute_replica.model.parity import dummy_batch, scratch_runner
 from warmroute_replica.model.pool_size import pool_blocks
 from warmroute_replica.model.runner import ModelRunner
 
@@ -24,7 +24,7 @@ _CPU_TIMED_TOKENS = 128
 
 
 @dataclass(frozen=True, slots=True)
-class Started:
+class ReadyModel:
     runner: ModelRunner
     step_tokens: int
     max_model_len: int
@@ -33,7 +33,7 @@ class Started:
     """Of the model, if there is a disk cache to name entries in."""
 
 
-def start_model(config: ReplicaConfig) -> Started:
+def start_model(config: ReplicaConfig) -> ReadyModel:
     """Blocks, and raises `StartupError` with the reason if it cannot."""
     loaded = load_model(config)
     identity = None
@@ -45,7 +45,7 @@ def start_model(config: ReplicaConfig) -> Started:
         _GPU_STEP_TOKENS if on_gpu else _CPU_STEP_TOKENS
     )
     context = _wanted_context(config, position_limit(loaded.model.config))
-    paths = FastPaths(runner, loaded.trial)
+    paths = FastPaths(runner, loaded.parity)
     captures = on_gpu and not config.enforce_eager
     if on_gpu:
         paths.use_triton()
@@ -69,16 +69,16 @@ def start_model(config: ReplicaConfig) -> Started:
     context = _context_in_pool(context, blocks * config.block_size)
     if captures:
         paths.capture_graphs(config.max_num_seqs, context)
-    return Started(runner, step_tokens, context, paths.tried, identity)
+    return ReadyModel(runner, step_tokens, context, paths.tried, identity)
 
 
-def compute_token_s(started: Started) -> float:
+def compute_token_s(ready: ReadyModel) -> float:
     """What a prompt's token costs at its cheapest. It overwrites a block of the pool."""
-    runner = started.runner
+    runner = ready.runner
     most = _GPU_STEP_TOKENS if is_gpu(runner.store.device) else _CPU_TIMED_TOKENS
-    tokens = min(most, started.step_tokens, started.max_model_len)
-    works = filler(tokens, runner.store, longest=tokens)
-    return min(timeit.repeat(lambda: runner.run(works).cpu(), number=1, repeat=2)) / tokens
+    tokens = min(most, ready.step_tokens, ready.max_model_len)
+    items = dummy_batch(tokens, runner.store, longest=tokens)
+    return min(timeit.repeat(lambda: runner.run(items).cpu(), number=1, repeat=2)) / tokens
 
 
 def is_gpu(device: torch.device) -> bool:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warmroute_replica.model.batch import Extent
+from warmroute_replica.model.batch import AttentionSpan
 
 TILE_FIELDS = 5
 _MIN_SHARED_KEYS = 64
@@ -69,11 +69,11 @@ class _Decoder(NamedTuple):
     table_start: int
 
 
-def plan_tiles(extents: list[Extent], block_size: int, limits: TileLimits) -> TilePlan:
+def plan_tiles(spans: list[AttentionSpan], block_size: int, limits: TileLimits) -> TilePlan:
     tiles, decoders, tables, table_starts = [], [], [], []
     positions: list[int] = []
     table_start = 0
-    for row, start, end, blocks in extents:
+    for row, start, end, blocks in spans:
         tables.append(blocks.tobytes())
         positions += range(start, end)
         table_starts += [table_start] * (end - start)

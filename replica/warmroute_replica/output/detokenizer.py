@@ -63,7 +63,7 @@ class Detokenizer:
         return new
 
 
-class StopScanner:
+class StopChecker:
     """Holds back text for as long as it could be the beginning of a stop string."""
 
     def __init__(self, stops: tuple[str, ...], *, include_stop: bool) -> None:

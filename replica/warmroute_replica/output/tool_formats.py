@@ -11,7 +11,7 @@ from warmroute_core.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, slots=True)
-class CallFormat:
+class ToolCallFormat:
     """A call is a JSON object with a name and arguments."""
 
     arguments_key: str
@@ -23,24 +23,24 @@ class CallFormat:
 
 
 CALL_FORMATS = {
-    "hermes": CallFormat("arguments", "<tool_call>", "</tool_call>", has_several=True),
-    "llama3_json": CallFormat("parameters"),
+    "hermes": ToolCallFormat("arguments", "<tool_call>", "</tool_call>", has_several=True),
+    "llama3_json": ToolCallFormat("parameters"),
 }
 """By vLLM's names."""
 
 
 @dataclass(frozen=True, slots=True)
-class ToolUse:
+class ToolOptions:
     """What one request lets the model call."""
 
-    format: CallFormat
+    format: ToolCallFormat
     schemas: dict[str, dict[str, Any]]
     """Of each tool's arguments."""
     is_required: bool
     allows_several: bool
 
 
-def template_format(tokenizer: Tokenizer) -> CallFormat | None:
+def template_format(tokenizer: Tokenizer) -> ToolCallFormat | None:
     """How its chat template prints a call: None if in another way, and Hermes's if not at all."""
     function = {
         "name": "probe",

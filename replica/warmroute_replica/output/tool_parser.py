@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from warmroute_replica.output.tool_formats import ToolUse
+from warmroute_replica.output.tool_formats import ToolOptions
 
 _HEAD = re.compile(
     r'\s*\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
@@ -13,7 +13,7 @@ _HEAD = re.compile(
 _PYTHON_TAG = "<|python_tag|>"
 
 
-class CallPiece(NamedTuple):
+class ToolCallDelta(NamedTuple):
     number: int
     name: str | None
     """In a call's first piece alone."""
@@ -22,23 +22,23 @@ class CallPiece(NamedTuple):
     is_last: bool
 
 
-Piece = str | CallPiece
+OutputPiece = str | ToolCallDelta
 
 
-class CallReader:
+class ToolCallParser:
     """What only looked like a call is given as text, so that nothing is lost."""
 
-    def __init__(self, use: ToolUse) -> None:
+    def __init__(self, tools: ToolOptions) -> None:
         self.calls = 0
-        self._use, self._format = use, use.format
+        self._tools, self._format = tools, tools.format
         self._held = self._lead = ""
         """Text that has not been read, and what came before the call that it may be."""
-        self._pieces: list[Piece] = []
+        self._pieces: list[OutputPiece] = []
         self._read: Callable[[], bool] = self._text if self._format.opening else self._start
         """Takes what it can of the held text. True if it has handed over to another."""
         self._object, self._scanned = _ObjectEnd(), 0
 
-    def add(self, text: str, *, is_last: bool) -> list[Piece]:
+    def add(self, text: str, *, is_last: bool) -> list[OutputPiece]:
         self._held += text
         while self._read():
             pass
@@ -139,7 +139,7 @@ class CallReader:
 
     def _is_tool(self, name: str) -> bool:
         """Behind a marker any name is a call, and the client can tell the model of its mistake."""
-        return bool(self._format.opening) or name in self._use.schemas
+        return bool(self._format.opening) or name in self._tools.schemas
 
     def _open(self, name: str, arguments: str, *, is_last: bool) -> None:
         self.calls += 1
@@ -147,8 +147,8 @@ class CallReader:
         self._give_call(name, arguments, is_last=is_last)
 
     def _give_call(self, name: str | None, arguments: str, *, is_last: bool) -> None:
-        if self.calls == 1 or self._use.allows_several:
-            self._pieces.append(CallPiece(self.calls - 1, name, arguments, is_last))
+        if self.calls == 1 or self._tools.allows_several:
+            self._pieces.append(ToolCallDelta(self.calls - 1, name, arguments, is_last))
 
     def _give_text(self, text: str) -> None:
         if text:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warmroute_replica.cache.table import Copy
+from warmroute_replica.cache.table import BlockCopy
 from warmroute_replica.model.staging import to_device
 from warmroute_replica.model.store import KVStore
 
@@ -20,19 +20,19 @@ Fence = Callable[[], None]
 """Waits for the copies that were ordered before it was made. Any thread may call it."""
 
 
-class Lane(Protocol):
+class BlockCopier(Protocol):
     """For one thread. Its copies happen in order, and perhaps after the call has returned."""
 
-    def copy_out(self, copies: list[Copy], rows: Tensor) -> None: ...
+    def copy_out(self, copies: list[BlockCopy], rows: Tensor) -> None: ...
 
-    def copy_in(self, copies: list[Copy], rows: Tensor) -> None: ...
+    def copy_in(self, copies: list[BlockCopy], rows: Tensor) -> None: ...
 
     def fence(self) -> Fence: ...
 
 
-def new_lane(store: KVStore, *, beside_steps: bool) -> Lane:
+def new_copier(store: KVStore, *, beside_steps: bool) -> BlockCopier:
     """One that is not `beside_steps` keeps its place among them."""
-    return CpuLane(store) if store.device.type == "cpu" else StreamLane(store, beside_steps)
+    return CpuCopier(store) if store.device.type == "cpu" else GpuCopier(store, beside_steps)
 
 
 def new_rows(store: KVStore, count: int) -> Tensor:
@@ -40,19 +40,19 @@ def new_rows(store: KVStore, count: int) -> Tensor:
     return torch.empty((count, store.block_bytes), dtype=torch.uint8, pin_memory=is_pinned)
 
 
-class CpuLane:
+class CpuCopier:
     """In numpy: on a second thread, torch would start more OpenMP threads, and slow the steps."""
 
     def __init__(self, store: KVStore) -> None:
         self._blocks = _by_block(store, torch.uint8).numpy()
         self._piece = max(1, _CPU_PIECE_BYTES // store.block_bytes)
 
-    def copy_out(self, copies: list[Copy], rows: Tensor) -> None:
+    def copy_out(self, copies: list[BlockCopy], rows: Tensor) -> None:
         target = rows.numpy().reshape(-1, *self._blocks.shape[1:])
         for blocks, places in _pieces(copies, self._piece):
             target[places] = self._blocks[blocks]
 
-    def copy_in(self, copies: list[Copy], rows: Tensor) -> None:
+    def copy_in(self, copies: list[BlockCopy], rows: Tensor) -> None:
         source = rows.numpy().reshape(-1, *self._blocks.shape[1:])
         for blocks, places in _pieces(copies, self._piece):
             self._blocks[blocks] = source[places]
@@ -61,7 +61,7 @@ class CpuLane:
         return lambda: None
 
 
-class StreamLane:
+class GpuCopier:
     """Gathers blocks in a buffer on the GPU, so that each copy over the bus is large."""
 
     def __init__(self, store: KVStore, beside_steps: bool) -> None:
@@ -74,7 +74,7 @@ class StreamLane:
         self._pool_stream = self._module.Stream() if beside_steps else self._module.current_stream()
         self._bus_stream = self._module.Stream()
 
-    def copy_out(self, copies: list[Copy], rows: Tensor) -> None:
+    def copy_out(self, copies: list[BlockCopy], rows: Tensor) -> None:
         for blocks, places in _pieces(copies, self._piece):
             with self._on(self._pool_stream, after=self._bus_stream):
                 at = to_device(blocks, self._device)
@@ -83,7 +83,7 @@ class StreamLane:
                 for here, there in _runs(places):
                     rows[there].copy_(self._bytes[here], non_blocking=True)
 
-    def copy_in(self, copies: list[Copy], rows: Tensor) -> None:
+    def copy_in(self, copies: list[BlockCopy], rows: Tensor) -> None:
         for blocks, places in _pieces(copies, self._piece):
             with self._on(self._pool_stream, after=self._bus_stream):
                 for here, there in _runs(places):
@@ -111,7 +111,7 @@ def _by_block(store: KVStore, dtype: torch.dtype) -> Tensor:
     return store.memory.view(sides, store.blocks, -1).view(dtype).transpose(0, 1)
 
 
-def _pieces(copies: list[Copy], size: int) -> Iterator[tuple[Any, Any]]:
+def _pieces(copies: list[BlockCopy], size: int) -> Iterator[tuple[Any, Any]]:
     """Blocks and places, in the order of the places."""
     pairs = np.array(sorted(copies, key=lambda copy: copy.place), np.int64)
     for start in range(0, len(pairs), size):

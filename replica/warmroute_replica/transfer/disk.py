@@ -12,11 +12,11 @@ from pathlib import Path
 from torch import Tensor
 
 from warmroute_core.errors import StartupError
-from warmroute_replica.cache.table import Copy, Save
+from warmroute_replica.cache.table import BlockCopy, SaveSpec
 from warmroute_replica.model.store import KVStore
-from warmroute_replica.transfer.copier import Fence, Lane, new_lane, new_rows
-from warmroute_replica.transfer.folder import Folder, file_bytes
-from warmroute_replica.transfer.folder_lru import Keeper
+from warmroute_replica.transfer.copier import BlockCopier, Fence, new_copier, new_rows
+from warmroute_replica.transfer.folder import BlockFolder, file_bytes
+from warmroute_replica.transfer.folder_lru import FolderLru
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ _FINDERS = 4
 _WARNING_INTERVAL_S = 60.0
 
 
-class DiskCache:
+class DiskBackend:
     def __init__(
         self,
         store: KVStore,
@@ -41,15 +41,15 @@ class DiskCache:
         """`on_loss` is told, on any thread, of names that turn out not to be on disk."""
         if limit_bytes < (least_bytes := file_bytes(store.block_bytes)):
             raise StartupError(f"--disk-cache-gib is less than one block, {least_bytes:,} bytes.")
-        self._folder = Folder(path, identity)
+        self._folder = BlockFolder(path, identity)
         try:
             self._folder.create()
         except OSError as error:
             raise StartupError(f"Cannot keep the disk cache in {path}: {error}") from error
-        self.keeper = Keeper(self._folder, limit_bytes)
+        self.lru = FolderLru(self._folder, limit_bytes)
         self.faults = dict.fromkeys(DISK_FAULTS, 0)
         self._store, self._on_loss = store, on_loss
-        self._read_lane = new_lane(store, beside_steps=True)
+        self._read_lane = new_copier(store, beside_steps=True)
         self._read_rows = new_rows(store, max(1, _READ_BYTES // store.block_bytes))
         self._unwritten: dict[int, tuple[Fence, memoryview]] = {}
         self._warned_s: dict[str, float] = {}
@@ -58,7 +58,7 @@ class DiskCache:
         """One thread, so that a read which was given up ends before the rows are used again."""
         self._overdue: set[Future[int]] = set()
         self._writer = ThreadPoolExecutor(1, "disk-writer")
-        self._submit(self.keeper.sweep, limit_bytes)
+        self._submit(self.lru.sweep, limit_bytes)
 
     def find(self, names: list[int]) -> int:
         """About how many leading names it has. It waits for the disk, on any thread."""
@@ -71,7 +71,7 @@ class DiskCache:
 
         return self._count_in_time(self._finders, search) if names else 0
 
-    def save(self, save: Save, lane: Lane) -> None:
+    def save(self, save: SaveSpec, lane: BlockCopier) -> None:
         """Copy the blocks at once, and write them in the background."""
         room = max(1, _MAX_BACKLOG_BYTES // self._store.block_bytes) - len(self._unwritten)
         indices = list(save.missing)
@@ -81,19 +81,21 @@ class DiskCache:
             self._on_loss([save.names[index] for index in dropped])
         rows, fence = new_rows(self._store, len(kept)), lambda: None
         if kept:
-            lane.copy_out([Copy(save.missing[index], row) for row, index in enumerate(kept)], rows)
+            lane.copy_out(
+                [BlockCopy(save.missing[index], row) for row, index in enumerate(kept)], rows
+            )
             fence = lane.fence()
         blocks = dict(zip(kept, _views(rows), strict=True))
         self._unwritten |= {save.names[index]: (fence, view) for index, view in blocks.items()}
         self._submit(self._write, save, blocks, fence)
 
-    def load(self, copies: list[Copy]) -> int:
+    def load(self, copies: list[BlockCopy]) -> int:
         """Read blocks into the pool, up to the first that fails. Gives how many. For one thread."""
         rows, loaded = self._read_rows, 0
         for start in range(0, len(copies), len(rows)):
             piece = copies[start : start + len(rows)]
             count = self._count_in_time(self._reader, functools.partial(self._fill_rows, piece))
-            read = [Copy(block, row) for row, (block, _) in enumerate(piece[:count])]
+            read = [BlockCopy(block, row) for row, (block, _) in enumerate(piece[:count])]
             self._read_lane.copy_in(read, rows)
             self._read_lane.fence()()
             loaded += len(read)
@@ -103,7 +105,7 @@ class DiskCache:
 
     def erase(self) -> Future[None]:
         """Delete this model's entries, those that are still being written too."""
-        return self._submit(self.keeper.erase)
+        return self._submit(self.lru.erase)
 
     def flush(self) -> Future[None]:
         """Done when all that has been saved so far is written."""
@@ -122,7 +124,7 @@ class DiskCache:
             self._note("timed_out", "The disk cache is not answering, so prompts are computed")
             return 0
 
-    def _fill_rows(self, copies: list[Copy]) -> int:
+    def _fill_rows(self, copies: list[BlockCopy]) -> int:
         for row, ((_, name), view) in enumerate(zip(copies, _views(self._read_rows), strict=False)):
             if not self._read(name, view):
                 return row
@@ -143,14 +145,14 @@ class DiskCache:
             self._note("read_failed", f"Cannot read the disk cache: {error}")
         return False
 
-    def _write(self, save: Save, blocks: dict[int, memoryview], fence: Fence) -> None:
+    def _write(self, save: SaveSpec, blocks: dict[int, memoryview], fence: Fence) -> None:
         fence()
         left = list(reversed(blocks))
         try:
             while left:
-                self.keeper.write(save.names, left[-1], blocks[left[-1]])
+                self.lru.write(save.names, left[-1], blocks[left[-1]])
                 self._unwritten.pop(save.names[left.pop()], None)
-            self.keeper.touch(save.names, save.length)
+            self.lru.touch(save.names, save.length)
         except OSError as error:
             self._note("write_failed", f"Cannot write to the disk cache: {error}")
             names = [save.names[index] for index in left]
@@ -161,7 +163,7 @@ class DiskCache:
     def _submit(self, job: Callable[..., None], *arguments: object) -> Future[None]:
         def run() -> None:
             job(*arguments)
-            if lost := [name for name in self.keeper.take_lost() if name not in self._unwritten]:
+            if lost := [name for name in self.lru.take_lost() if name not in self._unwritten]:
                 self._on_loss(lost)
 
         return self._writer.submit(run)

@@ -23,7 +23,7 @@ _FILE_NAME = re.compile(r"([0-9a-f]{64})(\.\w+\.tmp)?")
 _PAGE_BYTES = 4096
 
 
-class File(NamedTuple):
+class BlockFile(NamedTuple):
     used_ns: int
     size_bytes: int
     path: str
@@ -31,7 +31,7 @@ class File(NamedTuple):
     """None for one that is being written, or whose writer died."""
 
 
-class Folder:
+class BlockFolder:
     """Safe to share between threads. Methods raise `OSError` unless they say otherwise."""
 
     def __init__(self, path: Path, identity: int) -> None:
@@ -73,14 +73,14 @@ class Folder:
     def touch(self, name: int, used_ns: int) -> None:
         os.utime(self._path(name), ns=(used_ns, used_ns))
 
-    def files(self, *, of_all_models: bool) -> Iterator[File]:
+    def files(self, *, of_all_models: bool) -> Iterator[BlockFile]:
         """Only those named as ours are, so that nothing else is ever counted or deleted."""
         for folder, _, names in os.walk(self.root if of_all_models else self._own):
             for match in filter(None, map(_FILE_NAME.fullmatch, names)):
                 path = f"{folder}/{match[0]}"
                 with contextlib.suppress(FileNotFoundError):  # another replica has removed it
                     status, name = os.lstat(path), None if match[2] else int(match[1], 16)
-                    yield File(status.st_mtime_ns, _in_pages(status.st_size), path, name)
+                    yield BlockFile(status.st_mtime_ns, _in_pages(status.st_size), path, name)
 
     def _path(self, name: int) -> Path:
         digits = f"{name:064x}"

@@ -10,7 +10,7 @@ import errno
 import time
 from pathlib import Path
 
-from warmroute_replica.transfer.folder import Folder, file_bytes
+from warmroute_replica.transfer.folder import BlockFolder, file_bytes
 
 _EPOCH_NS = 60 * 10**9
 _BLOCK_NS = 100
@@ -21,8 +21,8 @@ _KEPT_SHARE = 0.9
 _ABANDONED_NS = 600 * 10**9
 
 
-class Keeper:
-    def __init__(self, folder: Folder, limit_bytes: int) -> None:
+class FolderLru:
+    def __init__(self, folder: BlockFolder, limit_bytes: int) -> None:
         self.used_bytes = 0
         """By all who share the folder, as far as this replica knows."""
         self._folder = folder

@@ -17,11 +17,11 @@ from warmroute_replica.cache.table import Transfer
 from warmroute_replica.cache.tiers import DiskTier, HostTier
 from warmroute_replica.config import ReplicaConfig
 from warmroute_replica.engine.scheduler import Scheduler
-from warmroute_replica.engine.sequence import Plan, Sequence
-from warmroute_replica.model.startup import Started, compute_token_s
+from warmroute_replica.engine.sequence import SchedulerOutput, Sequence
+from warmroute_replica.model.startup import ReadyModel, compute_token_s
 from warmroute_replica.model.store import KVStore, zero_bytes
-from warmroute_replica.transfer.copier import Fence, new_lane
-from warmroute_replica.transfer.disk import DiskCache
+from warmroute_replica.transfer.copier import Fence, new_copier
+from warmroute_replica.transfer.disk import DiskBackend
 
 Post = Callable[[Callable[[], None]], None]
 """Has the engine's thread call a function before its next step."""
@@ -33,27 +33,27 @@ class _Result(NamedTuple):
     disk_blocks: int = 0
 
 
-class Mover:
+class TransferWorker:
     """Copies from host memory and from disk have a thread each, so neither holds up the other."""
 
     def __init__(
-        self, config: ReplicaConfig, started: Started, scheduler: Scheduler, post: Post
+        self, config: ReplicaConfig, ready: ReadyModel, scheduler: Scheduler, post: Post
     ) -> None:
-        store, cache = started.runner.store, scheduler.cache
+        store, cache = ready.runner.store, scheduler.cache
         self._scheduler, self._cache, self._post = scheduler, cache, post
-        self.compute_token_s = compute_token_s(started)
-        self._step_lane = new_lane(store, beside_steps=False)
+        self.compute_token_s = compute_token_s(ready)
+        self._step_lane = new_copier(store, beside_steps=False)
         self._host_thread = ThreadPoolExecutor(1, "host-cache")
         self._disk_thread = ThreadPoolExecutor(1, "disk-cache")
-        self.disk: DiskCache | None = None
+        self.disk: DiskBackend | None = None
         if config.host_cache_gib:
             self._host_rows = _host_rows(store, int(config.host_cache_gib * 2**30))
-            self._host_lane = new_lane(store, beside_steps=True)
+            self._host_lane = new_copier(store, beside_steps=True)
             cache.host = HostTier(cache.prefixes, len(self._host_rows), self.compute_token_s)
-        if config.disk_cache and started.identity is not None:
+        if config.disk_cache and ready.identity is not None:
             path, limit_bytes = Path(config.disk_cache), int(config.disk_cache_gib * 2**30)
-            self.disk = DiskCache(store, path, limit_bytes, started.identity, self._note_loss)
-            chain = HashChain(store.block_size, BLOCK_HASHES["sha256"], started.identity)
+            self.disk = DiskBackend(store, path, limit_bytes, ready.identity, self._note_loss)
+            chain = HashChain(store.block_size, BLOCK_HASHES["sha256"], ready.identity)
             cache.disk = DiskTier(cache.prefixes, chain, self.compute_token_s)
 
     def look_on_disk(self, sequence: Sequence) -> None:
@@ -64,7 +64,7 @@ class Mover:
             tier.name_blocks(sequence.table, sequence.tokens)
             sequence.table.found_on_disk = self.disk.find(sequence.table.names)
 
-    def before_step(self, plan: Plan) -> None:
+    def before_step(self, plan: SchedulerOutput) -> None:
         if plan.spills:
             self._step_lane.copy_out(plan.spills, self._host_rows)
         for transfer in plan.transfers:

@@ -221,10 +221,10 @@ static void merge(const Step *step, element *output, int64_t row, int64_t head) 
     store(output + at, size - at, *(floats *)(sums + at) / total);
 }
 
-bool attend(const Step *step, const Settings *settings, element *output, const element *query,
+bool attend(const Step *step, const AttentionParams *params, element *output, const element *query,
             const element *key, const element *value, element *keys, element *values) {
-  int64_t window = settings->window ? MIN(settings->window, INT32_MAX) : INT32_MAX;
-  Layer layer = {output, query, keys, values, window, settings->scale, settings->softcap};
+  int64_t window = params->window ? MIN(params->window, INT32_MAX) : INT32_MAX;
+  Layer layer = {output, query, keys, values, window, params->scale, params->softcap};
   int64_t width = step->kv_heads * step->size;
   bool succeeded = true;
 #pragma omp parallel num_threads(step->threads) reduction(&& : succeeded)

@@ -5,8 +5,8 @@ import ctypes
 import torch
 from torch import Tensor
 
-from warmroute_replica.model.batch import Extent
-from warmroute_replica.model.cpu.library import Settings, Step
+from warmroute_replica.model.batch import AttentionSpan
+from warmroute_replica.model.cpu.library import AttentionParams, Step
 from warmroute_replica.model.store import KVStore
 from warmroute_replica.model.tiles import TileLimits, plan_tiles
 
@@ -16,7 +16,7 @@ _MIN_SPLIT_KEYS = 128
 
 
 class CpuAttention:
-    def __init__(self, library: ctypes.CDLL, store: KVStore, extents: list[Extent]) -> None:
+    def __init__(self, library: ctypes.CDLL, store: KVStore, spans: list[AttentionSpan]) -> None:
         self._attend, self._store = library.attend, store
         shape, threads = store.shape, torch.get_num_threads()
         limits = TileLimits(
@@ -24,7 +24,7 @@ class CpuAttention:
             busy_tiles=-(-threads * _TASKS_PER_THREAD // shape.kv_heads) if threads > 1 else 1,
             min_split_keys=_MIN_SPLIT_KEYS,
         )
-        self._plan = plan = plan_tiles(extents, store.block_size, limits)
+        self._plan = plan = plan_tiles(spans, store.block_size, limits)
         parts_shape = int(plan.part_starts[-1]), shape.heads, shape.head_size + 2
         self._parts = torch.empty(parts_shape, dtype=torch.float32)
         arrays = plan._asdict()
@@ -42,7 +42,7 @@ class CpuAttention:
         )
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        settings = Settings(**self._store.shape.layers[layer]._asdict())
+        settings = AttentionParams(**self._store.shape.layers[layer]._asdict())
         keys, values = self._store.layers[layer]
         if not query.dtype == key.dtype == value.dtype == keys.dtype:
             raise TypeError(f"attention is given {query.dtype}, and the pool holds {keys.dtype}")

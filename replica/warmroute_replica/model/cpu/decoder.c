@@ -81,7 +81,7 @@ static bool add_attention(const Pass *pass, const DecoderLayer *layer, element *
   if (!project_heads(pass, pass->query, &layer->query, &layer->query_norm) ||
       !project_heads(pass, pass->key, &layer->key, &layer->key_norm) ||
       !linear(&layer->value, pass->value, pass->hidden, rows, threads) ||
-      !attend(pass->step, &layer->settings, pass->attended, pass->query, pass->key, pass->value,
+      !attend(pass->step, &layer->params, pass->attended, pass->query, pass->key, pass->value,
               keys, values) ||
       !linear(&layer->out, pass->hidden, pass->attended, rows, threads))
     return false;

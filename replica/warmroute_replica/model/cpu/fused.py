@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from warmroute_replica.model.cpu.attention import CpuAttention
-from warmroute_replica.model.cpu.library import DecoderLayer, Norm, Settings
+from warmroute_replica.model.cpu.library import AttentionParams, DecoderLayer, Norm
 from warmroute_replica.model.hook import Attention
 from warmroute_replica.model.runner import ModelRunner
 from warmroute_replica.model.store import LayerSettings
@@ -57,5 +57,5 @@ def _describe(layer: Any, settings: LayerSettings) -> DecoderLayer:
             Norm(each.weight.data_ptr(), each.variance_epsilon) if each else Norm()
             for each in norms
         ),
-        Settings(**settings._asdict()),
+        AttentionParams(**settings._asdict()),
     )

@@ -25,7 +25,7 @@ typedef struct {
 typedef struct {
   double scale, softcap;  // a softcap or a window of zero is none
   int64_t window;
-} Settings;
+} AttentionParams;
 
 typedef struct {
   const element *weight;  // or null, if the layer has no such norm
@@ -35,7 +35,7 @@ typedef struct {
 typedef struct {
   Linear query, key, value, out, gate, up, down;
   Norm before_attention, before_mlp, query_norm, key_norm;
-  Settings settings;
+  AttentionParams params;
 } DecoderLayer;
 
 // Each returns false if memory ran out.
@@ -44,7 +44,7 @@ bool linear(const Linear *layer, element *output, const element *input, int64_t 
             int64_t threads);
 
 // Write a layer's new keys and values to its pools, and attend.
-bool attend(const Step *step, const Settings *settings, element *output, const element *query,
+bool attend(const Step *step, const AttentionParams *params, element *output, const element *query,
             const element *key, const element *value, element *keys, element *values);
 
 // Take `state` through the layers, in place. `pool` is [layers][2][pool_slots][kv_heads][size].

@@ -40,7 +40,7 @@ class Step(Structure):
     ) + _fields(c_int64, "tokens tile_count block_size heads kv_heads size threads")
 
 
-class Settings(Structure):
+class AttentionParams(Structure):
     _fields_ = _fields(c_double, "scale softcap") + _fields(c_int64, "window")
 
 
@@ -52,13 +52,13 @@ class DecoderLayer(Structure):
     _fields_ = (
         _fields(Linear, "query key value out gate up down")
         + _fields(Norm, "before_attention before_mlp query_norm key_norm")
-        + _fields(Settings, "settings")
+        + _fields(AttentionParams, "params")
     )
 
 
 _ARGUMENTS: dict[str, list[Any]] = {
     "linear": [POINTER(Linear), c_void_p, c_void_p, c_int64, c_int64],
-    "attend": [POINTER(Step), POINTER(Settings), *[c_void_p] * 6],
+    "attend": [POINTER(Step), POINTER(AttentionParams), *[c_void_p] * 6],
     "decode": [POINTER(Step), POINTER(DecoderLayer), c_int64, *[c_void_p] * 4, c_int64],
 }
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from warmroute_replica.model.adapter import Adapter, LowRankUpdate
-from warmroute_replica.model.parity import filler
+from warmroute_replica.model.parity import dummy_batch
 from warmroute_replica.model.projections import is_projection, sizes_of
 from warmroute_replica.model.runner import ModelRunner
 from warmroute_replica.model.staging import to_device
@@ -117,7 +117,7 @@ def _projections_by_input(runner: ModelRunner) -> list[list[nn.Module]]:
             if is_projection(layer) and layer is not head:
                 hooks.enter_context(layer.register_forward_pre_hook(note))
         empty = Adapter("", "", "", {}, rank=0)  # compiled layers would skip the hooks
-        runner.run([work._replace(adapter=empty) for work in filler(tokens, runner.store)])
+        runner.run([item._replace(adapter=empty) for item in dummy_batch(tokens, runner.store)])
     groups: dict[int, list[nn.Module]] = {}
     for tensor, layer in calls:
         groups.setdefault(id(tensor), []).append(layer)

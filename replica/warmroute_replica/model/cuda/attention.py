@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from warmroute_replica.model.batch import Extent
+from warmroute_replica.model.batch import AttentionSpan
 from warmroute_replica.model.cuda import kernels
-from warmroute_replica.model.cuda.layout import Layout
+from warmroute_replica.model.cuda.layout import BufferLayout
 from warmroute_replica.model.staging import to_device
 from warmroute_replica.model.store import KVStore
 from warmroute_replica.model.tiles import TILE_FIELDS, TileLimits, plan_tiles
@@ -30,7 +30,7 @@ class TileShape(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Card:
+class Gpu:
     processors: int
     shared_memory_bytes: int
     """The most that one program may have."""
@@ -40,11 +40,11 @@ class Card:
         properties: Any = torch.cuda.get_device_properties(device)
         return cls(properties.multi_processor_count, properties.shared_memory_per_block_optin)
 
-    def attention(self, store: KVStore, extents: list[Extent]) -> "TritonAttention":
+    def attention(self, store: KVStore, spans: list[AttentionSpan]) -> "TritonAttention":
         """For a step that no graph runs: its arrays are as long as they need to be."""
-        tiling = self.tiling(store, extents[-1].row + extents[-1].end - extents[-1].start)
-        plan = plan_tiles(extents, store.block_size, tiling.limits)
-        layout = Layout({name: array.size for name, array in plan._asdict().items()})
+        tiling = self.tiling(store, spans[-1].row + spans[-1].end - spans[-1].start)
+        plan = plan_tiles(spans, store.block_size, tiling.limits)
+        layout = BufferLayout({name: array.size for name, array in plan._asdict().items()})
         packed = layout.pack(plan._asdict())
         assert packed is not None
         arrays = layout.views(to_device(packed, store.device, np.int32))

@@ -18,9 +18,9 @@ from torch import Tensor
 from warmroute_replica.model.adapter import Adapter
 from warmroute_replica.model.batch import Batch, pack
 from warmroute_replica.model.cuda.adapter_bank import NO_ADAPTER, AdapterBank
-from warmroute_replica.model.cuda.attention import Card, Tiling, TritonAttention
-from warmroute_replica.model.cuda.layout import Layout
-from warmroute_replica.model.parity import MismatchError, check_logits, filler
+from warmroute_replica.model.cuda.attention import Gpu, Tiling, TritonAttention
+from warmroute_replica.model.cuda.layout import BufferLayout
+from warmroute_replica.model.parity import MismatchError, check_logits, dummy_batch
 from warmroute_replica.model.runner import ModelRunner
 from warmroute_replica.model.staging import staged
 from warmroute_replica.model.tiles import TILE_FIELDS, Indices, plan_tiles
@@ -30,8 +30,8 @@ MAX_TOKENS = _BUCKETS[-1]
 _CHECKED_DEPTH = 600
 """Of one token in each graph's check: enough for its keys to be split."""
 
-Step = Callable[[], object]
-Capture = Callable[[Step], Step]
+Replay = Callable[[], object]
+Capture = Callable[[Replay], Replay]
 """From a function that launches kernels, to one that launches them again."""
 
 
@@ -41,26 +41,26 @@ class _Bucket:
     logit_rows: int
     parts: int
     tiling: Tiling
-    layout: Layout
+    layout: BufferLayout
 
 
-class Graphs:
+class CudaGraphs:
     def __init__(
-        self, runner: ModelRunner, card: Card, step_tokens: int, sequences: int, context: int
+        self, runner: ModelRunner, gpu: Gpu, step_tokens: int, sequences: int, context: int
     ) -> None:
         """The last three bound the steps that can come."""
         self._runner, store = runner, runner.store
         sizes = _BUCKETS[: bisect.bisect_left(_BUCKETS, step_tokens) + 1]
         blocks = -(-context // store.block_size)
         self._buckets = [
-            _bucket(size, min(size, sequences), blocks, card.tiling(store, size)) for size in sizes
+            _bucket(size, min(size, sequences), blocks, gpu.tiling(store, size)) for size in sizes
         ]
         self._context = context
         size = max(bucket.layout.size for bucket in self._buckets)
         self._inputs = torch.zeros(size, dtype=torch.int32, device=store.device)
-        sample = runner.run(filler(1, store))
+        sample = runner.run(dummy_batch(1, store))
         self._logits = sample.new_zeros((self._buckets[-1].logit_rows, sample.shape[1]))
-        self._steps: dict[tuple[int, bool], Step] = {}
+        self._steps: dict[tuple[int, bool], Replay] = {}
         """By the bucket's tokens, and whether there are adapters."""
         self._bank: AdapterBank | None = None
 
@@ -74,7 +74,7 @@ class Graphs:
         before, adapter = dict(self._steps), bank.sample_adapter() if bank else None
         try:
             for bucket in reversed(self._buckets):  # the later ones reuse the largest's memory
-                if not self._load(bucket, pack(filler(1, self._runner.store))):
+                if not self._load(bucket, pack(dummy_batch(1, self._runner.store))):
                     raise MismatchError("a step of one token does not fit its buffers")
                 self._steps[bucket.tokens, bank is not None] = capture(self._step(bucket, bank))
                 self._check(bucket, adapter)
@@ -99,7 +99,7 @@ class Graphs:
                 return False
             for adapter, rows in batch.adapter_rows.items():
                 marks[rows] = placed[adapter]
-        plan = plan_tiles(batch.extents, store.block_size, bucket.tiling.limits)
+        plan = plan_tiles(batch.spans, store.block_size, bucket.tiling.limits)
         arrays: dict[str, Indices] = plan._asdict() | {
             "tokens": np.array(batch.tokens, np.int32),
             "logit_rows": np.array(batch.logit_rows, np.int32),
@@ -111,7 +111,7 @@ class Graphs:
         self._inputs[: len(packed)].copy_(staged(packed, store.device), non_blocking=True)
         return True
 
-    def _step(self, bucket: _Bucket, bank: AdapterBank | None) -> Step:
+    def _step(self, bucket: _Bucket, bank: AdapterBank | None) -> Replay:
         runner, arrays = self._runner, bucket.layout.views(self._inputs)
 
         def step() -> None:
@@ -125,17 +125,17 @@ class Graphs:
 
     def _check(self, bucket: _Bucket, adapter: Adapter | None) -> None:
         store = self._runner.store
-        works = filler(bucket.tokens, store, self._context, distinct=True)
+        items = dummy_batch(bucket.tokens, store, self._context, distinct=True)
         earlier = min(_CHECKED_DEPTH, self._context - 1) // store.block_size
         store.memory[:, :, -store.block_size :].normal_()
-        table = array("i", [store.blocks - 1] * earlier) + works[0].blocks
-        works[0] = works[0]._replace(
+        table = array("i", [store.blocks - 1] * earlier) + items[0].blocks
+        items[0] = items[0]._replace(
             start=earlier * store.block_size, blocks=table, adapter=adapter
         )
-        works[bucket.logit_rows :] = [
-            work._replace(logit_rows=0) for work in works[bucket.logit_rows :]
+        items[bucket.logit_rows :] = [
+            item._replace(logit_rows=0) for item in items[bucket.logit_rows :]
         ]
-        batch = pack(works)
+        batch = pack(items)
         if not self._load(bucket, batch):
             raise MismatchError(f"a step of {bucket.tokens} tokens does not fit its buffers")
         self._steps[bucket.tokens, adapter is not None]()
@@ -158,7 +158,7 @@ def _bucket(tokens: int, sequences: int, blocks: int, tiling: Tiling) -> _Bucket
         "narrow_tiles": narrow * TILE_FIELDS,
         "tables": sequences * blocks + tokens,
     }
-    return _Bucket(tokens, sequences, entries, tiling, Layout(capacities))
+    return _Bucket(tokens, sequences, entries, tiling, BufferLayout(capacities))
 
 
 def cuda_capture() -> Capture:
@@ -166,7 +166,7 @@ def cuda_capture() -> Capture:
     pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
     gc.collect()  # an earlier graph that was collected during a capture would spoil it
 
-    def capture(step: Step) -> Step:
+    def capture(step: Replay) -> Replay:
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             step()  # compiles whatever this size needs

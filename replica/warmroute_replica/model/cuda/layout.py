@@ -11,7 +11,7 @@ _ALIGNMENT = 4
 """In elements. Triton would compile a kernel again for an array that is not on 16 bytes."""
 
 
-class Layout:
+class BufferLayout:
     def __init__(self, capacities: Mapping[str, int]) -> None:
         """The last array is copied only as far as it is used, so it may be generous."""
         self._spans: dict[str, slice] = {}
