@@ -1,4 +1,4 @@
-"""Tenants in the hold queue, and the ramp of a new replica."""
+"""Tenants in the hold queue, and the slow start of a new replica."""
 
 from collections import Counter
 
@@ -10,15 +10,15 @@ from warmroute_gateway.routing.request import Flow
 
 
 def serve_in_turn(bench, running, count):
-    """One replica, one prefill at a time. Gives the tickets in the order that they were sent."""
+    """One replica, one prefill at a time. Gives the entries in the order that they were sent."""
     sent = []
     while len(sent) < count:
         bench.now_s += running.prompt.length / 1000
         running.endpoint.first_token(running, bench.now_s)
-        running.endpoint.end(running, bench.now_s, served=True)
-        [ticket] = bench.router.release(bench.now_s)
-        sent.append(ticket)
-        running = ticket.leg
+        running.endpoint.release(running, bench.now_s, served=True)
+        [entry] = bench.router.route_held(bench.now_s)
+        sent.append(entry)
+        running = entry.plan.leg
     return sent, running
 
 
@@ -29,12 +29,12 @@ def test_quiet_tenant_goes_ahead_of_a_flood_of_cheaper_requests(knows_speeds):
         bench.teach()
     running = bench.send(tokens(500, "first"), flow=flooder)
     for seed in range(100):
-        assert bench.submit(tokens(500, seed), flow=flooder).awaited
+        assert bench.hold(tokens(500, seed), flow=flooder)
     for seed in range(2):
         _, running = serve_in_turn(bench, running, 2)
-        ticket = bench.submit(tokens(600, f"quiet {seed}"), flow=quiet)
+        entry = bench.hold(tokens(600, f"quiet {seed}"), flow=quiet)
         sent, running = serve_in_turn(bench, running, 1)
-        assert sent == [ticket]
+        assert sent == [entry]
 
 
 def test_busy_fleet_is_shared_by_weight_in_tokens():
@@ -42,24 +42,24 @@ def test_busy_fleet_is_shared_by_weight_in_tokens():
     running = bench.send(tokens(500, "first"))
     for place, (share, size) in enumerate(sizes.items()):
         for seed in range(60):
-            bench.submit(tokens(size, f"{place} {seed}"), flow=share)
-    served = Counter(ticket.flow for ticket in serve_in_turn(bench, running, 45)[0])
+            bench.hold(tokens(size, f"{place} {seed}"), flow=share)
+    served = Counter(entry.request.flow for entry in serve_in_turn(bench, running, 45)[0])
     assert [served[share] for share in sizes] == pytest.approx([10, 30, 5], abs=1)
 
 
 def test_full_queue_turns_away_the_flood_and_not_the_newcomer():
     bench, flooder = Bench(replicas=1).teach(), Flow()
     bench.send(tokens(500, "first"))
-    flood = [bench.submit(tokens(500, seed), flow=flooder, size_bytes=1) for seed in range(5)]
-    bench.submit(tokens(500, "quiet"), flow=Flow(), size_bytes=1)
-    assert bench.router.least_deserving() is flood[-1]
+    flood = [bench.hold(tokens(500, seed), flow=flooder, size_bytes=1) for seed in range(5)]
+    bench.hold(tokens(500, "quiet"), flow=Flow(), size_bytes=1)
+    assert bench.router.queue.first_to_shed() is flood[-1]
 
 
 def join(bench):
     newcomer = bench.router.add_endpoint("new")
     newcomer.pool_tokens = bench.endpoints[0].pool_tokens
     newcomer.take_gauges(None)
-    bench.router.set_healthy(newcomer, True)
+    bench.router.slow_start.begin(newcomer)
     return newcomer
 
 

@@ -9,10 +9,11 @@ from tests.support.bench import Bench, spread
 from tests.support.tiny import tokens
 from warmroute_core.errors import ApiError
 from warmroute_core.events import BlockStored
-from warmroute_gateway.fleet import dispatcher
+from warmroute_gateway.fleet.dispatcher import Planner
 from warmroute_gateway.routing.endpoint import Gauges
 from warmroute_gateway.routing.prompt import Usage
-from warmroute_gateway.routing.request import Ticket
+from warmroute_gateway.routing.queue import QueueEntry
+from warmroute_gateway.routing.request import RouteRequest
 from warmroute_gateway.routing.speed import PrefillSpeed, depth_sum
 from warmroute_gateway.settings.schema import Limits
 
@@ -35,10 +36,10 @@ def test_prefill_time_is_learned_at_any_scale_despite_noise_and_stalls(scale):
 
 def test_until_speeds_are_known_only_a_lack_of_room_holds_anything():
     bench = Bench(replicas=1, capacity=5000)
-    tickets = [bench.submit(tokens(1000, seed)) for seed in range(5)]
-    assert bench.router.held == tickets[4:]
-    bench.finish(tickets[0].leg)
-    assert bench.router.release(bench.now_s) == tickets[4:]
+    legs = [bench.send(tokens(1000, seed)) for seed in range(4)]
+    entry = bench.hold(tokens(1000, 4))
+    bench.finish(legs[0])
+    assert bench.router.route_held(bench.now_s) == [entry]
 
 
 def test_idle_replica_takes_even_a_prompt_that_cannot_fit():
@@ -48,11 +49,11 @@ def test_idle_replica_takes_even_a_prompt_that_cannot_fit():
 def test_cheapest_goes_first_and_at_once_on_a_first_token():
     bench = Bench(replicas=1).teach()
     running = bench.send(tokens(5000, seed=0))
-    long, short = bench.submit(tokens(9000, seed=1)), bench.submit(tokens(4000, seed=2))
-    assert bench.router.release(bench.now_s) == []
+    long, short = bench.hold(tokens(9000, seed=1)), bench.hold(tokens(4000, seed=2))
+    assert bench.router.route_held(bench.now_s) == []
     running.endpoint.first_token(running, bench.now_s + 5)
-    assert bench.router.release(bench.now_s + 5) == [short]
-    assert bench.router.held == [long]
+    assert bench.router.route_held(bench.now_s + 5) == [short]
+    assert bench.router.queue.entries == [long]
 
 
 @pytest.mark.parametrize(("policy", "first"), [("priority", 0), ("cheapest", 1)])
@@ -60,24 +61,24 @@ def test_priority_orders_those_held_for_a_replica_with_that_policy(policy, first
     bench = Bench(replicas=1, capacity=5000).teach()
     bench.endpoints[0].prefills.policy = policy
     running = bench.send(tokens(4000, seed=0))
-    held = [bench.submit(tokens(3500, 1), priority=-1), bench.submit(tokens(3000, 2))]
+    held = [bench.hold(tokens(3500, 1), priority=-1), bench.hold(tokens(3000, 2))]
     bench.finish(running)
-    assert bench.router.release(bench.now_s) == [held[first]]
+    assert bench.router.route_held(bench.now_s) == [held[first]]
 
 
 def test_request_that_will_be_refused_skips_the_queue_but_one_that_will_be_cut_does_not():
     bench = Bench(replicas=1).teach()
-    bench.endpoints[0].max_model_len = 8000
+    bench.endpoints[0].replica.max_model_len = 8000
     bench.send(tokens(5000, seed=0))
     assert bench.send(tokens(100, seed=1), max_tokens=32_000)
-    assert bench.submit(tokens(100, seed=2), max_tokens=32_000, may_end_sooner=True).awaited
+    assert bench.hold(tokens(100, seed=2), max_tokens=32_000, may_end_sooner=True)
 
 
 def test_unstreamed_prefill_drains_by_predicted_time_and_its_kv_stays():
     bench = Bench(replicas=1).teach()
-    running, held = bench.send(tokens(5000, 0), streamed=False), bench.submit(tokens(5000, 1))
-    assert bench.router.release(bench.now_s) == []
-    assert bench.router.release(bench.now_s + 5) == [held]
+    running, held = bench.send(tokens(5000, 0), streamed=False), bench.hold(tokens(5000, 1))
+    assert bench.router.route_held(bench.now_s) == []
+    assert bench.router.route_held(bench.now_s + 5) == [held]
     assert running.endpoint.own_kv_tokens() > 9900
 
 
@@ -89,17 +90,17 @@ def test_short_prompts_are_not_sent_one_at_a_time():
 def test_held_request_goes_elsewhere_when_that_becomes_better_or_its_replica_dies():
     bench = Bench(replicas=2).teach()
     first, second = bench.send(tokens(5000, 0)), bench.send(tokens(9000, 1))
-    ticket = bench.submit(tokens(100, 2))
-    assert (bench.router.release(bench.now_s), ticket.awaited) == ([], first.endpoint)
+    entry = bench.hold(tokens(100, 2))
+    assert (bench.router.route_held(bench.now_s), entry.awaited) == ([], first.endpoint)
     bench.finish(second)
-    assert bench.router.release(bench.now_s) == [ticket]
-    assert ticket.leg.endpoint is second.endpoint
+    assert bench.router.route_held(bench.now_s) == [entry]
+    assert entry.plan.leg.endpoint is second.endpoint
 
-    doomed = [bench.submit(tokens(20_000, seed)) for seed in range(3, 6)][-1]
+    doomed = [bench.route(tokens(20_000, seed)) for seed in range(3, 6)][-1]
     for endpoint in bench.endpoints:
-        endpoint.healthy = False
-    assert doomed in bench.router.release(bench.now_s)
-    assert doomed.leg is None
+        endpoint.replica.healthy = False
+    assert doomed in bench.router.route_held(bench.now_s)
+    assert doomed.plan is None
 
 
 def test_warm_burst_still_spreads_once_speeds_are_known():
@@ -134,9 +135,9 @@ def test_other_gateways_load_is_the_gauges_less_our_own_and_their_announced_pref
     assert (endpoint.foreign_sequences, endpoint.foreign_tokens) == (0, 0)
     endpoint.start_reading_gauges()
     endpoint.take_gauges(Gauges(running=2, waiting=0, kv_share=0.95))
-    assert bench.submit(tokens(1000, 1)).awaited
+    assert bench.hold(tokens(1000, 1))
     endpoint.take_gauges(None)  # a scrape that fails leaves our own counts
-    assert bench.router.release(bench.now_s)
+    assert bench.router.route_held(bench.now_s)
 
     [endpoint] = Bench(replicas=1).teach().endpoints
     endpoint.apply(BlockStored(list(range(125)), None, tokens(2000, 2), 16), 10, is_starting=True)
@@ -144,15 +145,15 @@ def test_other_gateways_load_is_the_gauges_less_our_own_and_their_announced_pref
     assert endpoint.prefills.seconds(10.5) == pytest.approx(1.5, rel=0.05)
 
 
-def released_within(bench, ticket, seconds):
-    return any(ticket in bench.router.release(bench.now_s + step) for step in range(seconds))
+def released_within(bench, entry, seconds):
+    return any(entry in bench.router.route_held(bench.now_s + step) for step in range(seconds))
 
 
 def test_request_that_stays_silent_counts_as_load_but_holds_up_nobody_for_long():
     bench = Bench(replicas=1).teach()
     silent = bench.send(tokens(100, 0))
     bench.now_s += 1
-    assert released_within(bench, bench.submit(tokens(100, 1)), 5)
+    assert released_within(bench, bench.hold(tokens(100, 1)), 5)
     assert silent in bench.endpoints[0].in_flight
 
 
@@ -162,29 +163,29 @@ def test_other_senders_that_never_leave_a_gap_do_not_starve_us(gauges):
     bench.ask(tokens(500, 0))
     bench.endpoints[0].start_reading_gauges()
     bench.endpoints[0].take_gauges(gauges)
-    assert released_within(bench, bench.submit(tokens(500, 1)), 50)
+    assert released_within(bench, bench.hold(tokens(500, 1)), 50)
 
 
 def test_request_does_not_wait_for_room_for_ever_beside_an_idle_replica():
     bench, chat = Bench(replicas=2, capacity=10_000).teach(), tokens(5500, 0)
     home = bench.ask(chat[:4000]).endpoint
-    home.first_token(bench.send(tokens(5000, 1), only=home), bench.now_s + 5)
+    home.first_token(bench.send(tokens(5000, 1), pinned_to=home), bench.now_s + 5)
     bench.now_s += 5
-    ticket = bench.submit(chat)
-    assert released_within(bench, ticket, 200)
-    assert ticket.leg.endpoint is not home
+    entry = bench.hold(chat)
+    assert released_within(bench, entry, 200)
+    assert entry.plan.leg.endpoint is not home
 
 
 def test_prompt_that_fits_nowhere_is_sent_at_once_to_be_refused():
     bench = Bench(replicas=1, capacity=1000).teach()
-    bench.endpoints[0].max_model_len = 1000
+    bench.endpoints[0].replica.max_model_len = 1000
     assert bench.send(tokens(900, 0))
     assert bench.send(tokens(1000, 1))
 
 
 def test_room_is_kept_for_no_more_answer_than_was_asked_for():
     bench = Bench(replicas=1, capacity=30_000)
-    bench.endpoints[0].end(bench.send([5]), 0, served=True, usage=Usage(1, 10_000, None))
+    bench.endpoints[0].release(bench.send([5]), 0, served=True, usage=Usage(1, 10_000, None))
     assert all(bench.send(tokens(30, seed), max_tokens=5) for seed in range(40))
 
 
@@ -192,9 +193,13 @@ def test_one_odd_request_teaches_nothing_that_harms_the_others():
     bench = Bench(replicas=1, capacity=20_000)
     [endpoint] = bench.endpoints
     bench.ask(tokens(8000, 0))
-    picture = Ticket(bench.prompt(tokens(40, 1))._replace(exact=False), bench.now_s)
-    bench.router.submit(picture, bench.now_s)
-    endpoint.end(picture.leg, bench.now_s, served=True, usage=Usage(4000, 500, None))
+    picture = RouteRequest(bench.prompt(tokens(40, 1))._replace(exact=False), bench.now_s)
+    endpoint.release(
+        bench.router.route(picture, bench.now_s).leg,
+        bench.now_s,
+        served=True,
+        usage=Usage(4000, 500, None),
+    )
     bench.finish(bench.send([5], sequences=1024), served=False)
     assert bench.send(tokens(8000, 0)).cached_tokens == 7984
 
@@ -216,20 +221,22 @@ def test_nobody_starves_under_endless_overload_and_every_count_returns_to_zero(s
     router, running, free_s = bench.router, {}, dict.fromkeys(bench.endpoints, 0.0)
     shared, tracked = tokens(600, seed=-1), set()
 
-    def start(ticket):
-        tracked.discard(ticket)
-        if leg := ticket.leg:
+    def start(plan):
+        if leg := plan and plan.leg:
             new_tokens = leg.prompt.length - leg.cached_tokens
             first_s = free_s[leg.endpoint] = (
                 max(bench.now_s, free_s[leg.endpoint]) + new_tokens / 1000
             )
-            running[leg] = [first_s if ticket.streamed else None, first_s + rng.random()]
+            running[leg] = [
+                first_s if leg.prefill.shows_first_token else None,
+                first_s + rng.random(),
+            ]
 
     def submit(ids):
-        ticket = bench.submit(ids, streamed=rng.random() < 0.7, size_bytes=len(ids))
-        if not ticket.awaited:
-            start(ticket)
-        return ticket
+        entry = bench.route(ids, streamed=rng.random() < 0.7, size_bytes=len(ids))
+        if not isinstance(entry, QueueEntry):
+            start(entry)
+        return entry
 
     def advance():
         bench.now_s += 0.1
@@ -238,25 +245,26 @@ def test_nobody_starves_under_endless_overload_and_every_count_returns_to_zero(s
                 times[0] = leg.endpoint.first_token(leg, bench.now_s)
             if (served := times[1] <= bench.now_s) or rng.random() < 0.005:
                 del running[leg]
-                leg.endpoint.end(leg, bench.now_s, served=served)
-        for ticket in router.release(bench.now_s):
-            start(ticket)
+                leg.endpoint.release(leg, bench.now_s, served=served)
+        for entry in router.route_held(bench.now_s):
+            tracked.discard(entry)
+            start(entry.plan)
 
     for step in range(3000):
-        while len(router.held) < 12:  # cheap requests never stop coming
+        while len(router.queue.entries) < 12:  # cheap requests never stop coming
             submit(shared[: rng.choice([0, 600])] + tokens(rng.randint(1, 300), rng.random()))
         if step < 500 and step % 100 == 0:
             tracked.add(submit(tokens(3900, seed=step)))
-        if rng.random() < 0.02 and (leaving := rng.choice(router.held)) not in tracked:
-            router.withdraw(leaving)
-        bench.endpoints[0].healthy = step % 200 < 170
+        if rng.random() < 0.02 and (leaving := rng.choice(router.queue.entries)) not in tracked:
+            router.queue.remove(leaving)
+        bench.endpoints[0].replica.healthy = step % 200 < 170
         advance()
     assert not tracked
 
-    bench.endpoints[0].healthy = True
+    bench.endpoints[0].replica.healthy = True
     for _ in range(1000):
         advance()
-    assert (router.held, router.held_bytes, running) == ([], 0, {})
+    assert (router.queue.entries, router.queue.size_bytes, running) == ([], 0, {})
     for endpoint in bench.endpoints:
         counts = endpoint.sequences, endpoint.prompt_tokens, endpoint.own_kv_tokens()
         assert (counts, endpoint.in_flight, endpoint.prefills.queue) == ((0, 0, 0), set(), [])
@@ -264,33 +272,33 @@ def test_nobody_starves_under_endless_overload_and_every_count_returns_to_zero(s
 
 @pytest.fixture
 def full():
-    """A dispatcher whose one replica has no room, and a way to ask it."""
+    """A planner whose one replica has no room, and a way to ask it."""
     bench = Bench(replicas=1, capacity=1000)
-    running, waiting_room = bench.send(tokens(900, 0)), dispatcher.Dispatcher(bench.router)
-    ticket = Ticket(bench.prompt(tokens(900, 1)), 0, size_bytes=100)
-    return bench, running, waiting_room, ticket
+    running, planner = bench.send(tokens(900, 0)), Planner(bench.router)
+    request = RouteRequest(bench.prompt(tokens(900, 1)), 0, size_bytes=100)
+    return bench, running, planner, request
 
 
 @pytest.mark.parametrize("limit", [Limits(held_s=0.01), Limits(held_mib=99 / 2**20)])
 async def test_past_a_limit_of_the_queue_the_answer_is_429(full, limit):
-    bench, _, waiting_room, ticket = full
+    bench, _, planner, request = full
     with pytest.raises(ApiError) as raised:
-        await waiting_room.dispatch(ticket, limit)
+        await planner.plan(request, limit)
     assert (raised.value.status, list(raised.value.headers)) == (429, ["Retry-After"])
-    assert (bench.router.held, bench.router.held_bytes) == ([], 0)
+    assert (bench.router.queue.entries, bench.router.queue.size_bytes) == ([], 0)
 
 
 @pytest.mark.parametrize("turns_after_release", [None, 0, 1])
 async def test_client_that_leaves_the_queue_leaves_no_load(full, turns_after_release):
-    bench, running, waiting_room, ticket = full
-    waiting = asyncio.create_task(waiting_room.dispatch(ticket, Limits()))
+    bench, running, planner, request = full
+    waiting = asyncio.create_task(planner.plan(request, Limits()))
     await asyncio.sleep(0.01)
     bench.finish(running)
     if turns_after_release is not None:
-        waiting_room.review()
+        bench.router.wake()
         for _ in range(turns_after_release):
             await asyncio.sleep(0)
     waiting.cancel()
     with pytest.raises(asyncio.CancelledError):
         await waiting
-    assert (bench.router.held, bench.endpoints[0].in_flight) == ([], set())
+    assert (bench.router.queue.entries, bench.endpoints[0].in_flight) == ([], set())

@@ -12,7 +12,7 @@ from warmroute_core.scope import Scope
 from warmroute_gateway.routing.endpoint import Gauges
 from warmroute_gateway.routing.prompt import Usage
 from warmroute_gateway.routing.radix_tree import RadixTree
-from warmroute_gateway.routing.request import Ticket
+from warmroute_gateway.routing.request import RouteRequest
 
 SYSTEM = tokens(3000, seed=-1)
 
@@ -70,9 +70,9 @@ def test_cached_prefix_is_left_only_when_the_wait_outweighs_it():
     bench = Bench(replicas=2)
     chat = tokens(500, seed=0)
     home = bench.ask(chat).endpoint
-    bench.send(tokens(1000, seed=1), only=home)
+    bench.send(tokens(1000, seed=1), pinned_to=home)
     assert bench.ask(chat + [5] * 20).endpoint is home
-    long = bench.send(tokens(9000, seed=2), only=home)
+    long = bench.send(tokens(9000, seed=2), pinned_to=home)
     elsewhere = bench.send(chat + [6] * 20)
     assert elsewhere.endpoint is not home
     bench.finish(elsewhere, served=False)
@@ -102,7 +102,7 @@ def test_adapters_get_a_replica_each_and_a_new_one_moves_none():
     first = homes(0)
     assert set(first) == set(bench.endpoints)
     for endpoint in bench.endpoints:
-        endpoint.adapters += ("0",)
+        endpoint.replica.adapters += ("0",)
     assert homes(1) == homes(2) == first
 
 
@@ -136,12 +136,16 @@ def test_two_salts_do_not_go_on_evicting_each_other_beside_an_empty_replica():
 def test_request_goes_only_where_it_can_be_served():
     bench = Bench()
     first, second, third = bench.endpoints
-    first.max_model_len, second.max_model_len, third.max_model_len = 100, 1000, 100
-    third.adapters = ("a",)
+    first.replica.max_model_len, second.replica.max_model_len, third.replica.max_model_len = (
+        100,
+        1000,
+        100,
+    )
+    third.replica.adapters = ("a",)
     assert {bench.send(tokens(500, seed)).endpoint for seed in range(4)} == {second}
     assert bench.send(tokens(5000, seed=0)).endpoint is second
     assert bench.send([5], adapter="a").endpoint is third
-    third.healthy = False
+    third.replica.healthy = False
     assert bench.send([5], adapter="a") is None
 
 
@@ -182,7 +186,7 @@ def test_events_that_never_confirm_anything_stop_being_relied_on():
 def test_without_events_an_answer_counts_as_cached_if_the_next_turn_has_room_for_just_that():
     bench = Bench(replicas=1)
     [endpoint], leg = bench.endpoints, bench.send(SYSTEM[:100])
-    endpoint.end(leg, 1, served=True, usage=Usage(100, 61, None))
+    endpoint.release(leg, 1, served=True, usage=Usage(100, 61, None))
     turns = [bench.prompt(SYSTEM[:300])._replace(cuts=(end, 295)) for end in (160, 161, 130)]
     assert endpoint.index.cached_tokens(turns[0], 2) == 96, (
         "nothing shows yet that answers are kept"
@@ -234,7 +238,7 @@ def test_only_a_chats_own_blocks_lose_their_worth_when_it_moves():
 def test_prompt_that_is_routed_by_text_is_not_counted_again_from_its_events():
     bench = Bench(replicas=1)
     [endpoint], prompt = bench.endpoints, bench.prompt(SYSTEM[:160])._replace(exact=False)
-    bench.router.submit(Ticket(prompt, 0), 0)
+    bench.router.route(RouteRequest(prompt, 0), 0)
     endpoint.apply(BlockStored(list(range(10)), None, tokens(160, seed=0), 16), 0)
     assert len(endpoint.index.tree) == 10
 

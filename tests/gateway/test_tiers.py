@@ -11,7 +11,7 @@ from tests.support.servers import cached, eventually, has_metric
 from warmroute_core.events import BlockRemoved, BlockStored, Tier
 from warmroute_gateway.fleet.engine_events import EngineEventDecoder
 from warmroute_gateway.fleet.scrape import parse_scrape
-from warmroute_gateway.routing.request import Flow, Ticket
+from warmroute_gateway.routing.request import Flow, RouteRequest
 
 CHAT = tiny.tokens(3201, seed=0)
 
@@ -27,20 +27,22 @@ def bench_with(*tiers):
 
 
 def ranked(bench, ids=CHAT):
-    return bench.router.preview(Ticket(bench.prompt(ids), bench.now_s), bench.now_s).estimates
+    return bench.router.preview(RouteRequest(bench.prompt(ids), bench.now_s), bench.now_s).estimates
 
 
 def test_hit_costs_more_the_lower_its_tier_and_less_than_computing():
     bench = bench_with(Tier.DISK, Tier.HOST, Tier.DEVICE)
     estimates = ranked(bench)
     assert [each.endpoint.name for each in estimates] == ["r2", "r1", "r0", "r3"]
-    assert [each.cached_tokens for each in estimates] == [3200, 3200, 3200, 0]
-    assert [each.copy_s for each in estimates] == pytest.approx([0, 0.32, 1.6, 0], rel=0.05)
+    assert [len(CHAT) - each.new_tokens for each in estimates] == [3200, 3200, 3200, 0]
+    assert [each.terms_s["copy"] for each in estimates] == pytest.approx(
+        [0, 0.32, 1.6, 0], rel=0.05
+    )
 
 
 def test_copy_beats_a_longer_wait_for_the_pool_that_has_it():
     bench = bench_with(Tier.DEVICE, Tier.HOST)
-    bench.send(tiny.tokens(1000, seed=1), only=bench.endpoints[0])
+    bench.send(tiny.tokens(1000, seed=1), pinned_to=bench.endpoints[0])
     assert bench.send(CHAT).endpoint is bench.endpoints[1]
 
 
@@ -48,13 +50,13 @@ def test_copy_time_is_learned_from_first_tokens_unless_the_replica_reports_it():
     bench = bench_with(Tier.DISK)
     endpoint = bench.endpoints[0]
     for _ in range(40):
-        leg = bench.send(CHAT, only=endpoint)
+        leg = bench.send(CHAT, pinned_to=endpoint)
         endpoint.first_token(leg, bench.now_s + 0.011 + 3200 * 0.0002)
         bench.finish(leg, served=False)
     assert endpoint.tier_speed.token_s(Tier.DISK) == pytest.approx(0.0002, rel=0.05)
     assert bench.router.speed.token_s == pytest.approx(0.001, rel=0.05)
     endpoint.tier_speed.reported_s = {Tier.DISK: 0.0001}
-    assert ranked(bench)[0].copy_s == pytest.approx(0.32)
+    assert ranked(bench)[0].terms_s["copy"] == pytest.approx(0.32)
     endpoint.index.reads_tier = {Tier.DISK: False}
     assert bench.predicted(CHAT) == 0
 
@@ -64,7 +66,7 @@ def test_evicting_is_cheap_where_a_tier_catches_the_blocks():
     for _ in range(5):
         bench.now_s += 100
         for seed, endpoint in enumerate(bench.endpoints):
-            bench.ask(tiny.tokens(3900, seed), only=endpoint)
+            bench.ask(tiny.tokens(3900, seed), pinned_to=endpoint)
     bench.endpoints[1].index.reads_tier = {Tier.HOST: True}
     first, second = ranked(bench, tiny.tokens(2000, seed=9))
     assert first.endpoint is bench.endpoints[1]
@@ -151,10 +153,10 @@ async def test_chats_stay_with_the_replica_whose_tier_has_them(servers, llama, t
 def test_replica_that_orders_its_own_queue_is_held_for_only_for_room_or_tenants():
     bench = Bench(replicas=1, capacity=10_000).teach()
     bench.endpoints[0].prefills.policy = "cheapest"
-    assert all(bench.submit(tiny.tokens(3000, seed)).leg for seed in range(2))
-    assert bench.submit(tiny.tokens(5000, seed=2)).awaited
-    bench.router.withdraw(bench.router.held[0])
-    assert bench.submit(tiny.tokens(100, seed=3), flow=Flow()).awaited
+    assert all(bench.send(tiny.tokens(3000, seed)) for seed in range(2))
+    assert bench.hold(tiny.tokens(5000, seed=2))
+    bench.router.queue.remove(bench.router.queue.entries[0])
+    assert bench.hold(tiny.tokens(100, seed=3), flow=Flow())
 
 
 @pytest.mark.parametrize(("policy", "stays"), [("fcfs", False), ("cheapest", True)])
@@ -162,7 +164,7 @@ def test_follow_up_stays_behind_a_long_prompt_that_it_will_overtake(policy, stay
     bench = bench_with(Tier.DEVICE)
     home = bench.endpoints[0]
     home.prefills.policy = policy
-    long = bench.send(tiny.tokens(30_000, seed=1), only=home)
+    long = bench.send(tiny.tokens(30_000, seed=1), pinned_to=home)
     follow_up = bench.send(CHAT)
     assert (follow_up.endpoint is home) == stays
     follow_up.endpoint.first_token(follow_up, bench.now_s)

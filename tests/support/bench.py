@@ -5,7 +5,8 @@ from collections import Counter
 from warmroute_core.chain import HashChain, pack
 from warmroute_core.scope import Scope
 from warmroute_gateway.routing.prompt import Prompt, Usage
-from warmroute_gateway.routing.request import Ticket
+from warmroute_gateway.routing.queue import QueueEntry
+from warmroute_gateway.routing.request import RouteRequest
 from warmroute_gateway.routing.router import Router
 from warmroute_gateway.routing.speed import depth_sum
 
@@ -16,7 +17,7 @@ class Bench:
         self.router = Router("m", self.chain, policy)
         self.endpoints = [self.router.add_endpoint(f"r{index}") for index in range(replicas)]
         for endpoint in self.endpoints:
-            endpoint.pool_tokens, endpoint.adapters = capacity, adapters
+            endpoint.pool_tokens, endpoint.replica.adapters = capacity, adapters
             endpoint.take_gauges(None)
 
     def teach(self, token_s=1e-3, fixed_s=0.01):
@@ -29,21 +30,27 @@ class Bench:
         scope = Scope("m", adapter, salt)
         return Prompt(scope, self.chain.extend(self.chain.start(scope), pack(ids))[0], len(ids))
 
-    def submit(self, ids, adapter=None, salt=None, streamed=True, **fields):
+    def route(self, ids, adapter=None, salt=None, streamed=True, **fields):
         self.now_s += 0.001
-        ticket = Ticket(self.prompt(ids, adapter, salt), self.now_s, streamed, **fields)
-        self.router.submit(ticket, self.now_s)
-        return ticket
+        request = RouteRequest(self.prompt(ids, adapter, salt), self.now_s, streamed, **fields)
+        return self.router.route(request, self.now_s)
+
+    def hold(self, ids, **fields):
+        """Route a request that must be held, and give its entry in the queue."""
+        entry = self.route(ids, **fields)
+        assert isinstance(entry, QueueEntry), "it was not held"
+        return entry
 
     def send(self, ids, **fields):
-        ticket = self.submit(ids, **fields)
-        assert not ticket.awaited, "it was held"
-        return ticket.leg
+        """Route a request that must not be held, and give its leg if it can be served."""
+        plan = self.route(ids, **fields)
+        assert not isinstance(plan, QueueEntry), "it was held"
+        return plan and plan.leg
 
     def finish(self, leg, served=True, cached=None):
         self.now_s += 1
         usage = Usage(leg.prompt.length, 1, cached)
-        leg.endpoint.end(leg, self.now_s, served=served, usage=usage)
+        leg.endpoint.release(leg, self.now_s, served=served, usage=usage)
         return leg
 
     def ask(self, ids, **fields):

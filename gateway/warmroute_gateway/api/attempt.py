@@ -17,13 +17,14 @@ from warmroute_gateway.relay.headers import lines_to_replica
 from warmroute_gateway.relay.scanner import AnswerScanner
 from warmroute_gateway.relay.transcript import Transcript
 from warmroute_gateway.relay.upstream import SilenceError, UpstreamError
-from warmroute_gateway.routing.endpoint import Capability, Leg
+from warmroute_gateway.routing.endpoint import Capability
+from warmroute_gateway.routing.plan import Plan
 
 
 class Attempt:
-    def __init__(self, fleet: Fleet, call: Call, leg: Leg, transcript: Transcript) -> None:
+    def __init__(self, fleet: Fleet, call: Call, plan: Plan, transcript: Transcript) -> None:
         """`run` must follow, with no wait in between: it is what releases the leg's load."""
-        self.leg = leg
+        self.plan, self.leg = plan, (leg := plan.leg)
         self.replica: Replica | None = None
         self.began_s = time.monotonic()
         self.first_token_s: float | None = None
@@ -33,9 +34,9 @@ class Attempt:
         """Whether it ended with an error, and not by a time limit or the client's leaving."""
         self._fleet = fleet
         self._call = call
-        self._dialect = DIALECTS[leg.endpoint.dialect]
+        self._dialect = DIALECTS[leg.endpoint.replica.engine]
         self._adds_usage = bool(call.options_with_usage) and self._dialect.streams_usage
-        can_resume = call.may_resume and Capability.RESUME in leg.endpoint.capabilities
+        can_resume = call.may_resume and Capability.RESUME in leg.endpoint.replica.capabilities
         self.scanner = AnswerScanner(
             self._on_first_token,
             call.api.markers,
@@ -70,7 +71,7 @@ class Attempt:
     def _on_first_token(self) -> None:
         self.served, self.first_token_s = True, time.monotonic()
         self.leg.endpoint.first_token(self.leg, self.first_token_s)
-        self._call.model.dispatcher.review()
+        self._call.model.router.wake()
 
     def _changes(self, replica: Replica) -> dict[str, Any]:
         call, adapter = self._call, self.leg.prompt.scope.adapter
@@ -105,10 +106,10 @@ class Attempt:
         call, leg, scanner = self._call, self.leg, self.scanner
         model, endpoint = call.model, leg.endpoint
         usage = scanner.usage if call.is_typical and leg.prompt.length else None
-        endpoint.end(leg, time.monotonic(), served=self.served, usage=usage)
-        model.dispatcher.review()
+        endpoint.release(leg, time.monotonic(), served=self.served, usage=usage)
+        model.router.wake()
         if usage and usage.prompt_tokens:
-            model.reader.check_count(leg.prompt, endpoint.dialect, usage.prompt_tokens)
+            model.reader.check_count(leg.prompt, endpoint.replica.engine, usage.prompt_tokens)
         if scanner.answer_id and call.api is RESPONSES:
             model.remember_response(scanner.answer_id, endpoint, call.salting.tenant)
 

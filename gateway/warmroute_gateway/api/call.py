@@ -23,7 +23,7 @@ from warmroute_gateway.api.tenants import Tenant
 from warmroute_gateway.fleet.fleet import Fleet
 from warmroute_gateway.fleet.model import ServedModel
 from warmroute_gateway.routing.endpoint import Endpoint
-from warmroute_gateway.routing.request import Ticket
+from warmroute_gateway.routing.request import RouteRequest
 
 _MAX_SEQUENCES = 1024
 _TOKEN_TEXT_BYTES = 4
@@ -47,7 +47,7 @@ class Call(msgspec.Struct, frozen=True):
     api: Api
     model: ServedModel
     tenant: Tenant | None
-    ticket: Ticket
+    ticket: RouteRequest
     salting: Salting
     changes: dict[str, Any]
     prompt_tokens: int
@@ -83,7 +83,11 @@ async def read_call(
     batch = batch_in(body)
     sequences = (count_in(body, "n") or 1) * max(1, len(batch))
     prompt = await api.read(model.reader, body, scope)
-    ticket = Ticket(
+    other_rules = model.other_rules.items() if api is CHAT else ()
+    variants = {
+        name: await model.reader.read_chat(body, scope, rules) for name, rules in other_rules
+    }
+    ticket = RouteRequest(
         prompt,
         arrival_s,
         streamed=body.get("stream") is True,
@@ -93,18 +97,13 @@ async def read_call(
         priority=priority if type(priority := body.get("priority")) is int else 0,
         size_bytes=len(raw) + len(prompt.text) + _OVERHEAD_BYTES,
         session=session if isinstance(session, str) else None,
+        variants=variants,
+        flow=tenant.flow if tenant else None,
+        needs=api.salts if tenant and not fleet.settings.allow_unsalted_engines else None,
+        pinned_to=_maker_of(body.get("previous_response_id"), model, tenant)
+        if api is RESPONSES
+        else None,
     )
-    if tenant:
-        ticket.flow = tenant.flow
-        ticket.needs = None if fleet.settings.allow_unsalted_engines else api.salts
-    if api is CHAT and model.other_rules:
-        ticket.variants = {
-            name: await model.reader.read_chat(body, scope, rules)
-            for name, rules in model.other_rules.items()
-        }
-    if api is RESPONSES:
-        ticket.only = _maker_of(body.get("previous_response_id"), model, tenant)
-
     changes, extras = {}, body.get("vllm_xargs")
     if isinstance(extras, dict) and extras.pop("kv_cache_report_mode", None):
         changes["vllm_xargs"] = extras  # it would announce hits as stores, with no removals

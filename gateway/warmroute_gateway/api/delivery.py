@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from aiohttp import web
+from msgspec.structs import replace
 
 from warmroute_core.errors import ApiError, quote, unavailable
 from warmroute_core.resume import RESUME_FIELD
@@ -18,7 +19,8 @@ from warmroute_gateway.monitoring.request_stats import RequestStats
 from warmroute_gateway.relay.downstream import Downstream
 from warmroute_gateway.relay.transcript import Transcript
 from warmroute_gateway.relay.upstream import SilenceError, UnreachableError, UpstreamError
-from warmroute_gateway.routing.endpoint import Capability, Endpoint, Leg
+from warmroute_gateway.routing.endpoint import Capability, Endpoint
+from warmroute_gateway.routing.plan import Plan
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +34,7 @@ class Delivery:
         self.attempts: list[Attempt] = []
         self.error: ApiError | None = None
         """What ended a stream that had begun, if it failed."""
-        self._call = call
+        self._call, self._ticket = call, call.ticket
         self._fleet = fleet
         self._budget = budget
         self._stats = stats
@@ -57,8 +59,8 @@ class Delivery:
 
     async def _try_replicas(self, client: Downstream, upstream_id: str) -> web.StreamResponse:
         call = self._call
-        while self._strikes < MAX_STRIKES and (leg := await self._next_leg()):
-            attempt = Attempt(self._fleet, call, leg, self._transcript)
+        while self._strikes < MAX_STRIKES and (plan := await self._next_leg()):
+            attempt = Attempt(self._fleet, call, plan, self._transcript)
             self.attempts.append(attempt)
             self._tries += 1
             try:
@@ -74,20 +76,20 @@ class Delivery:
             return self._last_failure
         raise self._last_failure or self._nowhere_to_go()
 
-    async def _next_leg(self) -> Leg | None:
+    async def _next_leg(self) -> Plan | None:
         """Wait for a replica, and count the request as load there. None if none can take it."""
-        fleet, ticket, model = self._fleet, self._call.ticket, self._call.model
+        fleet, ticket, model = self._fleet, self._ticket, self._call.model
         if self._tries > len(model.router.endpoints) + MAX_STRIKES:
             return None
-        if leg := await model.dispatcher.dispatch(ticket, fleet.settings.limits):
-            return leg
+        if plan := await model.planner.plan(ticket, fleet.settings.limits):
+            return plan
         await fleet.look_again(lambda: model.router.has_candidate(ticket))
         # With no other to go to, one that broke a connection may be back, or never have gone.
         if not model.router.has_candidate(ticket):
-            ticket.avoid = [each for each in ticket.avoid if each not in self._broken]
+            ticket = self._ticket = replace(ticket, excluded=ticket.excluded - {*self._broken})
         if adapter := ticket.prompt.scope.adapter:
             await fleet.adapters.bring_in(adapter)
-        return await model.dispatcher.dispatch(ticket, fleet.settings.limits)
+        return await model.planner.plan(ticket, fleet.settings.limits)
 
     def _take_break(self, attempt: Attempt, error: UpstreamError, *, has_begun: bool) -> None:
         """The replica gave no whole answer. Leaving one that may be dead costs no budget."""
@@ -105,7 +107,7 @@ class Delivery:
             self._strikes += 1
             replica.note_failure()
             replica.probe_soon()
-        self._call.ticket.avoid.append(endpoint)
+        self._ticket = replace(self._ticket, excluded=self._ticket.excluded | {endpoint})
         self._broken.append(endpoint)
         if has_begun:
             self._last_failure = _broken_off(str(error))
@@ -122,13 +124,13 @@ class Delivery:
         if state is None:
             raise _broken_off(str(error))
         self._changes[RESUME_FIELD], is_complete = state
-        self._call.ticket.needs = Capability.RESUME
+        self._ticket = replace(self._ticket, needs=Capability.RESUME)
         return not is_complete
 
     def _is_worth_another_try(self, attempt: Attempt, response: web.StreamResponse) -> bool:
         status, replica = attempt.scanner.error_status or response.status, attempt.replica
         assert replica is not None
-        endpoint, ticket = attempt.leg.endpoint, self._call.ticket
+        endpoint, ticket = attempt.leg.endpoint, self._ticket
         if status == 200:
             replica.health.request_succeeded(time.monotonic())
             return False
@@ -137,7 +139,9 @@ class Delivery:
             self._broken.append(endpoint)  # the gateway may load it there again
             self._strike(endpoint, status, None)  # its answer may name other tenants' adapters
             return True
-        if status in _NO_SUCH_ROUTE or (status == 400 and endpoint.dialect == WARMROUTE.name):
+        if status in _NO_SUCH_ROUTE or (
+            status == 400 and endpoint.replica.engine == WARMROUTE.name
+        ):
             self._last_failure = response
             return self._turn_to_another_engine(endpoint)
         if status < 500 and status != 429:
@@ -149,29 +153,34 @@ class Delivery:
 
     def _turn_to_another_engine(self, refuser: Endpoint) -> bool:
         """In a mixed fleet, another may have the route or the feature that this one lacks."""
-        ticket, router = self._call.ticket, self._call.model.router
-        ticket.avoid += [each for each in router.endpoints if each.dialect == refuser.dialect]
+        ticket, router = self._ticket, self._call.model.router
+        alike = {each for each in router.endpoints if each.replica.engine == refuser.replica.engine}
+        ticket = self._ticket = replace(ticket, excluded=ticket.excluded | alike)
         return router.has_candidate(ticket)
 
     def _strike(self, endpoint: Endpoint, status: int, answer: web.StreamResponse | None) -> None:
         self._note_failure(endpoint, "error", f"status {status}")
         self._last_failure = answer
         self._strikes += 1
-        self._call.ticket.avoid.append(endpoint)
+        self._ticket = replace(self._ticket, excluded=self._ticket.excluded | {endpoint})
 
     def _note_failure(self, endpoint: Endpoint, kind: str, reason: str) -> None:
         self._stats.failed_attempts[self._call.model.name, kind] += 1
         log.warning("%s failed this request: %s", endpoint.name, reason)
 
     def _nowhere_to_go(self) -> ApiError:
-        ticket, router = self._call.ticket, self._call.model.router
+        ticket, router = self._ticket, self._call.model.router
         name = quote(ticket.prompt.scope.adapter or ticket.prompt.scope.model)
-        if ticket.only:
+        if ticket.pinned_to:
             return unavailable(
-                f"{ticket.only.name} has the previous response, and is out of service."
+                f"{ticket.pinned_to.name} has the previous response, and is out of service."
             )
         healthy = [endpoint for endpoint in router.endpoints if endpoint.healthy]
-        if ticket.needs and healthy and not any(ticket.needs in t.capabilities for t in healthy):
+        if (
+            ticket.needs
+            and healthy
+            and not any(ticket.needs in t.replica.capabilities for t in healthy)
+        ):
             return unavailable(
                 f"The healthy replicas of {name} ignore `cache_salt` on this route, so tenants "
                 "would share their cache. The operator can set `allow_unsalted_engines`."

@@ -43,19 +43,20 @@ async def explain_body(request: web.Request, fleet: Fleet) -> dict[str, Any]:
         "tenant": tenant.name if tenant else None,
         "prompt_tokens": ticket.prompt.length,
         "by_text": ticket.prompt.by_text,
-        "seen_tokens": ticket.seen_tokens,
+        "seen_tokens": ticket.reuse.seen_tokens,
         "replica": preview.endpoint.name if preview.endpoint else None,
         "would_be_held": preview.is_held,
         "replicas": [
             {
                 "replica": each.endpoint.name,
-                "cached_tokens": each.cached_tokens,
+                "cached_tokens": preview.candidates[each.endpoint],
                 "copied_tokens": {tier.label: n for tier, n in each.copied.items()},
                 "requests_in_flight": len(each.endpoint.in_flight),
                 "overflow_tokens": each.overflow_tokens,
                 "wait_s": each.wait_s if is_known else None,
                 "prefill_s": each.prefill_s if is_known else None,
-                "copy_s": each.copy_s if is_known else None,
+                "copy_s": each.terms_s["copy"] if is_known else None,
+                "terms_s": each.terms_s if is_known else None,
                 "cost_s": each.total_s if is_known else None,
             }
             for each in preview.estimates

@@ -92,7 +92,7 @@ class Forwarder:
         held_s = (attempts[0].began_s if attempts else now_s) - submitted_s
         self._stats.by_model[call.model.name].hold.observe(held_s)
         if not served:
-            call.ticket.note_unserved()
+            call.ticket.reuse.note_unserved()
             return
         first_s, usage = served[0].first_token_s, served[-1].scanner.usage
         later_tokens = usage.output_tokens // call.ticket.sequences - 1 if usage else 0
@@ -102,7 +102,7 @@ class Forwarder:
             call.model,
             call.salting.tenant,
             call.ticket,
-            served[-1].leg,
+            served[-1].plan,
             usage,
             call.is_typical,
             len(attempts),

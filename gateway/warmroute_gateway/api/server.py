@@ -76,7 +76,7 @@ def _client_application(fleet: Fleet, tenants: Tenants, stats: RequestStats) -> 
     def stop_holding() -> None:
         for served in fleet.models.values():
             served.router.holds = False
-            served.dispatcher.review()
+            served.router.wake()
 
     app, forwarder = new_application(), Forwarder(fleet, tenants, stats)
     app[SHUTDOWN].on_begin.append(stop_holding)

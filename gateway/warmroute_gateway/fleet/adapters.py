@@ -170,5 +170,9 @@ async def _swap(replica: Replica, victim: str | None, name: str, adapter: Adapte
 
 def _is_in_use(name: str, replica: Replica) -> bool:
     running = [each.prompt for rank in replica.ranks.values() for each in rank.endpoint.in_flight]
-    held = [each.prompt for each in replica.model.router.held] if replica.model else []
+    held = (
+        [each.request.prompt for each in replica.model.router.queue.entries]
+        if replica.model
+        else []
+    )
     return any(prompt.scope.adapter == name for prompt in (*running, *held))

@@ -13,7 +13,7 @@ from warmroute_core.tokenizer import Tokenizer
 from warmroute_core.window import RollingWindow
 from warmroute_gateway.config import GatewayConfig
 from warmroute_gateway.fleet.dialects import DIALECTS, UNKNOWN
-from warmroute_gateway.fleet.dispatcher import Dispatcher
+from warmroute_gateway.fleet.dispatcher import Planner
 from warmroute_gateway.fleet.scrape import Counts
 from warmroute_gateway.prompts.hasher import PromptHasher
 from warmroute_gateway.prompts.reader import UNKNOWN_LIMIT_TOKENS, PromptReader
@@ -38,7 +38,7 @@ class ServedModel:
         suits = block_size >= _MIN_BLOCK_SIZE
         self.chain = HashChain(block_size if suits else _DEFAULT_BLOCK_SIZE, seed=seed)
         self.router = Router(name, self.chain, config.policy)
-        self.dispatcher = Dispatcher(self.router)
+        self.planner = Planner(self.router)
         self.other_rules: dict[str, Rules] = {}
         """For the dialects in its fleet that do not read a chat as vLLM does."""
         self.responses: OrderedDict[str, tuple[Endpoint | None, str | None]] = OrderedDict()
@@ -56,8 +56,10 @@ class ServedModel:
     def review_endpoints(self) -> None:
         """Call when one of its replicas has come or changed."""
         endpoints = self.router.endpoints
-        self.reader.limit_tokens = max(t.max_model_len or UNKNOWN_LIMIT_TOKENS for t in endpoints)
-        dialects = {DIALECTS.get(endpoint.dialect, UNKNOWN) for endpoint in endpoints}
+        self.reader.limit_tokens = max(
+            t.replica.max_model_len or UNKNOWN_LIMIT_TOKENS for t in endpoints
+        )
+        dialects = {DIALECTS.get(endpoint.replica.engine, UNKNOWN) for endpoint in endpoints}
         self.other_rules = {each.name: each.rules for each in dialects if each.rules != VLLM_RULES}
 
     def note_departure(self, name: str, totals: Counts | None) -> None:

@@ -18,7 +18,7 @@ class Rank:
     ) -> None:
         self.model = model
         self.endpoint = model.router.add_endpoint(name)
-        self.endpoint.healthy = False
+        self.endpoint.replica.healthy = False
         self.totals = model.departed_totals.pop(name, None)
         """Since the gateway's first scrape. They never fall. None while nothing is counted."""
         self.window = RollingWindow(window_requests)
@@ -54,8 +54,8 @@ class Rank:
                 )
             elif isinstance(event, AllBlocksCleared) and self.caught_up.is_set():
                 self.note_reset()
-        if self.endpoint.announces_when_done:
-            self.model.dispatcher.review()
+        if self.endpoint.replica.announces_when_done:
+            self.model.router.wake()
 
     def note_reset(self) -> None:
         """Its windows are cleared once the counts from before the reset are in."""

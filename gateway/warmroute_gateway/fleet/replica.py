@@ -91,11 +91,11 @@ class Replica:
         self.health.answers_probes = self.healthy = False
         self._stop_events()
         for rank in self.ranks.values():
-            rank.endpoint.healthy, endpoints = False, rank.model.router.endpoints
+            rank.endpoint.replica.healthy, endpoints = False, rank.model.router.endpoints
             if rank.endpoint in endpoints:
                 endpoints.remove(rank.endpoint)
                 rank.model.note_departure(rank.endpoint.name, rank.totals)
-                rank.model.dispatcher.review()
+                rank.model.router.wake()
 
     def probe_soon(self) -> asyncio.Future[None]:
         """Done when a probe that has yet to start has ended. Many share it: never cancel it."""
@@ -136,8 +136,10 @@ class Replica:
             engine, model = self.listing.dialect.name, quote(self.model.name)
             log.info("%s (%s, %s) serves %s", self.name, self.url, engine, model)
         for rank in self.ranks.values():
-            rank.model.router.set_healthy(rank.endpoint, self.healthy)
-            rank.model.dispatcher.review()
+            rank.endpoint.replica.healthy = self.healthy
+            if self.healthy:
+                rank.model.router.slow_start.begin(rank.endpoint)
+            rank.model.router.wake()
 
     async def _probe(self) -> None:
         try:
@@ -153,7 +155,7 @@ class Replica:
             if not self.health.answers_probes:  # it may have come back as another release
                 capabilities = await dialects.find_capabilities(listing.dialect, self.control)
                 for rank in self.ranks.values():
-                    rank.endpoint.capabilities = capabilities
+                    rank.endpoint.replica.capabilities = capabilities
         except ERRORS as error:
             self._take_failed_probe(error)
             return
@@ -202,8 +204,14 @@ class Replica:
         has_new_weights = self.slots.take_listing(listing)
         for rank in self.ranks.values():
             endpoint, is_ours = rank.endpoint, listing.dialect is dialects.WARMROUTE
-            endpoint.adapters, endpoint.max_model_len = listing.adapters, listing.max_model_len
-            endpoint.dialect, endpoint.announces_when_done = listing.dialect.name, is_ours
+            endpoint.replica.adapters, endpoint.replica.max_model_len = (
+                listing.adapters,
+                listing.max_model_len,
+            )
+            endpoint.replica.engine, endpoint.replica.announces_when_done = (
+                listing.dialect.name,
+                is_ours,
+            )
             # Our own replica's events say which blocks that has cost.
             if has_new_weights and not (is_ours and endpoint.index.follows_events):
                 endpoint.index.clear()
@@ -216,7 +224,9 @@ class Replica:
         while not self._is_probe_wanted:
             interval_s = left_s = probed_s + PROBE_INTERVAL_S - time.monotonic()
             if self.healthy and self.model and self.model.router.has_foreign_load():
-                interval_s = max(_MIN_SCRAPE_INTERVAL_S, self.model.router.typical_prefill_s())
+                interval_s = max(
+                    _MIN_SCRAPE_INTERVAL_S, self.model.router.traffic.typical_prefill_s()
+                )
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(min(left_s, interval_s)):
                     await self._wake.wait()
@@ -243,10 +253,10 @@ class Replica:
             if rank.take_scrape(scrape):
                 self._forget_process()
                 # Our own stream ends with its process, and its next snapshot is the truth.
-                if rank.endpoint.dialect != dialects.WARMROUTE.name:
+                if rank.endpoint.replica.engine != dialects.WARMROUTE.name:
                     rank.endpoint.index.clear()
                     self.eject("it has restarted")  # a new process may publish on new ports
-            rank.model.dispatcher.review()
+            rank.model.router.wake()
 
     async def _follow_events(self, dialect: dialects.Dialect) -> None:
         if dialect is dialects.WARMROUTE:

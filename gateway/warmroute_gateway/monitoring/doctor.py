@@ -56,7 +56,7 @@ async def _examine(fleet: Fleet, replica: Replica) -> list[Report]:
         return [Report(replica.name, None, [finding])]
     reports = []
     for place in [fleet.place_of(rank.endpoint) for rank in replica.ranks.values()]:
-        report = Report(place.rank.endpoint.name, place.rank.endpoint.dialect, [])
+        report = Report(place.rank.endpoint.name, place.rank.endpoint.replica.engine, [])
         try:
             async for check, verdict in _Examination(fleet, place).run():
                 report.findings.append(Finding(check, *verdict))
@@ -72,11 +72,11 @@ class _Examination:
         self._fleet = fleet
         self._place = place
         self._endpoint, self._model = place.rank.endpoint, place.rank.model
-        self._dialect = DIALECTS[self._endpoint.dialect]
+        self._dialect = DIALECTS[self._endpoint.replica.engine]
         self._salt = secrets.token_hex()
         index, hasher = self._endpoint.index, self._model.reader.any_hasher
         words = 3 * max(index.block_size, index.engine_block_size) + 32
-        words = min(words, (self._endpoint.max_model_len or 2**31) // 3)
+        words = min(words, (self._endpoint.replica.max_model_len or 2**31) // 3)
         text = secrets.token_hex(4) + " the" * words
         self._is_chat = hasher is not None and hasher.tokenizer.has_chat_template
         chat = {"messages": [{"role": "user", "content": text}]}
@@ -158,7 +158,7 @@ class _Examination:
         for name, adapter in adapters.declared.items():
             if refusal := slots.refusal(name, adapter, at_any_time=True):
                 return _Verdict("failed", f"{quote(name)} was refused by {refusal}", remedy)
-        names = self._endpoint.adapters[:_MAX_ADAPTERS]
+        names = self._endpoint.replica.adapters[:_MAX_ADAPTERS]
         for name in names:
             asked = f"{self._model.name}:{name}" if self._dialect.qualifies_adapters else name
             try:

@@ -126,12 +126,12 @@ class _GatewayCollector(Collector):
         yield gauge(
             "held_requests",
             "Requests waiting at the gateway for a replica.",
-            (len(each.router.held) for each in models),
+            (len(each.router.queue.entries) for each in models),
         )
         yield gauge(
             "longest_hold_seconds",
             "How long the oldest of those has waited.",
-            (each.router.longest_hold_s(now_s) for each in models),
+            (each.router.queue.longest_hold_s(now_s) for each in models),
         )
         yield gauge(
             "healthy_replicas",

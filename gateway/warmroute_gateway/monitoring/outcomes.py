@@ -1,8 +1,8 @@
 """What became of each token of a prompt: served from a cache, or missed, and why."""
 
-from warmroute_gateway.routing.endpoint import Leg
+from warmroute_gateway.routing.plan import Plan
 from warmroute_gateway.routing.prompt import Usage
-from warmroute_gateway.routing.request import Ticket
+from warmroute_gateway.routing.recent import Reuse
 
 HITS = ("cached", "assumed_cached")
 MISSES = {
@@ -36,21 +36,21 @@ OUTCOMES = (*HITS, *MISSES)
 
 
 def divide_prompt(
-    ticket: Ticket, leg: Leg, usage: Usage | None, *, is_typical: bool
+    reuse: Reuse, plan: Plan, usage: Usage | None, *, is_typical: bool
 ) -> dict[str, int]:
     """In the engine's tokens. The parts add up to the prompt, and `new` has what has changed."""
-    length = leg.prompt.length
+    leg, length = plan.leg, plan.leg.prompt.length
     total = usage.prompt_tokens if usage and usage.prompt_tokens else length
     scale = total / length if leg.prompt.by_text else 1
     predicted = int(leg.cached_tokens * scale)
     reported = usage.cached_tokens if usage else None
-    is_lost = ticket.previous is not None and ticket.previous.is_lost
+    is_lost = reuse.previous is not None and reuse.previous.is_lost
     # Only whole blocks can hit, and never the last token.
-    computed = min(int(ticket.computed_tokens * scale), total - 1)
+    computed = min(int(reuse.computed_tokens * scale), total - 1)
     computed -= computed % leg.endpoint.index.engine_block_size
     causes = (
         ("mispredicted", predicted),
-        ("routed_away", int(ticket.best_cached_tokens * scale)),
+        ("routed_away", int(max(plan.candidates.values()) * scale)),
         ("replica_lost" if is_lost else "evicted", computed),
     )
     reaches = (

@@ -53,7 +53,7 @@ class Recording:
         self._writer = ThreadPoolExecutor(1, "recording")
 
     def add(self, served: Served) -> None:
-        prompt, usage = served.leg.prompt, served.usage
+        prompt, usage = served.plan.leg.prompt, served.usage
         if self._unwritten_ids > _MAX_UNWRITTEN_IDS:
             self._lost += 1
             return

@@ -75,8 +75,8 @@ def _view(replica: Replica, rank: Rank, now_s: float) -> ReplicaView:
         replica.url,
         _state(replica),
         model=rank.model.name,
-        engine=endpoint.dialect,
-        adapters=endpoint.adapters,
+        engine=endpoint.replica.engine,
+        adapters=endpoint.replica.adapters,
         requests_in_flight=len(endpoint.in_flight),
         pool_tokens=endpoint.pool_tokens,
         scheduling_policy=endpoint.prefills.policy,
@@ -135,7 +135,7 @@ def _degraded(rank: Rank, now_s: float) -> list[str]:
         endpoint.pool_tokens is None,
         not index.caches_prefixes,
         index.usable_share < _SMALLER_SHARE,
-        Capability.SALTS not in endpoint.capabilities,
+        Capability.SALTS not in endpoint.replica.capabilities,
         not all(index.reads_tier.values()),
     )
     return [mode for mode, is_on in zip(DEGRADED_MODES, holds, strict=True) if is_on]

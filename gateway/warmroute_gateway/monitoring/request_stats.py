@@ -13,10 +13,10 @@ from warmroute_gateway.monitoring import model_stats
 from warmroute_gateway.monitoring.model_stats import ModelStats
 from warmroute_gateway.monitoring.outcomes import divide_prompt
 from warmroute_gateway.monitoring.positions import FieldPosition, locate
-from warmroute_gateway.routing.endpoint import Leg
+from warmroute_gateway.routing.plan import Plan
 from warmroute_gateway.routing.prompt import Prompt, Usage
 from warmroute_gateway.routing.recent import STRIDE
-from warmroute_gateway.routing.request import Ticket
+from warmroute_gateway.routing.request import RouteRequest
 
 REQUESTS_KEPT = 2000
 _MAX_LOCATED_BODY_BYTES = 4 * 2**20
@@ -30,8 +30,8 @@ class Served(msgspec.Struct, frozen=True):
     raw: bytes
     model: ServedModel
     tenant: str | None
-    ticket: Ticket
-    leg: Leg
+    ticket: RouteRequest
+    plan: Plan
     usage: Usage | None
     is_typical: bool
     """Whether its usage can be compared with what we counted and predicted."""
@@ -80,7 +80,7 @@ class RequestStats:
             await asyncio.sleep(began_s + model_stats.PERIOD_S - time.monotonic())
 
     def take(self, served: Served) -> None:
-        stats, ticket, leg = self.by_model[served.model.name], served.ticket, served.leg
+        stats, ticket, leg = self.by_model[served.model.name], served.ticket, served.plan.leg
         if served.first_token_s is not None:
             stats.count_first_token(served.first_token_s)
         if served.output_token_s is not None:
@@ -89,7 +89,9 @@ class RequestStats:
             return
         self.on_served(served)
         scope = ticket.prompt.scope
-        outcomes = divide_prompt(ticket, leg, served.usage, is_typical=served.is_typical)
+        outcomes = divide_prompt(
+            ticket.reuse, served.plan, served.usage, is_typical=served.is_typical
+        )
         divergence = self._find_change(served, stats, outcomes) if "new" in outcomes else None
         stats.count_prompt(scope.adapter or "", served.tenant or "", outcomes)
 
@@ -102,7 +104,7 @@ class RequestStats:
             hit_tokens = leg.prompt.length * hit_share // sum(outcomes.values())
             stats.saved_s = (stats.saved_s or 0) + speed.prefill_s(0, hit_tokens)
 
-        candidates, cached_tokens = ticket.matches
+        candidates, cached_tokens = served.plan.candidates, list(served.plan.candidates.values())
         self.records[served.request_id] = Record(
             scope.model,
             scope.adapter,
@@ -126,7 +128,7 @@ class RequestStats:
         self, served: Served, stats: ModelStats, outcomes: dict[str, int]
     ) -> FieldPosition | None:
         """Move to `prompt_changed` whatever of `new` has been seen behind another prefix."""
-        prompt, total = served.leg.prompt, sum(outcomes.values())
+        prompt, total = served.plan.leg.prompt, sum(outcomes.values())
         seen_bytes = _seen_bytes(prompt, 1 - outcomes["new"] / total)
         if seen_bytes >= len(prompt.text):
             return None
@@ -151,5 +153,5 @@ def _seen_bytes(prompt: Prompt, seen_share: float) -> int:
 
 def _only_adds(served: Served) -> bool:
     """Whether it goes on from the end of an earlier prompt. If so, nothing has changed."""
-    earlier, step = served.ticket.previous, STRIDE * served.model.chain.block_size
-    return earlier is not None and earlier.reach_tokens < served.ticket.seen_tokens + step
+    earlier, step = served.ticket.reuse.previous, STRIDE * served.model.chain.block_size
+    return earlier is not None and earlier.reach_tokens < served.ticket.reuse.seen_tokens + step

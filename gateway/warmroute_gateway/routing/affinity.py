@@ -2,13 +2,13 @@
 
 import functools
 from collections import Counter
-from collections.abc import Sequence
 
 import xxhash
 
 from warmroute_core.scope import Scope
 from warmroute_gateway.routing.endpoint import Endpoint
-from warmroute_gateway.routing.request import Ticket
+from warmroute_gateway.routing.plan import Candidates
+from warmroute_gateway.routing.request import RouteRequest
 
 _HOMELESS_REQUESTS = 100
 _MAX_HOMELESS_SCOPES = 4096
@@ -19,55 +19,53 @@ class HomeFinder:
         self._homeless: dict[Scope, set[float]] = {}
         """Scopes that their home could not hold, with the arrivals that have come since."""
 
-    def only(self, scope: Scope) -> "HomeFinder":
+    def copy_for(self, scope: Scope) -> "HomeFinder":
         """A copy that knows of one scope."""
         homes = HomeFinder()
         if scope in self._homeless:
             homes._homeless[scope] = set(self._homeless[scope])
         return homes
 
-    def home_of(
-        self, ticket: Ticket, endpoints: Sequence[Endpoint], cached_tokens: int
-    ) -> Endpoint | None:
-        """Among `endpoints`, which can all serve it. `cached_tokens` is its best hit on any.
+    def home_of(self, request: RouteRequest, candidates: Candidates) -> Endpoint | None:
+        """Where requests with its adapter or salt keep together.
 
         None if it has no adapter and no salt, or if its home lately evicted what it then needed.
         """
-        scope = ticket.prompt.scope
+        scope = request.prompt.scope
         if scope.salt is not None:
-            home = _rendezvous(scope.encode(), endpoints)
+            home = _rendezvous(scope.encode(), candidates)
         elif scope.adapter is not None:
-            homes = _adapter_homes(tuple((each.name, each.adapters) for each in endpoints))
-            home = next(endpoint for endpoint in endpoints if endpoint.name == homes[scope.adapter])
+            homes = _adapter_homes(tuple((each.name, each.replica.adapters) for each in candidates))
+            home = next(each for each in candidates if each.name == homes[scope.adapter])
         else:
             return None
-        lost_tokens = ticket.seen_tokens - cached_tokens
-        if ticket.was_evicted(cached_tokens) and home.index.spare_tokens() < lost_tokens:
+        cached_tokens = max(candidates.values())
+        lost_tokens = request.reuse.seen_tokens - cached_tokens
+        if request.was_evicted(cached_tokens) and home.index.spare_tokens() < lost_tokens:
             self._homeless[scope] = set()
             if len(self._homeless) > _MAX_HOMELESS_SCOPES:
                 del self._homeless[next(iter(self._homeless))]
         if (arrivals := self._homeless.get(scope)) is None:
             return home
-        arrivals.add(ticket.arrival_s)  # a held request asks more than once
+        arrivals.add(request.arrival_s)  # a held request asks more than once
         if len(arrivals) > _HOMELESS_REQUESTS:
             del self._homeless[scope]
         return None
 
 
-def hashed_choice(
-    ticket: Ticket, endpoints: Sequence[Endpoint], cached_tokens: int
-) -> Endpoint | None:
+def hashed_choice(request: RouteRequest, candidates: Candidates) -> Endpoint | None:
     """Where other gateways would send this chat too, if they exist and no events tell of them."""
-    if not any(each.foreign_sequences and not each.index.follows_events for each in endpoints):
+    if not any(each.foreign_sequences and not each.index.follows_events for each in candidates):
         return None
-    if ticket.session:
-        return _rendezvous(ticket.session.encode(errors="replace"), endpoints)
-    unmatched = ticket.prompt.keys[cached_tokens // endpoints[0].index.block_size :]
-    return _rendezvous(unmatched[0].to_bytes(8), endpoints) if unmatched else None
+    if request.session:
+        return _rendezvous(request.session.encode(errors="replace"), candidates)
+    block_size = next(iter(candidates)).index.block_size
+    unmatched = request.prompt.keys[max(candidates.values()) // block_size :]
+    return _rendezvous(unmatched[0].to_bytes(8), candidates) if unmatched else None
 
 
-def _rendezvous(label: bytes, endpoints: Sequence[Endpoint]) -> Endpoint:
-    return max(endpoints, key=lambda endpoint: rendezvous_weight(endpoint.name, label))
+def _rendezvous(label: bytes, candidates: Candidates) -> Endpoint:
+    return max(candidates, key=lambda endpoint: rendezvous_weight(endpoint.name, label))
 
 
 @functools.lru_cache(maxsize=64)

@@ -3,30 +3,30 @@
 import math
 
 from warmroute_gateway.routing.endpoint import Endpoint
-from warmroute_gateway.routing.request import Ticket
+from warmroute_gateway.routing.request import RouteRequest
 
 
-def able_to_serve(ticket: Ticket, endpoints: list[Endpoint]) -> list[Endpoint]:
-    adapter = ticket.prompt.scope.adapter
+def able_to_serve(request: RouteRequest, endpoints: list[Endpoint]) -> list[Endpoint]:
+    adapter = request.prompt.scope.adapter
     able = [
         endpoint
-        for endpoint in ([ticket.only] if ticket.only else endpoints)
+        for endpoint in ([request.pinned_to] if request.pinned_to else endpoints)
         if endpoint.healthy
-        and endpoint not in ticket.avoid
-        and (ticket.needs is None or ticket.needs in endpoint.capabilities)
-        and (adapter is None or adapter in endpoint.adapters)
+        and endpoint not in request.excluded
+        and (request.needs is None or request.needs in endpoint.replica.capabilities)
+        and (adapter is None or adapter in endpoint.replica.adapters)
     ]
     # A prompt that fits nowhere goes to the roomiest, which says so in its own words.
-    limits = [endpoint.max_model_len or math.inf for endpoint in able]
-    needed: float = ticket.prompt.length + (ticket.max_tokens or 1)
+    limits = [endpoint.replica.max_model_len or math.inf for endpoint in able]
+    needed: float = request.prompt.length + (request.max_tokens or 1)
     if not limits or needed <= min(limits):
         return able
     needed = min(needed, max(limits))
     return [endpoint for endpoint, limit in zip(able, limits, strict=True) if limit >= needed]
 
 
-def is_too_long(ticket: Ticket, endpoint: Endpoint) -> bool:
+def is_too_long(request: RouteRequest, endpoint: Endpoint) -> bool:
     """If so, the replica will refuse it, and that need not wait."""
-    prompt = ticket.prompt_for(endpoint)
-    needed = prompt.length + (1 if ticket.may_end_sooner else ticket.max_tokens or 1)
-    return not prompt.by_text and needed > (endpoint.max_model_len or math.inf)
+    prompt = request.prompt_for(endpoint)
+    needed = prompt.length + (1 if request.may_end_sooner else request.max_tokens or 1)
+    return not prompt.by_text and needed > (endpoint.replica.max_model_len or math.inf)

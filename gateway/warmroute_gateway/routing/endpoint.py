@@ -3,13 +3,11 @@
 import enum
 from dataclasses import dataclass
 
-from warmroute_core.chain import HashChain
 from warmroute_core.events import KVEvent
 from warmroute_gateway.routing.index import UNKNOWN_CAPACITY_TOKENS, PrefixIndex
 from warmroute_gateway.routing.prefill_queue import Prefill, PrefillQueue
 from warmroute_gateway.routing.prompt import Prompt, Usage
 from warmroute_gateway.routing.radix_tree import RadixNode
-from warmroute_gateway.routing.speed import PrefillSpeed
 from warmroute_gateway.routing.tier_speed import TYPICAL_SHARES, Copied, TierSpeed
 from warmroute_gateway.routing.traffic import TrafficStats
 
@@ -20,11 +18,26 @@ class Capability(enum.Enum):
     MESSAGE_SALTS = enum.auto()
     """It does so on `/v1/messages` too."""
     RESUME = enum.auto()
+    """It can go on with a stream that another replica began."""
+
+
+@dataclass(eq=False)
+class ReplicaState:
+    """What routing reads of a replica. All its endpoints share it."""
+
+    healthy: bool = True
+    """Whether it is being sent requests."""
+    engine: str = ""
+    capabilities: frozenset[Capability] = frozenset()
+    adapters: tuple[str, ...] = ()
+    max_model_len: int | None = None
+    announces_when_done: bool = False
+    """Whether a block's KV event means that the block has been computed."""
 
 
 @dataclass(eq=False, slots=True)
 class Leg:
-    """A request that is in flight on a replica."""
+    """One request's stay on one endpoint, from `Endpoint.acquire` to `Endpoint.release`."""
 
     endpoint: "Endpoint"
     prompt: Prompt
@@ -38,44 +51,46 @@ class Leg:
     last_node: RadixNode | None
     prefill: Prefill
     copied: Copied
-    unhindered_since_s: float | None
+    unhindered_since_s: float | None = None
     """When it was sent, if no other prefill was queued then."""
 
 
 @dataclass(frozen=True, slots=True)
 class Gauges:
+    """An engine's own count of its load, from all senders."""
+
     running: int
     waiting: int
     kv_share: float | None
 
 
 class Endpoint:
-    """A replica, or one data-parallel rank of a replica."""
+    """What a request is routed to: one KV cache. A replica has one for each data-parallel rank."""
 
     def __init__(
-        self, name: str, model: str, chain: HashChain, speed: PrefillSpeed, traffic: TrafficStats
+        self, name: str, replica: ReplicaState, index: PrefixIndex, traffic: TrafficStats
     ) -> None:
         self.name = name
-        self.healthy = True
-        self.dialect = ""
-        self.capabilities: frozenset[Capability] = frozenset()
-        self.announces_when_done = False
-        """Whether a block's event means that the block has been computed."""
-        self.adapters: tuple[str, ...] = ()
-        self.max_model_len: int | None = None
+        self.replica = replica
+        self.has_left = False
+        """Whether it has been taken from its router. Requests may still refer to it."""
         self.pool_tokens: int | None = None
         """Of KV, as the replica reports it. Nothing is held for room without it."""
-        self.index = PrefixIndex(model, chain)
-        self.prefills = PrefillQueue(speed)
-        self.tier_speed = TierSpeed(speed)
+        self.index = index
+        self.prefills = PrefillQueue(traffic.speed)
+        self.tier_speed = TierSpeed(traffic.speed)
         self.in_flight: set[Leg] = set()
         self.sequences = self.prompt_tokens = 0
         """In flight from this gateway."""
         self.foreign_sequences = self.foreign_waiting = self.foreign_tokens = 0
         """From others: the replica's gauges, less our own share."""
         self._reserved_tokens = self._inexact = self._peak_sequences = self._peak_tokens = 0
-        self._speed = speed
+        self._speed = traffic.speed
         self._traffic = traffic
+
+    @property
+    def healthy(self) -> bool:
+        return self.replica.healthy and not self.has_left
 
     def own_kv_tokens(self) -> int:
         return self.index.tree.active_blocks * self.index.block_size + self._reserved_tokens
@@ -109,48 +124,37 @@ class Endpoint:
                 shared_s = speed.prefill_s(other.start, free_tokens)
                 seconds = max(0.0, seconds - shared_s * self.prefills.slowness(now_s))
         if self.foreign_waiting:
-            length = int(self._traffic.prompt_tokens.value)
-            cached = int(self._traffic.cached_tokens.value)
-            seconds += self.foreign_waiting * speed.prefill_s(cached, length)
+            seconds += self.foreign_waiting * self._traffic.typical_prefill_s()
         if seconds and self.prefills.policy == "cheapest":
             return min(
                 seconds, self.prefills.seconds_beside(prefill_s) + self.foreign_waiting * prefill_s
             )
         return seconds
 
-    def begin(
-        self, prompt: Prompt, now_s: float, *, streamed: bool, sequences: int, reserve_tokens: int
+    def acquire(
+        self, prompt: Prompt, sequences: int, reserve_tokens: int, now_s: float, *, streamed: bool
     ) -> Leg:
+        """Count a request as load here, and its prompt as cached, until `release`."""
         index, reserve_tokens = self.index, self._rounded(reserve_tokens)
         cached = index.cached_tokens(prompt, now_s)
         copied = index.copied_tokens(prompt, cached, now_s)
         blocks = min(cached // index.block_size, index.tree.match(prompt.keys))
-        node = index.tree.nodes.get(prompt.keys[blocks - 1]) if blocks else None
-        used_s = node.used_s if node and not node.ref_count else None
-        self._traffic.note_leg(prompt, cached, None if used_s is None else now_s - used_s)
+        hit = index.tree.nodes.get(prompt.keys[blocks - 1]) if blocks else None
+        used_s = hit.used_s if hit and not hit.ref_count else None
+        self._traffic.note_request(prompt, cached, None if used_s is None else now_s - used_s)
         self._size_index()
         # Not this request's own reserve: it may yet be refused, and evict nothing.
-        last_node = index.acquire(prompt, self._reserved_tokens + self.foreign_tokens)
+        node = index.acquire(prompt, self._reserved_tokens + self.foreign_tokens)
         prefill = Prefill(cached, prompt.length, prompt.keys, streamed)
-        if not streamed and self.announces_when_done and index.relies_on_events:
+        if not streamed and self.replica.announces_when_done and index.relies_on_events:
             prefill.last_key = index.last_new_key(prompt)
             prefill.shows_first_token = prefill.last_key is not None
         self.prefills.add(prefill, now_s)
         if copied:
             self.prefills.skip_timing()
-        since_s = now_s if len(self.prefills.queue) == 1 and not self.foreign_waiting else None
-        leg = Leg(
-            self,
-            prompt,
-            sequences,
-            reserve_tokens,
-            cached,
-            used_s,
-            last_node,
-            prefill,
-            copied,
-            since_s,
-        )
+        leg = Leg(self, prompt, sequences, reserve_tokens, cached, used_s, node, prefill, copied)
+        if len(self.prefills.queue) == 1 and not self.foreign_waiting:
+            leg.unhindered_since_s = now_s
         self.in_flight.add(leg)
         self._count(leg, 1)
         self._peak_sequences = max(self._peak_sequences, self.sequences)
@@ -170,8 +174,8 @@ class Endpoint:
             seconds = now_s - leg.unhindered_since_s
             self.tier_speed.learn(leg.copied, seconds, speed.fixed_s + work_s)
 
-    def end(self, leg: Leg, now_s: float, *, served: bool, usage: Usage | None = None) -> None:
-        """Release a leg's load. Must be called exactly once."""
+    def release(self, leg: Leg, now_s: float, *, served: bool, usage: Usage | None = None) -> None:
+        """Give back a leg's load, exactly once. `served` says that its prompt was computed."""
         prompt = leg.prompt
         self.in_flight.remove(leg)
         self._count(leg, -1)
@@ -191,7 +195,7 @@ class Endpoint:
         foreign = index.apply(event, now_s, has_other_keys=self._inexact > 0)
         queue, announced = self.prefills.queue, index.announced.in_pool
         one_block = max(index.block_size, index.engine_block_size)
-        if self.announces_when_done:
+        if self.replica.announces_when_done:
             for prefill in [each for each in queue if each.last_key in announced]:
                 self.prefills.finish(prefill, now_s)
         if not self._speed.is_known:

@@ -6,20 +6,19 @@ Each gives a replica's score. The lowest wins, and a tie goes to the one chosen 
 from collections.abc import Callable
 
 from warmroute_gateway.routing.endpoint import Endpoint
-from warmroute_gateway.routing.prompt import Prompt
 
-Score = Callable[[Prompt, Endpoint, float], tuple[int, ...]]
-
-
-def _longest_prefix(prompt: Prompt, endpoint: Endpoint, now_s: float) -> tuple[int, ...]:
-    return -endpoint.index.cached_tokens(prompt, now_s), *least_loaded(prompt, endpoint, now_s)
+Score = Callable[[Endpoint, int], tuple[int, ...]]
 
 
-def least_loaded(prompt: Prompt, endpoint: Endpoint, now_s: float) -> tuple[int, ...]:
+def _longest_prefix(endpoint: Endpoint, cached_tokens: int) -> tuple[int, ...]:
+    return -cached_tokens, *least_loaded(endpoint, cached_tokens)
+
+
+def least_loaded(endpoint: Endpoint, cached_tokens: int) -> tuple[int, ...]:
     return (endpoint.sequences + endpoint.foreign_sequences,)
 
 
-def _round_robin(prompt: Prompt, endpoint: Endpoint, now_s: float) -> tuple[int, ...]:
+def _round_robin(endpoint: Endpoint, cached_tokens: int) -> tuple[int, ...]:
     return ()
 
 

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from warmroute_gateway.routing.endpoint import Endpoint
@@ -9,6 +10,8 @@ from warmroute_gateway.routing.radix_tree import prefix_length
 
 STRIDE = 8
 """Only every so many keys are kept."""
+_FLEETS_KEPT = 8
+"""How many times the fleet's capacity is remembered."""
 
 _V = TypeVar("_V")
 
@@ -56,15 +59,45 @@ class Placement:
         return not (endpoint and endpoint.healthy and endpoint.index.losses == self._losses)
 
 
+@dataclass(slots=True)
+class Reuse:
+    """How much of one prompt had been asked for before, as looked up when it was first routed."""
+
+    seen_tokens: int = 0
+    """The length of its longest prefix that a recent request had too."""
+    previous: Placement | None = None
+    """Of the latest such request."""
+    placement: Placement | None = None
+    """Its own, from when it is remembered."""
+
+    @property
+    def computed_tokens(self) -> int:
+        """Of `seen_tokens`, leaving out what only a refused, abandoned or held request had."""
+        return min(self.seen_tokens, self.previous.reach_tokens) if self.previous else 0
+
+    def note_unserved(self) -> None:
+        if self.placement:
+            self.placement.reach_tokens = self.computed_tokens
+
+
 class RecentPrefixes:
-    def __init__(self) -> None:
+    """Keys with no KV behind them: what a cache far larger than the fleet's would hold.
+
+    Reuse is measured against this and not by hits, or a fleet that thrashes would learn that its
+    cache is worthless. It also tells a prefix that was evicted from one that is new.
+    """
+
+    def __init__(self, block_size: int) -> None:
+        self._block_size = block_size
         self._placements: GenerationalMap[Placement] = GenerationalMap()
 
-    def match(self, keys: list[int]) -> tuple[int, Placement | None]:
-        """How many of a prompt's leading blocks have been seen, and their latest placement."""
+    def look_up(self, keys: list[int], reuse: Reuse) -> None:
         sample = keys[STRIDE - 1 :: STRIDE]
-        seen = prefix_length(sample, self._placements.has)
-        return seen * STRIDE, self._placements.get(sample[seen - 1]) if seen else None
+        if seen := prefix_length(sample, self._placements.has):
+            reuse.seen_tokens = seen * STRIDE * self._block_size
+            reuse.previous = self._placements.get(sample[seen - 1])
 
-    def remember(self, keys: list[int], placement: Placement, max_blocks: int) -> None:
-        self._placements.put(keys[STRIDE - 1 :: STRIDE], placement, max_blocks // STRIDE)
+    def remember(self, keys: list[int], reuse: Reuse, capacity_tokens: int) -> None:
+        reuse.placement = Placement(reuse.computed_tokens)
+        max_blocks = _FLEETS_KEPT * (capacity_tokens // self._block_size)
+        self._placements.put(keys[STRIDE - 1 :: STRIDE], reuse.placement, max_blocks // STRIDE)

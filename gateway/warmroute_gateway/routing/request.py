@@ -1,22 +1,24 @@
-"""One request's standing with the router, from its arrival until it is sent."""
+"""What the router is asked."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from warmroute_gateway.routing.endpoint import Capability, Endpoint, Leg
+import msgspec
+
+from warmroute_gateway.routing.endpoint import Capability, Endpoint
 from warmroute_gateway.routing.prompt import Prompt
-from warmroute_gateway.routing.recent import Placement
+from warmroute_gateway.routing.recent import Reuse
 
 
 @dataclass(eq=False, slots=True)
 class Flow:
-    """A tenant's claim on a busy fleet."""
+    """One tenant's requests, in fair queueing. A busy fleet is shared among flows by weight."""
 
     weight: float = 1.0
 
 
-@dataclass(eq=False, slots=True)
-class Ticket:
+class RouteRequest(msgspec.Struct, frozen=True, eq=False):
+    """A request, as far as routing needs it. A retry is a copy with narrower constraints."""
+
     prompt: Prompt
     arrival_s: float
     streamed: bool = False
@@ -27,57 +29,21 @@ class Ticket:
     priority: int = 0
     """The lowest goes first, where the replica itself has that policy."""
     size_bytes: int = 0
+    """The memory that it takes while it is held."""
     session: str | None = None
-    """The client's hint, if it gave one."""
-    variants: dict[str, Prompt] | None = None
-    """For dialects that turn this request into other tokens."""
+    """The client's name for the conversation, if it gave one."""
+    variants: dict[str, Prompt] = {}
+    """By engine, for those that turn this request into other tokens."""
     flow: Flow | None = None
     needs: Capability | None = None
-    only: Endpoint | None = None
-    avoid: list[Endpoint] = field(default_factory=list)
+    pinned_to: Endpoint | None = None
+    excluded: frozenset[Endpoint] = frozenset()
+    reuse: Reuse = msgspec.field(default_factory=Reuse)
+    """Shared by the copies, so that a prompt is counted once however often it is routed."""
 
-    placement: Placement | None = None
-    """Once its arrival has been counted. A retry is submitted again."""
-    seen_tokens: int = 0
-    """The length of its longest prefix that has been asked for lately."""
-    previous: Placement | None = None
-    """The latest request that had that prefix."""
-    matches: tuple[Sequence[Endpoint], list[int]] = ((), [])
-    """The replicas that it was last weighed for, and the tokens that each had cached."""
-    new_tokens: int = 0
-    """What its best replica would have to compute."""
-    reserve_tokens: int = 0
-    """KV to set aside for its answers."""
-    leg: Leg | None = None
-    """The router's answer. It stays None if no replica can take the request."""
-    awaited: Endpoint | None = None
-    """While it is held: the replica that it is waiting for."""
-    rank: tuple[int, float] = (0, 0.0)
-    review_s: float = 0.0
-    """When its choice is next due to be made again."""
-
-    @property
-    def best_cached_tokens(self) -> int:
-        return max(self.matches[1], default=0)
-
-    @property
-    def computed_tokens(self) -> int:
-        """Of `seen_tokens`, leaving out what only a refused, abandoned or held request had."""
-        return min(self.seen_tokens, self.previous.reach_tokens) if self.previous else 0
-
-    def note_unserved(self) -> None:
-        if self.placement:
-            self.placement.reach_tokens = self.computed_tokens
+    def prompt_for(self, endpoint: Endpoint) -> Prompt:
+        return self.variants.get(endpoint.replica.engine, self.prompt)
 
     def was_evicted(self, cached_tokens: int) -> bool:
         """Whether much of it was asked for lately, beyond the most that any replica has."""
-        return self.seen_tokens - cached_tokens > self.prompt.length / 4
-
-    def match(self, endpoints: Sequence[Endpoint], now_s: float) -> list[int]:
-        """The tokens that each has cached."""
-        hits = [each.index.cached_tokens(self.prompt_for(each), now_s) for each in endpoints]
-        self.matches = endpoints, hits
-        return hits
-
-    def prompt_for(self, endpoint: Endpoint) -> Prompt:
-        return self.variants.get(endpoint.dialect, self.prompt) if self.variants else self.prompt
+        return self.reuse.seen_tokens - cached_tokens > self.prompt.length / 4

@@ -5,21 +5,22 @@ its cached prefix meanwhile. So under `auto` it waits here instead, where the ch
 change and the cheapest can go first.
 """
 
-import bisect
 import math
-from operator import attrgetter
+from collections.abc import Callable
 from typing import NamedTuple
 
 from warmroute_core.chain import HashChain
-from warmroute_gateway.routing.cost import CostModel, Estimate
+from warmroute_gateway.routing.cost import CostModel
 from warmroute_gateway.routing.eligibility import able_to_serve, is_too_long
-from warmroute_gateway.routing.endpoint import Endpoint
-from warmroute_gateway.routing.fairness import Fairness
+from warmroute_gateway.routing.endpoint import Endpoint, ReplicaState
+from warmroute_gateway.routing.index import PrefixIndex
+from warmroute_gateway.routing.plan import Candidates, Plan
 from warmroute_gateway.routing.policies import PLAIN_POLICIES, least_loaded
-from warmroute_gateway.routing.recent import Placement, RecentPrefixes
-from warmroute_gateway.routing.request import Ticket
+from warmroute_gateway.routing.queue import FairQueue, QueueEntry
+from warmroute_gateway.routing.recent import RecentPrefixes
+from warmroute_gateway.routing.request import RouteRequest
 from warmroute_gateway.routing.slow_start import SlowStart
-from warmroute_gateway.routing.speed import PrefillSpeed
+from warmroute_gateway.routing.terms import Estimate
 from warmroute_gateway.routing.traffic import TrafficStats
 
 AGEING = 0.03
@@ -37,17 +38,14 @@ OUTPUT_RESERVE = 1.5
 """KV set aside for each answer, in typical answers."""
 _REVIEWS_PER_OPENING = 2
 _SHORTEST_REVIEW_S, _LONGEST_REVIEW_S = 0.005, 0.25
-_RECENT_FLEETS = 8
-"""How many times the fleet's capacity the memory of past prompts covers."""
 _MAX_ESTIMATES = 512
 """For one pass over the held requests, so that a long queue never stalls the event loop."""
-
-_by_rank, _by_arrival = attrgetter("rank"), attrgetter("arrival_s")
 
 
 class Preview(NamedTuple):
     endpoint: Endpoint | None
     is_held: bool
+    candidates: Candidates
     estimates: list[Estimate]
 
 
@@ -55,45 +53,107 @@ class Router:
     def __init__(self, model: str, chain: HashChain, policy: str) -> None:
         self.endpoints: list[Endpoint] = []
         """The one chosen longest ago comes first."""
-        self.speed, self.traffic = PrefillSpeed(), TrafficStats()
-        self.held: list[Ticket] = []
-        """Cheapest first, allowing for age."""
-        self.held_bytes = 0
+        self.traffic, self.queue, self.slow_start = TrafficStats(), FairQueue(), SlowStart()
+        self.speed = self.traffic.speed
         self.holds = True
         """False while the gateway is stopping."""
-        self._fairness, self._slow_start = Fairness(), SlowStart()
+        self.wake: Callable[[], None] = lambda: None
+        """To be called when an endpoint has changed. Its owner has that lead to `route_held`."""
         self._model = model
         self._chain = chain
-        self._recent = RecentPrefixes()
+        self._recent = RecentPrefixes(chain.block_size)
         self._was_busy: set[Endpoint] = set()
         self._score = PLAIN_POLICIES.get(policy)
-        self._costs = CostModel(self.speed, self.traffic)
+        self._costs = CostModel(self.traffic)
+
+    def route(self, request: RouteRequest, now_s: float) -> Plan | QueueEntry | None:
+        """A plan, or its entry in the queue if it has to wait, or None if nothing can serve it."""
+        if not (candidates := self._candidates(request, now_s)):
+            return None
+        if request.prompt.length and not request.reuse.placement:
+            self._recent.look_up(request.prompt.keys, request.reuse)
+            self._recent.remember(request.prompt.keys, request.reuse, self.capacity_tokens())
+            self.traffic.seen_tokens.add(request.reuse.seen_tokens)
+        entry = self._new_entry(request)
+        if endpoint := self._plain_choice(request, candidates):
+            return self._plan(entry, endpoint, candidates, now_s)
+        best = self._cheapest(entry, candidates, now_s)
+        if self._goes_at_once(entry, best, now_s):
+            return self._plan(entry, best.endpoint, candidates, now_s)
+        self._hold(entry, best, now_s)
+        self.queue.add(entry)
+        return entry
+
+    def route_held(self, now_s: float) -> list[QueueEntry]:
+        """Give the entries that have left the queue, each with its `plan` if it can be served."""
+        decided = []
+        lead_s, patience_s = self.lead_s(), BACKFILL_TYPICAL * self.traffic.typical_prefill_s()
+        busy = {e for e in self.endpoints if e.healthy and e.prefills.seconds(now_s) > lead_s}
+        reserved: set[Endpoint] = set()
+        # A replica that has just come free may suit those at the front better than their own.
+        reviews, estimates = _REVIEWS_PER_OPENING * len(self._was_busy - busy), 0
+        for entry in self.queue.in_turn():
+            request, awaited = entry.request, entry.awaited
+            if awaited in reserved or (awaited in busy and _waits_at_gateway(request, awaited)):
+                is_due = reviews > 0 or now_s >= entry.review_s
+                if not is_due or estimates >= _MAX_ESTIMATES:
+                    continue
+                reviews -= 1
+            if estimates >= 2 * _MAX_ESTIMATES:
+                break
+            if not (candidates := self._candidates(request, now_s)):
+                decided.append(entry)
+                continue
+            estimates += len(candidates)
+            best = self._cheapest(entry, candidates, now_s)
+            endpoint = best.endpoint
+            if endpoint in reserved or not self._can_start(entry, best, now_s):
+                self._hold(entry, best, now_s)
+                # Smaller requests may slip past one that needs room, but not for ever.
+                has_waited = not self.speed.is_known or now_s - request.arrival_s >= patience_s
+                if has_waited or self.queue.is_contested or not best.overflow_tokens:
+                    reserved.add(endpoint)
+            else:
+                entry.plan = self._plan(entry, endpoint, candidates, now_s)
+                decided.append(entry)
+                if endpoint.prefills.seconds(now_s) > lead_s:
+                    busy.add(endpoint)
+        self._was_busy = busy
+        self.queue.remove(*decided)
+        if estimates:
+            self.queue.sort()
+        return decided
+
+    def preview(self, request: RouteRequest, now_s: float) -> Preview:
+        """What `route` would do. Only the request's `reuse` is changed."""
+        self._recent.look_up(request.prompt.keys, request.reuse)
+        if not (candidates := self._candidates(request, now_s)):
+            return Preview(None, False, {}, [])
+        entry = self._new_entry(request)
+        estimates = self._costs.estimates(entry, candidates, now_s, dry_run=True)
+        if endpoint := self._plain_choice(request, candidates):
+            return Preview(endpoint, False, candidates, estimates)
+        best = self._cheapest(entry, candidates, now_s, dry_run=True)
+        is_held = not self._goes_at_once(entry, best, now_s)
+        return Preview(best.endpoint, is_held, candidates, estimates)
+
+    def new_index(self) -> PrefixIndex:
+        return PrefixIndex(self._model, self._chain)
 
     def add_endpoint(self, name: str) -> Endpoint:
-        self.endpoints.append(Endpoint(name, self._model, self._chain, self.speed, self.traffic))
+        """One with no real replica behind it, for a simulation."""
+        self.endpoints.append(Endpoint(name, ReplicaState(), self.new_index(), self.traffic))
         return self.endpoints[-1]
 
-    def set_healthy(self, endpoint: Endpoint, healthy: bool) -> None:
-        endpoint.healthy = healthy
-        if healthy:
-            self._slow_start.begin(endpoint)
+    def has_candidate(self, request: RouteRequest) -> bool:
+        return bool(able_to_serve(request, self.endpoints))
 
-    def has_candidate(self, ticket: Ticket) -> bool:
-        return bool(able_to_serve(ticket, self.endpoints))
-
-    def least_deserving(self) -> Ticket:
-        """The held request to turn away when too many are: the newest of the greediest tenant."""
-        flow = self._fairness.greediest()
-        return max((each for each in self.held if each.flow is flow), key=_by_arrival)
+    def has_foreign_load(self) -> bool:
+        """Whether something else is sending to these replicas too."""
+        return any(endpoint.foreign_sequences for endpoint in self.endpoints)
 
     def capacity_tokens(self) -> int:
         return sum([endpoint.index.capacity_tokens for endpoint in self.endpoints])
-
-    def typical_prefill_s(self) -> float:
-        traffic = self.traffic
-        return self.speed.prefill_s(
-            int(traffic.cached_tokens.value), int(traffic.prompt_tokens.value)
-        )
 
     def lead_s(self) -> float:
         """How short a replica's prefill queue must be before it is sent another request."""
@@ -101,207 +161,95 @@ class Router:
             return math.inf
         # The less a prefix ties requests to a replica, the more is gained by choosing late.
         typical = LEAD_TYPICAL * self.traffic.reuse**2
-        return LEAD_FIXED * self.speed.fixed_s + typical * self.typical_prefill_s()
+        return LEAD_FIXED * self.speed.fixed_s + typical * self.traffic.typical_prefill_s()
 
     def review_delay_s(self) -> float:
-        """When `release` is due even with no news: an unstreamed prefill ends unannounced."""
+        """When `route_held` is due even with no news: an unstreamed prefill ends unannounced."""
         return min(_LONGEST_REVIEW_S, max(_SHORTEST_REVIEW_S, self.lead_s()))
 
-    def has_foreign_load(self) -> bool:
-        """Whether something else is sending to these replicas too."""
-        return any(endpoint.foreign_sequences for endpoint in self.endpoints)
+    def _candidates(self, request: RouteRequest, now_s: float) -> Candidates:
+        able = able_to_serve(request, self.endpoints)
+        cached = {each: each.index.cached_tokens(request.prompt_for(each), now_s) for each in able}
+        return self.slow_start.narrow(request, cached, now_s)
 
-    def submit(self, ticket: Ticket, now_s: float) -> bool:
-        """Decide at once if that is possible. False if the request is now held."""
-        ticket.leg = None
-        candidates = self._candidates(ticket, now_s)
-        if not candidates:
-            return True
-        if ticket.prompt.length and not ticket.placement:
-            self._note_arrival(ticket)
-        if endpoint := self._plain_choice(ticket, candidates, now_s):
-            ticket.match(candidates, now_s)
-            self._send(ticket, endpoint, now_s)
-            return True
-        best = self._estimate(ticket, candidates, now_s)
-        if self._goes_at_once(ticket, best, now_s):
-            self._send(ticket, best.endpoint, now_s)
-            return True
-        self._await(ticket, best, now_s)
-        bisect.insort(self.held, ticket, key=_by_rank)
-        self.held_bytes += ticket.size_bytes
-        self._fairness.enter(ticket)
-        return False
+    def _new_entry(self, request: RouteRequest) -> QueueEntry:
+        typical = int(OUTPUT_RESERVE * self.traffic.output_tokens.value)
+        reserve_tokens = request.sequences * min(typical, request.max_tokens or typical)
+        return QueueEntry(request, reserve_tokens if request.prompt.length else 0)
 
-    def preview(self, ticket: Ticket, now_s: float) -> Preview:
-        """What `submit` would do. Only the ticket is changed."""
-        self._size_up(ticket)
-        if not (candidates := self._candidates(ticket, now_s)):
-            return Preview(None, False, [])
-        estimates = self._costs.compare(ticket, candidates, now_s)
-        if endpoint := self._plain_choice(ticket, candidates, now_s):
-            return Preview(endpoint, False, estimates)
-        best = self._costs.compare(ticket, self._narrow(ticket, candidates), now_s)[0]
-        return Preview(best.endpoint, not self._goes_at_once(ticket, best, now_s), estimates)
-
-    def longest_hold_s(self, now_s: float) -> float:
-        return now_s - min(map(_by_arrival, self.held)) if self.held else 0.0
-
-    def withdraw(self, ticket: Ticket) -> None:
-        """Take a request out of the queue, if it is there."""
-        if ticket.awaited:
-            self.held.remove(ticket)
-            self._leave(ticket)
-
-    def release(self, now_s: float) -> list[Ticket]:
-        """Decide the held requests that can be. Call it whenever a replica's state has changed."""
-        decided, estimates = [], 0
-        lead_s, patience_s = self.lead_s(), BACKFILL_TYPICAL * self.typical_prefill_s()
-        busy = {t for t in self.endpoints if t.healthy and t.prefills.seconds(now_s) > lead_s}
-        reserved: set[Endpoint] = set()
-        # A replica that has just come free may suit those at the front better than their own.
-        reviews = _REVIEWS_PER_OPENING * len(self._was_busy - busy)
-        is_contested = self._fairness.is_contested
-        for ticket in self._fairness.in_turn(self.held) if is_contested else self.held:
-            awaited = ticket.awaited
-            is_stuck = awaited in reserved or (awaited in busy and _waits_here(ticket, awaited))
-            if is_stuck:
-                is_due = reviews > 0 or now_s >= ticket.review_s
-                if not is_due or estimates >= _MAX_ESTIMATES:
-                    continue
-                reviews -= 1
-            if estimates >= 2 * _MAX_ESTIMATES:
-                break
-            candidates = self._candidates(ticket, now_s)
-            estimates += len(candidates)
-            if not candidates:
-                decided.append(ticket)
-                continue
-            best = self._estimate(ticket, candidates, now_s)
-            endpoint = best.endpoint
-            if endpoint in reserved or not self._can_start(ticket, best, now_s):
-                self._await(ticket, best, now_s)
-                # Smaller requests may slip past one that needs room, but not for ever.
-                has_waited = not self.speed.is_known or now_s - ticket.arrival_s >= patience_s
-                if has_waited or is_contested or not best.overflow_tokens:
-                    reserved.add(endpoint)
-            else:
-                self._send(ticket, endpoint, now_s)
-                decided.append(ticket)
-                if endpoint.prefills.seconds(now_s) > lead_s:
-                    busy.add(endpoint)
-        self._was_busy = busy
-        for ticket in decided:
-            self._leave(ticket)
-        if estimates or decided:
-            self.held = sorted((each for each in self.held if each.awaited), key=_by_rank)
-        return decided
-
-    def _plain_choice(
-        self, ticket: Ticket, endpoints: list[Endpoint], now_s: float
-    ) -> Endpoint | None:
+    def _plain_choice(self, request: RouteRequest, candidates: Candidates) -> Endpoint | None:
         """None if the choice goes by cost."""
-        if score := self._score or (None if ticket.prompt.length else least_loaded):
-            return min(endpoints, key=lambda each: score(ticket.prompt_for(each), each, now_s))
+        if score := self._score or (None if request.prompt.length else least_loaded):
+            return min(candidates, key=lambda each: score(each, candidates[each]))
         return None
 
-    def _estimate(self, ticket: Ticket, candidates: list[Endpoint], now_s: float) -> Estimate:
-        narrowed = self._narrow(ticket, candidates)
-        best = self._costs.cheapest(ticket, narrowed, now_s)
-        ticket.new_tokens = best.new_tokens
-        if narrowed is not candidates:
-            ticket.match(candidates, now_s)
+    def _cheapest(
+        self, entry: QueueEntry, candidates: Candidates, now_s: float, *, dry_run: bool = False
+    ) -> Estimate:
+        if self._sends_one_at_a_time(entry.request):
+            free = {each: n for each, n in candidates.items() if not _has_visible_prefill(each)}
+            candidates = free or candidates
+        best = self._costs.estimates(entry, candidates, now_s, dry_run=dry_run)[0]
+        entry.new_tokens = best.new_tokens
         return best
 
-    def _narrow(self, ticket: Ticket, candidates: list[Endpoint]) -> list[Endpoint]:
-        if not self._is_careful(ticket):
-            return candidates
-        return [each for each in candidates if not _shows_prefill(each)] or candidates
-
-    def _goes_at_once(self, ticket: Ticket, best: Estimate, now_s: float) -> bool:
-        is_contested = any(each.awaited is best.endpoint for each in self.held)
-        can_start = not is_contested and self._can_start(ticket, best, now_s)
-        return can_start or is_too_long(ticket, best.endpoint)
-
-    def _is_careful(self, ticket: Ticket) -> bool:
-        """Until speeds are known, tenants send one prefill at a time.
+    def _sends_one_at_a_time(self, request: RouteRequest) -> bool:
+        """Until speeds are known, tenants send each replica one prefill at a time.
 
         A flood that had all gone to the engines' queues could not be shared out any more.
         """
-        return ticket.flow is not None and not self.speed.is_known
+        return request.flow is not None and not self.speed.is_known
 
-    def _can_start(self, ticket: Ticket, best: Estimate, now_s: float) -> bool:
-        endpoint, lead_s = best.endpoint, self.lead_s()
+    def _goes_at_once(self, entry: QueueEntry, best: Estimate, now_s: float) -> bool:
+        is_awaited = any(each.awaited is best.endpoint for each in self.queue.entries)
+        can_start = not is_awaited and self._can_start(entry, best, now_s)
+        return can_start or is_too_long(entry.request, best.endpoint)
+
+    def _can_start(self, entry: QueueEntry, best: Estimate, now_s: float) -> bool:
+        request, endpoint = entry.request, best.endpoint
         if not self.holds:
             return True
-        if self._is_careful(ticket) and _shows_prefill(endpoint):
+        if self._sends_one_at_a_time(request) and _has_visible_prefill(endpoint):
             return False
-        if not best.overflow_tokens and (
-            best.wait_s <= lead_s or not _waits_here(ticket, endpoint)
-        ):
+        is_ready = best.wait_s <= self.lead_s() or not _waits_at_gateway(request, endpoint)
+        if is_ready and not best.overflow_tokens:
             return True
         # Other senders may never leave a gap, so in the end it queues with them.
-        if not endpoint.foreign_sequences:
-            return False
         return (
-            now_s - ticket.arrival_s > COURTESY_TYPICAL * self.typical_prefill_s()
-            and not _shows_prefill(endpoint)
-            and not endpoint.overflow_tokens(
-                ticket.prompt_for(endpoint), ticket.reserve_tokens, own_only=True
-            )
+            endpoint.foreign_sequences > 0
+            and now_s - request.arrival_s > COURTESY_TYPICAL * self.traffic.typical_prefill_s()
+            and not _has_visible_prefill(endpoint)
+            and not endpoint.overflow_tokens(best.prompt, entry.reserve_tokens, own_only=True)
         )
 
-    def _note_arrival(self, ticket: Ticket) -> None:
-        self._size_up(ticket)
-        capacity = self.capacity_tokens() // self._chain.block_size
-        ticket.placement = Placement(ticket.computed_tokens)
-        self._recent.remember(ticket.prompt.keys, ticket.placement, _RECENT_FLEETS * capacity)
-        self.traffic.seen_tokens.add(ticket.seen_tokens)
+    def _hold(self, entry: QueueEntry, best: Estimate, now_s: float) -> None:
+        request, entry.awaited = entry.request, best.endpoint
+        priority = request.priority if best.endpoint.prefills.policy == "priority" else 0
+        entry.order = priority, best.prefill_s + AGEING * request.arrival_s
+        entry.review_s = now_s + REVIEW_TYPICAL * self.traffic.typical_prefill_s()
 
-    def _size_up(self, ticket: Ticket) -> None:
-        answer_tokens = int(OUTPUT_RESERVE * self.traffic.output_tokens.value)
-        ticket.reserve_tokens = ticket.sequences * min(answer_tokens, ticket.max_tokens or 2**31)
-        seen_blocks, ticket.previous = self._recent.match(ticket.prompt.keys)
-        ticket.seen_tokens = seen_blocks * self._chain.block_size
-
-    def _await(self, ticket: Ticket, best: Estimate, now_s: float) -> None:
-        ticket.awaited = best.endpoint
-        priority = ticket.priority if best.endpoint.prefills.policy == "priority" else 0
-        ticket.rank = priority, best.prefill_s + AGEING * ticket.arrival_s
-        ticket.review_s = now_s + REVIEW_TYPICAL * self.typical_prefill_s()
-
-    def _leave(self, ticket: Ticket) -> None:
-        ticket.awaited = None
-        self.held_bytes -= ticket.size_bytes
-        self._fairness.leave(ticket)
-
-    def _send(self, ticket: Ticket, endpoint: Endpoint, now_s: float) -> None:
-        prompt = ticket.prompt_for(endpoint)
+    def _plan(
+        self, entry: QueueEntry, endpoint: Endpoint, candidates: Candidates, now_s: float
+    ) -> Plan:
+        request, prompt = entry.request, entry.request.prompt_for(endpoint)
         self.endpoints.remove(endpoint)
         for other in self.endpoints:
             other.index.tree.note_move(prompt.keys)
         self.endpoints.append(endpoint)
-        if ticket.placement:
-            ticket.placement.went_to(endpoint, ticket.prompt.length)
-        self._fairness.charge(ticket)
-        self._slow_start.note_leg(endpoint, self.endpoints)
-        ticket.leg = endpoint.begin(
-            prompt,
-            now_s,
-            streamed=ticket.streamed,
-            sequences=ticket.sequences,
-            reserve_tokens=ticket.reserve_tokens,
-        )
-
-    def _candidates(self, ticket: Ticket, now_s: float) -> list[Endpoint]:
-        return self._slow_start.narrow(ticket, able_to_serve(ticket, self.endpoints), now_s)
+        if placement := request.reuse.placement:
+            placement.went_to(endpoint, request.prompt.length)
+        self.queue.charge(entry)
+        self.slow_start.note_request(endpoint, self.endpoints)
+        sequences, reserve_tokens = request.sequences, entry.reserve_tokens
+        leg = endpoint.acquire(prompt, sequences, reserve_tokens, now_s, streamed=request.streamed)
+        return Plan(leg, candidates)
 
 
-def _waits_here(ticket: Ticket, endpoint: Endpoint) -> bool:
+def _waits_at_gateway(request: RouteRequest, endpoint: Endpoint) -> bool:
     """A replica that orders its own queue does that better, but knows nothing of tenants."""
-    return endpoint.prefills.is_first_come or ticket.flow is not None
+    return endpoint.prefills.is_first_come or request.flow is not None
 
 
-def _shows_prefill(endpoint: Endpoint) -> bool:
+def _has_visible_prefill(endpoint: Endpoint) -> bool:
     """Whether it has a prefill of ours whose end we will see."""
     return any(each.shows_first_token for each in endpoint.prefills.queue)

@@ -7,7 +7,8 @@ a long prompt that only the others have cached.
 from dataclasses import dataclass
 
 from warmroute_gateway.routing.endpoint import Endpoint
-from warmroute_gateway.routing.request import Ticket
+from warmroute_gateway.routing.plan import Candidates
+from warmroute_gateway.routing.request import RouteRequest
 
 SLOW_START_REQUESTS = 32
 """It lasts until the fleet has been sent so many requests for each replica."""
@@ -39,7 +40,7 @@ class SlowStart:
         if self._has_traffic:
             self._newcomers[endpoint] = _Progress()
 
-    def note_leg(self, endpoint: Endpoint, fleet: list[Endpoint]) -> None:
+    def note_request(self, endpoint: Endpoint, fleet: list[Endpoint]) -> None:
         self._has_traffic = True
         for newcomer, progress in list(self._newcomers.items()):
             progress.taken += newcomer is endpoint
@@ -47,23 +48,20 @@ class SlowStart:
             if progress.even_share >= SLOW_START_REQUESTS or not newcomer.healthy:
                 del self._newcomers[newcomer]
 
-    def narrow(self, ticket: Ticket, endpoints: list[Endpoint], now_s: float) -> list[Endpoint]:
-        """Those of `endpoints` that the request may go to. No chat is moved from its history."""
-        if not self._newcomers or all(each in self._newcomers for each in endpoints):
-            return endpoints
-        hits = {
-            each: each.index.cached_tokens(ticket.prompt_for(each), now_s) for each in endpoints
-        }
-        warmest = max(endpoints, key=lambda each: (hits[each], each not in self._newcomers))
-        scope = ticket.prompt.scope
+    def narrow(self, request: RouteRequest, candidates: Candidates, now_s: float) -> Candidates:
+        """Those that the request may go to. No chat is moved from its history."""
+        if not self._newcomers or all(each in self._newcomers for each in candidates):
+            return candidates
+        warmest = max(candidates, key=lambda each: (candidates[each], each not in self._newcomers))
+        scope = request.prompt.scope
         stays_home = (scope.adapter or scope.salt) and not warmest.in_flight
-        is_new_chat = warmest.index.tree.ends_at_fork(ticket.prompt_for(warmest).keys)
-        allowed = []
-        for endpoint in endpoints:
+        is_new_chat = warmest.index.tree.ends_at_fork(request.prompt_for(warmest).keys)
+        allowed = {}
+        for endpoint, cached_tokens in candidates.items():
             progress = self._newcomers.get(endpoint) if endpoint is not warmest else None
             is_owed = progress and progress.is_behind and is_new_chat and not stays_home
             if is_owed and not endpoint.prefills.seconds(now_s):
-                return [endpoint]
+                return {endpoint: cached_tokens}
             if not (progress and progress.is_ahead and endpoint.in_flight):
-                allowed.append(endpoint)
+                allowed[endpoint] = cached_tokens
         return allowed

@@ -1,6 +1,7 @@
-"""What this model's traffic is like. The cost and the hold state their thresholds in its units."""
+"""What is learned from one model's traffic. Routing states its thresholds in these units."""
 
 from warmroute_gateway.routing.prompt import Prompt, Usage
+from warmroute_gateway.routing.speed import PrefillSpeed
 
 _FADE = 0.01
 _SCALE_LIMITS = (0.4, 2.0)
@@ -21,6 +22,7 @@ class MovingAverage:
 
 class TrafficStats:
     def __init__(self) -> None:
+        self.speed = PrefillSpeed()
         self.prompt_tokens = MovingAverage()
         self.cached_tokens = MovingAverage()
         self.seen_tokens = MovingAverage()
@@ -44,7 +46,10 @@ class TrafficStats:
         """
         return self._gap_squared.value / (self._gap_s.value or 1)
 
-    def note_leg(self, prompt: Prompt, cached_tokens: int, idle_s: float | None) -> None:
+    def typical_prefill_s(self) -> float:
+        return self.speed.prefill_s(int(self.cached_tokens.value), int(self.prompt_tokens.value))
+
+    def note_request(self, prompt: Prompt, cached_tokens: int, idle_s: float | None) -> None:
         if prompt.keys:
             self.prompt_tokens.add(prompt.length)
             self.cached_tokens.add(cached_tokens)

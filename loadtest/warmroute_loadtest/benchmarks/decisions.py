@@ -16,8 +16,10 @@ import click
 from warmroute_core.chain import HashChain, pack
 from warmroute_core.events import BlockStored
 from warmroute_core.scope import Scope
+from warmroute_gateway.routing.plan import Plan
 from warmroute_gateway.routing.prompt import Prompt
-from warmroute_gateway.routing.request import Ticket
+from warmroute_gateway.routing.queue import QueueEntry
+from warmroute_gateway.routing.request import RouteRequest
 from warmroute_gateway.routing.router import Router
 from warmroute_gateway.routing.speed import depth_sum
 
@@ -50,16 +52,16 @@ class Fleet:
         for tokens in (100, 1000, 10_000) * 5:
             self.router.speed.learn(tokens, depth_sum(0, tokens), 0.02 + 30e-6 * tokens)
 
-    def next_turn(self) -> Ticket:
+    def next_turn(self) -> RouteRequest:
         tokens = _tokens(*self.random.choice(self.chats))
         tokens += self.random.choices(range(50_000), k=_TURN_TOKENS)
         keys, _ = self.chain.extend(self.chain.start(_SCOPE), pack(tokens))
         self.now_s += 0.001
-        return Ticket(Prompt(_SCOPE, keys, len(tokens)), self.now_s, streamed=True)
+        return RouteRequest(Prompt(_SCOPE, keys, len(tokens)), self.now_s, streamed=True)
 
-    def settle(self, ticket: Ticket) -> None:
-        assert ticket.leg is not None
-        ticket.leg.endpoint.end(ticket.leg, self.now_s, served=False)
+    def release(self, plan: Plan | QueueEntry | None) -> None:
+        assert isinstance(plan, Plan)
+        plan.leg.endpoint.release(plan.leg, self.now_s, served=False)
 
 
 def _tokens(seed: int, length: int) -> list[int]:
@@ -73,9 +75,8 @@ def measure_size(replicas: int, prompt_tokens: int, pool_tokens: int) -> dict[st
     tracemalloc.stop()
     times_s = []
     for _ in range(200):
-        ticket, start_s = fleet.next_turn(), time.perf_counter()
-        fleet.router.submit(ticket, fleet.now_s)
-        fleet.settle(ticket)
+        request, start_s = fleet.next_turn(), time.perf_counter()
+        fleet.release(fleet.router.route(request, fleet.now_s))
         times_s.append(time.perf_counter() - start_s)
     return {
         "replicas": replicas,
@@ -91,15 +92,15 @@ def measure_stall(replicas: int, held: int, pool_tokens: int) -> dict[str, float
     router, running, longest_s = fleet.router, [], 0.0
     gc.collect()
     for _ in range(300):
-        while len(router.held) < held:
-            ticket, start_s = fleet.next_turn(), time.perf_counter()
-            if router.submit(ticket, fleet.now_s):
-                running.append(ticket)
+        while len(router.queue.entries) < held:
+            request, start_s = fleet.next_turn(), time.perf_counter()
+            if isinstance(plan := router.route(request, fleet.now_s), Plan):
+                running.append(plan)
             longest_s = max(longest_s, time.perf_counter() - start_s)
         fleet.now_s += 0.05
         start_s = time.perf_counter()
-        fleet.settle(running.pop(0))
-        running += router.release(fleet.now_s)
+        fleet.release(running.pop(0))
+        running += [each.plan for each in router.route_held(fleet.now_s) if each.plan]
         longest_s = max(longest_s, time.perf_counter() - start_s)
     return {"replicas": replicas, "held": held, "longest_stall_ms": round(longest_s * 1000, 1)}
 

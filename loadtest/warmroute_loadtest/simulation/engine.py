@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from warmroute_gateway.routing.endpoint import Leg
-from warmroute_gateway.routing.request import Ticket
 from warmroute_loadtest.simulation.cache import Cache
 from warmroute_loadtest.simulation.hardware import Hardware
 from warmroute_replica.engine.policies import AGEING
@@ -17,7 +16,8 @@ _MAX_SEQUENCES = 256
 @dataclass(eq=False, slots=True)
 class Job:
     number: int
-    ticket: Ticket
+    leg: Leg
+    arrival_s: float
     output_tokens: int
     rank: tuple[float, int] = (0, 0)
     blocks: list[int] = field(default_factory=list)
@@ -31,13 +31,8 @@ class Job:
     first_token_s: float = 0.0
 
     @property
-    def leg(self) -> Leg:
-        assert self.ticket.leg
-        return self.ticket.leg
-
-    @property
     def mean_context(self) -> int:
-        return self.ticket.prompt.length + self.output_tokens // 2
+        return self.leg.prompt.length + self.output_tokens // 2
 
 
 class Engine:
@@ -59,7 +54,7 @@ class Engine:
 
     def add(self, job: Job, now_s: float) -> None:
         """`start` must follow."""
-        score, prompt = 0.0, job.ticket.prompt
+        score, prompt = 0.0, job.leg.prompt
         if self._stride and (self._stride[2] > 1):
             start_s, step_s, steps = self._stride
             self._set_stride(start_s, step_s, min(steps, int((now_s - start_s) / step_s) + 1))
@@ -92,7 +87,7 @@ class Engine:
         """Gives the jobs that have got their first token, and their last. `start` must follow."""
         self._steps += self._stride[2] if self._stride else 0
         self._stride, ended = None, []
-        firsts = [each for each in self._begun if each.planned == each.ticket.prompt.length]
+        firsts = [each for each in self._begun if each.planned == each.leg.prompt.length]
         for job in firsts:
             self._begun.remove(job)
             self._context += job.mean_context
@@ -122,7 +117,7 @@ class Engine:
                 self._spend(begun, now_s)
 
     def _admit(self, job: Job, now_s: float) -> bool:
-        prompt, size = job.ticket.prompt, self._block_size
+        prompt, size = job.leg.prompt, self._block_size
         if len(self._begun) + len(self._decoding) >= _MAX_SEQUENCES:
             return False
         count = -(-(prompt.length + job.output_tokens) // size)
@@ -135,7 +130,7 @@ class Engine:
         job.ready_s = now_s + size * sum(self._copy_s.get(t, 0) * n for t, n in hits.items())
         last = slice(job.planned // size - 1, job.planned // size)
         for other in self._begun:
-            if other.planned < job.planned and other.ticket.prompt.keys[last] == prompt.keys[last]:
+            if other.planned < job.planned and other.leg.prompt.keys[last] == prompt.keys[last]:
                 job.provider = other
         self._begun.append(job)
         return True
@@ -148,7 +143,7 @@ class Engine:
         for each in reversed(chain):
             if each.ready_s > now_s or not self._budget:
                 return
-            end = min(each.ticket.prompt.length, each.planned + self._budget)
+            end = min(each.leg.prompt.length, each.planned + self._budget)
             self._prefill_s += self._hardware.prefill_s(each.planned, end)
             self._budget -= end - each.planned
             each.planned = end

@@ -10,8 +10,10 @@ from typing import NamedTuple
 from warmroute_core.events import LOWER_TIERS, Tier
 from warmroute_core.scope import Scope
 from warmroute_gateway.routing.endpoint import Endpoint
+from warmroute_gateway.routing.plan import Plan
 from warmroute_gateway.routing.prompt import Prompt, Usage
-from warmroute_gateway.routing.request import Flow, Ticket
+from warmroute_gateway.routing.queue import QueueEntry
+from warmroute_gateway.routing.request import Flow, RouteRequest
 from warmroute_gateway.routing.router import Router
 from warmroute_gateway.settings.schema import Limits
 from warmroute_loadtest.figures import Answer, Run
@@ -83,15 +85,13 @@ class Fleet:
         self._engines: dict[Endpoint, Engine] = {}
         for number in range(scenario.replicas):
             endpoint = self._router.add_endpoint(f"replica-{number}")
-            endpoint.adapters, endpoint.pool_tokens = (
-                tuple(filter(None, adapters)),
-                self._most_tokens,
-            )
+            endpoint.replica.adapters = tuple(filter(None, adapters))
+            endpoint.pool_tokens = self._most_tokens
             self._engines[endpoint] = self._new_engine(endpoint, hardware, sizes, size)
         self._flows = {each.tenant: Flow() for each in self._arrivals if each.tenant}
         self._next_turns = {each.follows: at for at, each in enumerate(self._arrivals)}
         self._due = [(e.time_s, at) for at, e in enumerate(self._arrivals) if e.follows is None]
-        self._held: OrderedDict[Ticket, Job] = OrderedDict()
+        self._held: OrderedDict[QueueEntry, int] = OrderedDict()
         self._touched: dict[Engine, None] = {}
         self._answers: list[Answer] = []
         self._errors: Counter[str] = Counter()
@@ -145,27 +145,34 @@ class Fleet:
         if prompt.length + output_tokens > self._most_tokens:
             self._fail(number, "The request is larger than a replica's KV pool")
             return False
-        ticket = Ticket(prompt, self._now_s, True, flow=self._flows.get(tenant or ""))
-        job = Job(number, ticket, output_tokens)
-        if self._router.submit(ticket, self._now_s):
-            self._send(job)
-            return False
-        self._held[ticket] = job
-        return True
+        request = RouteRequest(prompt, self._now_s, True, flow=self._flows.get(tenant or ""))
+        decision = self._router.route(request, self._now_s)
+        if isinstance(decision, QueueEntry):
+            self._held[decision] = number
+            return True
+        self._send(number, request, decision)
+        return False
 
     def _review(self) -> float:
         """Gives when the next is due."""
         limit_s = Limits().held_s
-        while self._held and (oldest := next(iter(self._held))).arrival_s + limit_s < self._now_s:
-            self._router.withdraw(oldest)
-            self._fail(self._held.pop(oldest).number, f"429 after a hold of {limit_s:g} s")
-        for ticket in self._router.release(self._now_s):
-            self._send(self._held.pop(ticket))
+        while self._held:
+            oldest = next(iter(self._held))
+            if oldest.request.arrival_s + limit_s >= self._now_s:
+                break
+            self._router.queue.remove(oldest)
+            self._fail(self._held.pop(oldest), f"429 after a hold of {limit_s:g} s")
+        for entry in self._router.route_held(self._now_s):
+            self._send(self._held.pop(entry), entry.request, entry.plan)
         return self._now_s + self._router.review_delay_s()
 
-    def _send(self, job: Job) -> None:
-        engine = self._engines[job.leg.endpoint]
-        engine.add(job, self._now_s)
+    def _send(self, number: int, request: RouteRequest, plan: Plan | None) -> None:
+        assert plan, "every modelled replica can serve every request"
+        engine, output_tokens = (
+            self._engines[plan.leg.endpoint],
+            self._arrivals[number].output_tokens,
+        )
+        engine.add(Job(number, plan.leg, request.arrival_s, output_tokens), self._now_s)
         self._touched[engine] = None
 
     def _finish_steps(self, engine: Engine) -> bool:
@@ -174,12 +181,12 @@ class Fleet:
         self._touched[engine] = None
         for job in firsts:
             job.leg.endpoint.first_token(job.leg, now_s)
-            job.first_token_s = now_s - job.ticket.arrival_s
+            job.first_token_s = now_s - job.arrival_s
             self._late += job.first_token_s > self._target_s
         for job in ended:
-            counts = job.ticket.prompt.length, job.output_tokens, job.cached_tokens
-            job.leg.endpoint.end(job.leg, now_s, served=True, usage=Usage(*counts))
-            times_s = job.first_token_s, now_s - job.ticket.arrival_s
+            counts = job.leg.prompt.length, job.output_tokens, job.cached_tokens
+            job.leg.endpoint.release(job.leg, now_s, served=True, usage=Usage(*counts))
+            times_s = job.first_token_s, now_s - job.arrival_s
             self._answers.append(Answer(counts[0], job.cached_tokens, job.output_tokens, *times_s))
             self._let_next_turn_go(job.number)
         return bool(firsts or ended)
