@@ -19,6 +19,7 @@ from tests.support import tiny
 from tests.support.commands import Command
 from tests.support.engines import greedy, run, start_engine
 from tests.support.servers import Client, cached, token_ids
+from warmroute_core.events import Tier
 from warmroute_replica.model.adapter import read_adapter
 from warmroute_replica.transfer.folder import BlockFolder
 
@@ -46,7 +47,7 @@ def expected(llama):
 def ask(engine, prompt=PROMPT, adapter=None):
     """Gives the hit and the answer, once all is written."""
     outcome = run(engine, [greedy(prompt, 4, adapter)])
-    engine.disk.flush().result()
+    engine.backends[Tier.DISK].flush().result()
     return outcome.cached[0], outcome.answers[0]
 
 
@@ -101,7 +102,7 @@ def test_damaged_entry_is_a_miss_and_is_written_again(start, folder, expected, d
     DAMAGE[damage](files[10], files[11])
     engine = start()
     assert ask(engine) == (160, expected)
-    assert any(engine.disk.faults.values()) == (damage != "deleted")
+    assert any(engine.backends[Tier.DISK].faults.values()) == (damage != "deleted")
     assert ask(start()) == (160 if damage == "a folder" else 992, expected)
 
 

@@ -127,7 +127,7 @@ def test_eviction_takes_empty_blocks_and_then_the_oldest_tail():
     prefill(scheduler, range(20, 25))
     prefill(scheduler, range(30, 39))
     table = add(scheduler, range(13)).table
-    assert scheduler.cache.look_up(table, list(range(13))).blocks == 2
+    assert len(scheduler.cache.look_up(table, list(range(13))).entries) == 2
 
 
 def test_siblings_compute_their_shared_prefix_once():
@@ -201,7 +201,7 @@ def keep(scheduler, start, priority, tokens=8, ttl_s=60):
     prompt = list(range(start, start + tokens + 1))
     prefill(scheduler, prompt, leases=(Lease(tokens, priority, ttl_s),))
     table = Sequence(prompt, Scope("m")).table
-    return lambda: scheduler.cache.look_up(table, prompt).blocks
+    return lambda: len(scheduler.cache.look_up(table, prompt).entries)
 
 
 def test_eviction_takes_the_lowest_priority_and_then_the_least_recently_used():

@@ -12,8 +12,7 @@ from tests.support import gpu, tiny
 from tests.support.engines import greedy, run, start_engine
 from tests.support.servers import cached, eventually, token_ids
 from warmroute_core.errors import StartupError
-from warmroute_replica.cache.table import BlockCopy
-from warmroute_replica.cache.tiers import ReadSpeed
+from warmroute_replica.cache.tiers import BlockCopy, ReadSpeed
 from warmroute_replica.model.store import AttentionShape, KVStore, LayerSettings
 from warmroute_replica.transfer import copier
 from warmroute_replica.transfer.disk import DiskBackend
@@ -168,12 +167,12 @@ def test_preempted_answers_come_back_from_host_memory_unchanged(tiny_model, fami
     outcome = run(engine, [greedy(prompt, 60) for prompt in prompts])
     stock = tiny.stock_model(model)
     assert outcome.preemptions
-    assert engine.cache.host.speed.token_s, "nothing was read"
+    assert engine.cache.tiers[0].speed.token_s, "nothing was read"
     assert outcome.answers == [tiny.stock_greedy(stock, prompt, 60) for prompt in prompts]
 
 
 @pytest.mark.parametrize("beside_steps", [False, True])
-def test_gpu_lane_moves_the_same_bytes_as_the_cpu_lane(monkeypatch, beside_steps):
+def test_gpu_copier_moves_the_same_bytes_as_the_cpus(monkeypatch, beside_steps):
     """With no GPU, its streams are torch's stand-ins."""
     shape = AttentionShape((LayerSettings(1, 0, 0),) * 3, heads=4, kv_heads=2, head_size=8)
     plain, store = (
@@ -182,14 +181,16 @@ def test_gpu_lane_moves_the_same_bytes_as_the_cpu_lane(monkeypatch, beside_steps
     store.memory.copy_(plain.memory.normal_())
     monkeypatch.setattr(copier, "_PIECE_BYTES", 3 * store.block_bytes)
     results = []
-    for each, lane in (
+    for each, each_copier in (
         (plain, copier.CpuCopier(plain)),
         (store, copier.GpuCopier(store, beside_steps)),
     ):
         rows = copier.new_rows(each, 12).zero_()
-        lane.copy_out([*map(BlockCopy, [7, 3, 19, 0, 5, 6, 11], [2, 3, 4, 9, 0, 11, 10])], rows)
-        lane.copy_in([*map(BlockCopy, [1, 2, 4, 18], [3, 9, 11, 10])], rows)
-        lane.fence()()
+        each_copier.copy_out(
+            [*map(BlockCopy, [7, 3, 19, 0, 5, 6, 11], [2, 3, 4, 9, 0, 11, 10])], rows
+        )
+        each_copier.copy_in([*map(BlockCopy, [1, 2, 4, 18], [3, 9, 11, 10])], rows)
+        each_copier.fence()()
         results.append((rows, each.memory.cpu()))
     assert all(map(torch.equal, *results))
     assert torch.equal(plain.memory[:, :, 4:8], plain.memory[:, :, 12:16])

@@ -27,10 +27,13 @@ class World:
         self.cache = cache = KVCacheManager(
             rng.randint(48, 120) // size, HashChain(size, block_hash), retention_share=self.share
         )
+        self.host_tier = self.disk_tier = None
         if Tier.HOST in tiers:
-            cache.host = HostTier(cache.prefixes, rng.randint(8, 300) // size, 1.0)
+            self.host_tier = HostTier(cache.prefixes, rng.randint(8, 300) // size, 1.0)
         if Tier.DISK in tiers:
-            cache.disk = DiskTier(cache.prefixes, HashChain(size, BLOCK_HASHES["sha256"], 1), 1.0)
+            chain = HashChain(size, BLOCK_HASHES["sha256"], 1)
+            self.disk_tier = DiskTier(cache.prefixes, chain, 1.0)
+        cache.tiers += filter(None, (self.host_tier, self.disk_tier))
         self.limits = StepLimits(rng.randint(3, 40), rng.randint(2, 8), rng.randint(1, 2))
         self.policy = rng.choice(list(SCHEDULING_POLICIES))
         self.scheduler = Scheduler(cache, self.limits, self.policy)
@@ -71,9 +74,10 @@ class World:
             sequence = Sequence(
                 prompt, scope, reads_cache=rng.random() > 0.1, priority=priority, leases=leases
             )
-            if self.cache.disk and sequence.reads_cache:
-                self.cache.disk.name_blocks(table := sequence.table, prompt)
-                table.found_on_disk = sum(name in self.disk for name in table.names)
+            if self.disk_tier and sequence.reads_cache:
+                self.cache.extend_keys(table := sequence.table, prompt)
+                names = self.disk_tier.name_blocks(table)
+                table.found[Tier.DISK] = sum(name in self.disk for name in names)
             self.goals[sequence] = len(prompt) + rng.randint(1, 10)
             self.scheduler.add(sequence)
         self.past.append(sequence.tokens)
@@ -108,7 +112,7 @@ class World:
         elif roll < 0.15 and self.disk:
             del self.disk[name := self.random.choice(list(self.disk))]
             if self.random.random() < 0.5:  # else another replica deleted it, and said nothing
-                self.cache.prefixes.evict_from_disk([name])
+                self.cache.prefixes.evict_from(Tier.DISK, [name])
 
     def step(self):
         self.cache.set_time(self.cache.now_s + self.random.random())
@@ -132,8 +136,11 @@ class World:
         for sequence in ended:
             self.end(sequence)
 
+    def in_host(self, copies):
+        return copies.get(self.host_tier, [])
+
     def spill(self, copies):
-        for block, slot in copies:
+        for block, slot in self.in_host(copies):
             self.host[slot] = list(self.pool[block])
 
     def transfer(self):
@@ -141,16 +148,17 @@ class World:
         while self.copying and self.random.random() < 0.5:
             transfer = self.copying.popleft()
             self.spill(transfer.spills)
-            for block, slot in transfer.from_host:
+            for block, slot in self.in_host(transfer.loads):
                 self.pool[block] = list(self.host[slot])
-            if transfer.from_disk:
+            if self.disk_tier in transfer.loads:
                 self.reading.append(transfer)
             else:
-                self.scheduler.finish(transfer, 0)
+                self.scheduler.finish(transfer, len(self.in_host(transfer.loads)))
                 self.save()
         while self.reading and self.random.random() < 0.4:
-            transfer, count = self.reading.popleft(), 0
-            for block, name in transfer.from_disk:
+            transfer = self.reading.popleft()
+            count = len(self.in_host(transfer.loads))
+            for block, name in transfer.loads[self.disk_tier]:
                 if name not in self.disk:
                     self.seen["failed reads"] += 1
                     break
@@ -159,9 +167,9 @@ class World:
             self.save()
 
     def save(self):
-        for save in self.cache.disk.take_saves() if self.cache.disk else ():
-            for index, block in save.missing.items():
-                self.disk[save.names[index]] = list(self.pool[block])
+        for _, save in self.cache.take_saves():
+            for block, name in save.copies:
+                self.disk[name] = list(self.pool[block])
 
     def forward(self, chunk):
         table, tokens = chunk.sequence.table, chunk.sequence.tokens
@@ -226,8 +234,9 @@ class World:
         held = Counter(block for sequence in sequences for block in sequence.table.blocks)
         assert pool.references == [held[block] for block in range(pool.size)]
         assert pool.free == pool.size - len(held)
-        if host := self.cache.host:
-            due = Counter(c.place for each in transfers for c in (*each.spills, *each.from_host))
+        if host := self.host_tier:
+            parts = [part for each in transfers for part in (each.spills, each.loads)]
+            due = Counter(slot for part in parts for _, slot in self.in_host(part))
             assert host.slots.references == [due[slot] for slot in range(host.slots.size)]
 
     def check_retention(self):
@@ -245,15 +254,16 @@ class World:
 
     def check_content(self):
         expected = {tier: set() for tier in Tier}
-        unwritten = {copy.place for each in self.copying for copy in each.spills}
+        unwritten = {slot for each in self.copying for _, slot in self.in_host(each.spills)}
         for entry in self.cache.prefixes._by_key.values():
             prefix, ancestor = [], entry
             while ancestor:
                 assert ancestor.tiers, "an entry outlived its ancestor"
                 prefix, ancestor = unpack(ancestor.tokens) + prefix, ancestor.parent
             copies = [self.pool[block] for block in entry.copies]
-            copies += [self.host[entry.slot]] if entry.slot not in (None, *unwritten) else []
-            copies += [self.disk[entry.name]] if entry.name in self.disk else []
+            slot, name = map(entry.addresses.get, (Tier.HOST, Tier.DISK))
+            copies += [self.host[slot]] if slot not in (None, *unwritten) else []
+            copies += [self.disk[name]] if name in self.disk else []
             assert all(copy[-1] == (entry.scope, prefix) for copy in copies)
             self.seen["twins"] += len(entry.copies) > 1
             chain, scope = self.gateway_chain, entry.scope

@@ -97,7 +97,7 @@ class InferenceRoutes:
         def prepare() -> list[Generation]:
             return [engine.prepare(task, choice) for task in tasks for choice in range(choices)]
 
-        is_slow = engine.cache.disk or tasks[0].grammar
+        is_slow = tasks[0].grammar or any(each.is_shared for each in engine.backends.values())
         return await asyncio.to_thread(prepare) if is_slow else prepare()
 
     async def _tokenize(self, request: web.Request) -> web.Response:

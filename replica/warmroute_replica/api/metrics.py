@@ -68,12 +68,8 @@ class ReplicaMetrics(Collector):
             [*labels, "source"],
             registry=self.registry,
         )
-        cache = loop.engine.cache
-        self._by_tier = {
-            tier: by_source.labels(*labels.values(), tier.label)
-            for tier, is_on in zip(Tier, (True, cache.host, cache.disk), strict=True)
-            if is_on
-        }
+        tiers = [Tier.DEVICE, *loop.engine.backends]
+        self._by_tier = {tier: by_source.labels(*labels.values(), tier.label) for tier in tiers}
         for name, meaning, read in (
             ("num_requests_running", "Sequences in the batch.", self._running),
             ("num_requests_waiting", "Sequences not in the batch yet.", self._waiting),
@@ -186,20 +182,19 @@ def _cache_metrics(engine: Engine) -> Iterator[Metric]:
     cache = engine.cache
     retained = len(cache.retention) / cache.pool.size
     yield gauge("retained_ratio", "The share of the KV pool that has a priority.", retained)
-    if not engine.mover:
+    if not engine.transfer_worker:
         return
     speeds = gauge("tier_tokens_per_second", "How fast its latest reads were.")
     skipped = gauge("tier_too_slow", "1 while it is not read, because computing is faster.")
-    for tier, kept in ((Tier.HOST, cache.host), (Tier.DISK, cache.disk)):
-        if kept:
-            skipped.add_metric([tier.label], kept.speed.is_too_slow)
-            if token_s := kept.speed.token_s:
-                speeds.add_metric([tier.label], 1 / token_s)
+    for tier in cache.tiers:
+        skipped.add_metric([tier.medium.label], tier.speed.is_too_slow)
+        if token_s := tier.speed.token_s:
+            speeds.add_metric([tier.medium.label], 1 / token_s)
     yield from (speeds, skipped)
-    compute_speed = 1 / engine.mover.compute_token_s
+    compute_speed = 1 / engine.transfer_worker.compute_token_s
     yield gauge("compute_tokens_per_second", "The speed that a tier must beat.", compute_speed)
-    if disk := engine.disk:
-        yield gauge("disk_cache_bytes", "The size of the whole folder.", disk.lru.used_bytes)
+    if disk := engine.backends.get(Tier.DISK):
+        yield gauge("disk_cache_bytes", "The size of the whole folder.", disk.used_bytes)
         faults = CounterMetricFamily(
             "warmroute_engine_disk_faults", "Reads and writes that failed.", labels=["kind"]
         )

@@ -57,18 +57,14 @@ async def open_replica(config: ReplicaConfig) -> AsyncIterator[web.Application]:
             engine.max_model_len,
             ", ".join(name for name, is_on in engine.fast_paths.items() if is_on) or "none",
         )
-        if host := engine.cache.host:
-            log.info("Host memory takes %d more blocks.", host.slots.size)
-        if engine.disk:
-            log.info(
-                "The disk cache is in %s, up to %g GiB.", config.disk_cache, config.disk_cache_gib
-            )
+        for backend in engine.backends.values():
+            log.info("%s", backend.summary)
         yield routes.application()
     finally:
         logging_task.cancel()
         loop.stop()
-        if disk := loop.engine.disk:
-            await asyncio.wait([asyncio.wrap_future(disk.flush())], timeout=_FLUSH_TIMEOUT_S)
+        for backend in loop.engine.backends.values():
+            await asyncio.wait([asyncio.wrap_future(backend.flush())], timeout=_FLUSH_TIMEOUT_S)
 
 
 class ControlRoutes:
@@ -115,8 +111,8 @@ class ControlRoutes:
     async def _reset(self, request: web.Request) -> web.Response:
         engine, is_external = self._loop.engine, resets_external(request)
         await self._loop.call(engine.cache.clear)
-        if is_external and engine.disk:
-            await asyncio.wrap_future(engine.disk.erase())
+        for backend in engine.backends.values() if is_external else ():
+            await asyncio.wrap_future(backend.erase())
         self.metrics.clear_window()
         return json_response({"success": True})
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from warmroute_core.chain import unpack
-from warmroute_core.events import BlockRemoved, BlockStored, KVEvent, Tier
+from warmroute_core.events import LOWER_TIERS, BlockRemoved, BlockStored, KVEvent, Tier
 from warmroute_core.scope import Scope
 
 _MAX_EVENT_TOKENS = 4096
@@ -21,15 +21,13 @@ class Entry:
     copies: list[int]
     """Blocks of the pool that hold it. Requests that compute it side by side each make one."""
     children: list["Entry"] = field(repr=False)
-    slot: int | None = None
-    """Its place in host memory."""
-    name: int | None = None
-    """Its name on disk, while it is thought to be there."""
+    addresses: dict[Tier, int]
+    """Where each lower tier has it, or is thought to."""
 
     @property
     def tiers(self) -> list[Tier]:
-        is_held = (bool(self.copies), self.slot is not None, self.name is not None)
-        return [tier for tier, held in zip(Tier, is_held, strict=True) if held]
+        lower = [tier for tier in LOWER_TIERS if tier in self.addresses]
+        return [Tier.DEVICE, *lower] if self.copies else lower
 
 
 class KVEventQueue:

@@ -3,18 +3,46 @@
 import itertools
 from array import array
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from warmroute_core.chain import TOKEN_BYTES, HashChain, Link, pack
+from warmroute_core.events import Tier
 from warmroute_core.scope import Scope
 from warmroute_replica.cache.entry import Entry
 from warmroute_replica.cache.pool import BlockPool
 from warmroute_replica.cache.prefix import PrefixCache
 from warmroute_replica.cache.retention import Retention
-from warmroute_replica.cache.table import BlockCopy, BlockTable, PrefixHit, Transfer
-from warmroute_replica.cache.tiers import DiskTier, HostTier
+from warmroute_replica.cache.table import BlockTable
+from warmroute_replica.cache.tiers import BlockCopy, CacheTier, SaveSpec
+
+Copies = dict[CacheTier, list[BlockCopy]]
+"""In the order of the tiers. No list is empty."""
+
+
+class PrefixHit(NamedTuple):
+    """The leading blocks of a sequence that are cached: in the pool, and then in each tier."""
+
+    entries: list[Entry]
+    addresses: dict[CacheTier, list[int]]
+
+
+@dataclass(eq=False, slots=True)
+class Transfer:
+    """Copies that run beside the steps, in this order. The table keeps its blocks meanwhile."""
+
+    table: BlockTable
+    spills: Copies
+    """Of what its blocks held before."""
+    loads: Copies
 
 
 class KVCacheManager:
+    """Owns the pool, the prefix cache and the tiers. Every block goes back through `release`.
+
+    A block can be hit only after its KV is written, and is never written again while it can be.
+    """
+
     def __init__(
         self,
         blocks: int,
@@ -27,12 +55,13 @@ class KVCacheManager:
         self.pool = BlockPool(blocks)
         self.prefixes = PrefixCache(chain.block_size)
         self.retention = Retention(self.pool, retention_share)
-        self.host: HostTier | None = None
-        self.disk: DiskTier | None = None
+        self.tiers: list[CacheTier] = []
+        """Those below the pool, the fastest first."""
         self.prefix_caching = prefix_caching
         self.now_s = 0.0
         self._chain = chain
-        self._spills: list[BlockCopy] = []
+        self._spills: Copies = {}
+        self._saves: list[tuple[CacheTier, SaveSpec]] = []
 
     def set_time(self, now_s: float) -> None:
         self.now_s = now_s
@@ -41,8 +70,8 @@ class KVCacheManager:
     def look_up(self, table: BlockTable, tokens: list[int]) -> PrefixHit:
         """The longest cached prefix that leaves a token to compute. The cache is not changed."""
         if not self.prefix_caching:
-            return PrefixHit([], [], 0)
-        self._extend_keys(table, tokens)
+            return PrefixHit([], {})
+        self.extend_keys(table, tokens)
         most = (len(tokens) - 1) // self.block_size
         found: list[Entry] = []
         entry = None
@@ -51,28 +80,23 @@ class KVCacheManager:
             if entry is None:
                 break
             found.append(entry)
-        if not (self.host or self.disk):
-            return PrefixHit(found, [], 0)
-        entries = list(itertools.takewhile(lambda each: each.copies, found))
-        slots: list[int] = []
-        if self.host and self.host.speed.is_worth_reading(self.now_s):
-            for entry in found[len(entries) :]:
-                if entry.slot is None:
-                    break
-                slots.append(entry.slot)
-        start = end = len(entries) + len(slots)
-        if self.disk and self.disk.speed.is_worth_reading(self.now_s):
-            end = max(start, min(table.found_on_disk, most))
-            while end < len(found) and found[end].name is not None:
-                end += 1
-        return PrefixHit(entries, slots, end - start)
+        if not self.tiers:
+            return PrefixHit(found, {})
+        hit = PrefixHit(list(itertools.takewhile(lambda each: each.copies, found)), {})
+        start = len(hit.entries)
+        for tier in self.tiers:
+            is_fast = tier.speed.is_worth_reading(self.now_s)
+            if is_fast and (addresses := tier.match(table, found, range(start, most))):
+                hit.addresses[tier] = addresses
+                start += len(addresses)
+        return hit
 
     def guess_hit_tokens(self, table: BlockTable, tokens: list[int]) -> int:
         """Nearly what `look_up` would find, in a time that hardly grows with the length."""
         if not self.prefix_caching:
             return 0
-        self._extend_keys(table, tokens)
-        blocks = max(self.prefixes.known_blocks(table.keys), table.found_on_disk)
+        self.extend_keys(table, tokens)
+        blocks = max((self.prefixes.known_blocks(table.keys), *table.found.values()))
         return min(blocks, (len(tokens) - 1) // self.block_size) * self.block_size
 
     def admit(self, table: BlockTable, tokens: list[int], hit: PrefixHit) -> Transfer | None:
@@ -90,34 +114,36 @@ class KVCacheManager:
             return None
         for block in shared:
             self.pool.retain(block)
-        if self.host:
-            for slot in hit.slots:
-                self.host.slots.retain(slot)
+        for tier, addresses in hit.addresses.items():
+            tier.pin(addresses)
         table.blocks, table.entries = array("i", shared), list(hit.entries)
-        spills = self._take_blocks(table, self._blocks_for(len(tokens)) - len(shared))
-        from_host = [*map(BlockCopy, table.blocks[len(shared) :], hit.slots)]
-        on_disk = slice(hit.blocks - hit.disk_blocks, hit.blocks)
-        if self.disk and hit.disk_blocks:
-            self.disk.name_blocks(table, tokens)
-        from_disk = [*map(BlockCopy, table.blocks[on_disk], table.names[on_disk])]
-        return Transfer(table, spills, from_host, from_disk)
+        transfer, start = Transfer(table, {}, {}), len(shared)
+        self._take_blocks(table, self._blocks_for(len(tokens)) - start, transfer.spills)
+        for tier, addresses in hit.addresses.items():
+            transfer.loads[tier] = [*map(BlockCopy, table.blocks[start:], addresses)]
+            start += len(addresses)
+        return transfer
 
     def spill_before_step(self, transfer: Transfer) -> None:
         """In place of `finish`, for one that only spills: it is left to `take_spills`."""
-        self._spills += transfer.spills
+        for tier, copies in transfer.spills.items():
+            self._spills.setdefault(tier, []).extend(copies)
 
-    def finish(self, transfer: Transfer, tokens: list[int], disk_blocks: int) -> int:
-        """End a transfer that got so many blocks from disk. Gives the tokens that now have KV."""
-        table = transfer.table
-        start = len(table.entries) + len(transfer.from_host)
-        if self.host:
-            self.host.release(transfer.spills + transfer.from_host)
-        # What follows a damaged entry may be damaged too, so it is all written again.
-        self.prefixes.evict_from_disk(name for _, name in transfer.from_disk[disk_blocks:])
-        self._store(table, tokens, start + disk_blocks)
-        if self.disk:
-            self.disk.save(table, tokens, just_read=range(start, start + disk_blocks))
-        return (start + disk_blocks) * self.block_size
+    def finish(self, transfer: Transfer, tokens: list[int], loaded: int) -> dict[Tier, int]:
+        """End a transfer that loaded so many blocks. Gives where each tier's tokens end."""
+        table, positions = transfer.table, {}
+        start = len(table.entries)
+        end = start + loaded
+        for tier, copies in (*transfer.spills.items(), *transfer.loads.items()):
+            tier.unpin(copies)
+        for tier, copies in transfer.loads.items():
+            filled = positions[tier] = range(start, min(end, start + len(copies)))
+            # What follows a damaged entry may be damaged too, so it is all written again.
+            self.prefixes.evict_from(tier.medium, (copy.address for copy in copies[len(filled) :]))
+            start = filled.stop
+        self._store(table, tokens, end)
+        self._offer(table, positions)
+        return {tier.medium: filled.stop * self.block_size for tier, filled in positions.items()}
 
     def grow(self, table: BlockTable, length: int) -> bool:
         """Make room for `length` tokens, or change nothing."""
@@ -125,22 +151,27 @@ class KVCacheManager:
         if needed > self.pool.free:
             return False
         if needed:
-            self._spills += self._take_blocks(table, needed)
+            self._take_blocks(table, needed, self._spills)
         return True
 
-    def take_spills(self) -> list[BlockCopy]:
-        """To be copied to host memory ahead of the next step, and of any new transfer."""
-        spills, self._spills = self._spills, []
-        if self.host:
-            self.host.release(spills)
+    def take_spills(self) -> Copies:
+        """To be copied ahead of the next step, and of any new transfer."""
+        spills, self._spills = self._spills, {}
+        for tier, copies in spills.items():
+            tier.unpin(copies)
         return spills
+
+    def take_saves(self) -> list[tuple[CacheTier, SaveSpec]]:
+        """Their blocks must be copied before the pool hands out another."""
+        saves, self._saves = self._saves, []
+        return saves
 
     def commit(self, table: BlockTable, tokens: list[int], computed: int) -> None:
         """Offer for reuse the full blocks among the first `computed` tokens, now written."""
         if (full := computed // self.block_size) > len(table.entries):
             self._store(table, tokens, full)
-        if self.disk:
-            self.disk.save(table, tokens)
+        if self.tiers and table.offered < len(table.entries):
+            self._offer(table, {})
 
     def release(self, table: BlockTable) -> None:
         """Give up a table's blocks. Cached ones can be hit until the pool hands them out again."""
@@ -151,7 +182,7 @@ class KVCacheManager:
             self.pool.release(block)
             if block not in self.prefixes.by_block:
                 self.pool.reuse_first(block)
-        table.blocks, table.entries, table.saved = array("i"), [], 0
+        table.blocks, table.entries, table.offered = array("i"), [], 0
 
     def forget(self, is_stale: Callable[[Scope], bool]) -> None:
         """Drop some scopes from the prefix cache. Running sequences keep their blocks."""
@@ -179,8 +210,8 @@ class KVCacheManager:
             prefix = table.entries[: tokens // self.block_size]
             self.retention.grant(prefix, priority, self.now_s + ttl_s)
 
-    def _take_blocks(self, table: BlockTable, count: int) -> list[BlockCopy]:
-        """Gives the copies to host memory that must be made before the blocks are written."""
+    def _take_blocks(self, table: BlockTable, count: int, spills: Copies) -> None:
+        """Adds to `spills` the copies that must be made before the blocks are written."""
         blocks, by_block = [self.pool.take() for _ in range(count)], self.prefixes.by_block
         table.blocks.extend(blocks)
         evicted = []
@@ -192,18 +223,18 @@ class KVCacheManager:
                     self.prefixes.evict(block)
                     self.pool.prioritise(block, 0)
                     self.retention.review(entry)
-        spills = self.host.spill(evicted) if self.host else []
+        for tier in self.tiers:
+            if copies := tier.spill(evicted):
+                spills.setdefault(tier, []).extend(copies)
         for entry in evicted:
             self.retention.revoke(entry)
             self.prefixes.evict(entry.copies[0])
-        return spills
 
     def _store(self, table: BlockTable, tokens: list[int], full: int) -> None:
         if table.sealed or not self.prefix_caching:
             return
-        self._extend_keys(table, tokens)
-        first = len(table.entries)
-        for index in range(first, full):
+        self.extend_keys(table, tokens)
+        for index in range(len(table.entries), full):
             parent = table.entries[-1] if index else None
             entry = self.prefixes.store(
                 table.blocks[index], table.keys[index], table.scope, parent, table.contents[index]
@@ -211,13 +242,20 @@ class KVCacheManager:
             if entry is None:
                 break
             table.entries.append(entry)
-        if self.host:
-            self.host.note_return(table.entries[first:])
+
+    def _offer(self, table: BlockTable, just_loaded: dict[CacheTier, range]) -> None:
+        """Tell the tiers of the table's new entries, unless those have since been forgotten."""
+        if (new := range(table.offered, len(table.entries))) and table.entries[-1].copies:
+            table.offered = new.stop
+            for tier in self.tiers:
+                if save := tier.offer(table, new, just_loaded.get(tier, range(0))):
+                    self._saves.append((tier, save))
 
     def _blocks_for(self, length: int) -> int:
         return -(-length // self.block_size)
 
-    def _extend_keys(self, table: BlockTable, tokens: list[int]) -> None:
+    def extend_keys(self, table: BlockTable, tokens: list[int]) -> None:
+        """Hash the new full blocks. The chain starts from the scope: model, adapter and salt."""
         known = len(table.keys) * self.block_size
         if len(tokens) - known < self.block_size:
             return

@@ -4,7 +4,7 @@ import bisect
 import itertools
 from collections.abc import Callable, Iterable
 
-from warmroute_core.events import AllBlocksCleared, KVEvent, Tier
+from warmroute_core.events import LOWER_TIERS, AllBlocksCleared, KVEvent, Tier
 from warmroute_core.scope import Scope
 from warmroute_replica.cache.entry import Entry, KVEventQueue
 
@@ -17,9 +17,9 @@ class PrefixCache:
 
     def __init__(self, block_size: int) -> None:
         self.by_block: dict[int, Entry] = {}
-        self.by_slot: dict[int, Entry] = {}
-        self.by_name: dict[int, Entry] = {}
-        self.on_slot_emptied: Callable[[int], None] = lambda _: None
+        self.by_address: dict[Tier, dict[int, Entry]] = {tier: {} for tier in LOWER_TIERS}
+        self.on_dropped: dict[Tier, Callable[[int], None]] = {}
+        """Tells a tier of an address whose entry went with its parent or its scope."""
         self._block_size = block_size
         self._by_key: dict[int, Entry] = {}  # in order of arrival, so parents come first
         self._handles = itertools.count()
@@ -46,7 +46,7 @@ class PrefixCache:
         if entry is None:
             if key in self._by_key:
                 return None
-            entry = Entry(next(self._handles), key, scope, parent, tokens, [], [])
+            entry = Entry(next(self._handles), key, scope, parent, tokens, [], [], {})
             self._by_key[key] = entry
             if parent:
                 parent.children.append(entry)
@@ -56,13 +56,10 @@ class PrefixCache:
         self.by_block[block] = entry
         return entry
 
-    def store_in_host(self, entry: Entry, slot: int) -> None:
-        entry.slot, self.by_slot[slot] = slot, entry
-        self._queue.copied(entry, Tier.HOST)
-
-    def store_on_disk(self, entry: Entry, name: int) -> None:
-        entry.name, self.by_name[name] = name, entry
-        self._queue.copied(entry, Tier.DISK)
+    def store_in(self, tier: Tier, entry: Entry, address: int) -> None:
+        """Record that a lower tier has an entry too."""
+        entry.addresses[tier], self.by_address[tier][address] = address, entry
+        self._queue.copied(entry, tier)
 
     def evict(self, block: int) -> None:
         """Forget what a block of the pool holds, if anything."""
@@ -71,16 +68,11 @@ class PrefixCache:
             if not entry.copies:
                 self._leave(entry, Tier.DEVICE)
 
-    def evict_from_host(self, slot: int) -> None:
-        if entry := self.by_slot.pop(slot, None):
-            entry.slot = None
-            self._leave(entry, Tier.HOST)
-
-    def evict_from_disk(self, names: Iterable[int]) -> None:
-        for name in names:
-            if entry := self.by_name.pop(name, None):
-                entry.name = None
-                self._leave(entry, Tier.DISK)
+    def evict_from(self, tier: Tier, addresses: Iterable[int]) -> None:
+        for address in addresses:
+            if entry := self.by_address[tier].pop(address, None):
+                del entry.addresses[tier]
+                self._leave(entry, tier)
 
     def entries_in(self, is_wanted: Callable[[Scope], bool]) -> list[Entry]:
         """Children first."""
@@ -126,7 +118,7 @@ class PrefixCache:
 
     def _leave(self, entry: Entry, tier: Tier) -> None:
         self._queue.removed(entry, tier)
-        if entry.copies or entry.slot is not None or entry.name is not None:
+        if entry.copies or entry.addresses:
             return
         if entry.children:
             self.remove(entry)
@@ -138,9 +130,8 @@ class PrefixCache:
     def _unplace(self, entry: Entry) -> None:
         for block in entry.copies:
             del self.by_block[block]
-        if entry.slot is not None:
-            del self.by_slot[entry.slot]
-            self.on_slot_emptied(entry.slot)
-        if entry.name is not None:
-            del self.by_name[entry.name]
-        entry.copies, entry.children, entry.slot, entry.name = [], [], None, None
+        for tier, address in entry.addresses.items():
+            del self.by_address[tier][address]
+            if notify := self.on_dropped.get(tier):
+                notify(address)
+        entry.copies, entry.children, entry.addresses = [], [], {}

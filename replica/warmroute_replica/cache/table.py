@@ -1,9 +1,9 @@
-"""One sequence's place in the cache, and the copies between tiers that are ordered for it."""
+"""One sequence's place in the cache."""
 
 from array import array
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
+from warmroute_core.events import Tier
 from warmroute_core.scope import Scope
 from warmroute_replica.cache.entry import Entry
 from warmroute_replica.cache.retention import Lease
@@ -11,7 +11,7 @@ from warmroute_replica.cache.retention import Lease
 
 @dataclass(eq=False, slots=True)
 class BlockTable:
-    """Its keys outlive its blocks, so preemption keeps them."""
+    """A sequence's blocks, in order. Its keys outlive its blocks, so preemption keeps them."""
 
     scope: Scope
     leases: tuple[Lease, ...] = ()
@@ -26,49 +26,8 @@ class BlockTable:
     sealed: bool = False
     """Whether its further blocks stay out of the prefix cache."""
     names: list[int] = field(default_factory=list)
-    """What each full block is called on disk."""
-    found_on_disk: int = 0
-    """How many of those seemed to be there when it arrived."""
-    saved: int = 0
-    """How many of its entries the disk has been told of."""
-
-
-class PrefixHit(NamedTuple):
-    """The leading blocks of a sequence that are cached, in their order."""
-
-    entries: list[Entry]
-    """In the pool."""
-    slots: list[int]
-    """In host memory."""
-    disk_blocks: int
-
-    @property
-    def blocks(self) -> int:
-        return len(self.entries) + len(self.slots) + self.disk_blocks
-
-
-class BlockCopy(NamedTuple):
-    block: int
-    place: int
-    """A slot in host memory, or a name on disk."""
-
-
-@dataclass(eq=False, slots=True)
-class Transfer:
-    """Copies that run beside the steps, in this order. The table keeps its blocks meanwhile."""
-
-    table: BlockTable
-    spills: list[BlockCopy]
-    """Of what its blocks held before, to host memory."""
-    from_host: list[BlockCopy]
-    from_disk: list[BlockCopy]
-
-
-class SaveSpec(NamedTuple):
-    """A prefix that the disk should have, and the blocks of it that the disk lacks."""
-
-    names: list[int]
-    length: int
-    """How many of `names` it covers. The list goes on growing."""
-    missing: dict[int, int]
-    """From a position in `names` to the block of the pool that holds it."""
+    """What each full block is called outside this process, where its key means nothing."""
+    found: dict[Tier, int] = field(default_factory=dict)
+    """How many of those each shared tier seemed to have when it arrived."""
+    offered: int = 0
+    """How many of its entries the lower tiers have been told of."""

@@ -1,13 +1,21 @@
-"""What is kept in host memory and on disk, and whether each is worth reading."""
+"""The tiers below the pool: what each keeps, and whether it is worth reading.
 
+A tier only orders copies. Its backend in `transfer/` makes them.
+"""
+
+import itertools
+from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from warmroute_core.chain import HashChain, Link, pack
+from warmroute_core.chain import HashChain, Link
+from warmroute_core.events import Tier
 from warmroute_core.scope import Scope
 from warmroute_replica.cache.entry import Entry
 from warmroute_replica.cache.pool import BlockPool
 from warmroute_replica.cache.prefix import PrefixCache
-from warmroute_replica.cache.table import BlockCopy, BlockTable, SaveSpec
+from warmroute_replica.cache.table import BlockTable
 
 _SAMPLES = 8
 _ENOUGH_SAMPLES, _ENOUGH_TOKENS = 3, 4096
@@ -15,6 +23,23 @@ _ENOUGH_SAMPLES, _ENOUGH_TOKENS = 3, 4096
 _RETRY_S = 60.0
 _SPARE, _SOLE = 0, 1
 """A slot's priority, by whether the pool has its content too."""
+
+
+class BlockCopy(NamedTuple):
+    """Between a block of the pool and an address in a tier, in either direction."""
+
+    block: int
+    address: int
+
+
+class SaveSpec(NamedTuple):
+    """Blocks for a tier to keep. One that ages whole prefixes is also told which they are of."""
+
+    copies: list[BlockCopy]
+    prefix: Sequence[int] = ()
+    """The addresses of a sequence's blocks, from its first. The list goes on growing."""
+    new: range = range(0)
+    """The positions in `prefix` that are newly in use. `copies` are among them."""
 
 
 class ReadSpeed:
@@ -44,81 +69,120 @@ class ReadSpeed:
         self.is_too_slow = is_sure and token_s >= self._compute_token_s
 
 
-class HostTier:
-    """Takes what the pool evicts. A slot is referenced while a copy to or from it is due."""
+class CacheTier(ABC):
+    """The bookkeeping of one place that holds blocks, each at an address of its own choosing.
 
-    def __init__(self, prefixes: PrefixCache, slots: int, compute_token_s: float) -> None:
-        self.slots = BlockPool(slots)
+    It may take blocks as they enter the pool (`offer`), or as they leave it (`spill`).
+    """
+
+    medium: Tier
+
+    def __init__(self, prefixes: PrefixCache, compute_token_s: float) -> None:
         self.speed = ReadSpeed(compute_token_s)
         self._prefixes = prefixes
-        prefixes.on_slot_emptied = self.slots.reuse_first
+
+    def match(self, table: BlockTable, known: list[Entry], wanted: range) -> list[int]:
+        """The addresses of the leading `wanted` blocks that it has. `known` is from block 0."""
+        held = itertools.takewhile(lambda e: self.medium in e.addresses, known[wanted.start :])
+        return [entry.addresses[self.medium] for entry in held]
+
+    @abstractmethod
+    def offer(self, table: BlockTable, new: range, just_loaded: range) -> SaveSpec | None:
+        """These entries of a table are in the pool, some of them from this very tier."""
 
     def spill(self, leaving: list[Entry]) -> list[BlockCopy]:
-        """Find room for entries that are about to leave the pool, the least valuable first."""
-        slots, prefixes = self.slots, self._prefixes
-        kept = [entry.slot for entry in leaving if entry.slot is not None]
-        for slot in kept:
-            slots.retain(slot)
-        new = [entry for entry in leaving if entry.slot is None]
+        """Find room for entries that are about to leave the pool. Each copy must be unpinned."""
+        return []
+
+    def name_blocks(self, table: BlockTable) -> list[int]:
+        """The table's addresses, if they follow from content alone. Only the table is changed."""
+        return []
+
+    def pin(self, addresses: list[int]) -> None:  # noqa: B027
+        """Keep them from being reused while they are loaded."""
+
+    def unpin(self, copies: list[BlockCopy]) -> None:  # noqa: B027
+        """These loads or spills have ended."""
+
+
+class HostTier(CacheTier):
+    """Takes what the pool evicts. An address is a slot, referenced while a copy of it is due."""
+
+    medium = Tier.HOST
+
+    def __init__(self, prefixes: PrefixCache, slots: int, compute_token_s: float) -> None:
+        super().__init__(prefixes, compute_token_s)
+        self.slots = BlockPool(slots)
+        prefixes.on_dropped[self.medium] = self.slots.reuse_first
+
+    def offer(self, table: BlockTable, new: range, just_loaded: range) -> None:
+        """The slots of those that it has stay until needed, which may save a copy."""
+        for index in new:
+            if (slot := table.entries[index].addresses.get(self.medium)) is not None:
+                self.slots.prioritise(slot, _SPARE)
+
+    def spill(self, leaving: list[Entry]) -> list[BlockCopy]:
+        """`leaving` has the least valuable first, and those are left out if room is short."""
+        slots, medium = self.slots, self.medium
+        kept = [entry.addresses[medium] for entry in leaving if medium in entry.addresses]
+        self.pin(kept)
+        new = [entry for entry in leaving if medium not in entry.addresses]
         new = new[max(0, len(new) - slots.free) :]
-        copies = [BlockCopy(entry.copies[0], slots.take()) for entry in new]
-        for copy in copies:
-            prefixes.evict_from_host(copy.place)
-        for entry, copy in zip(new, copies, strict=True):
-            prefixes.store_in_host(entry, copy.place)
-        for slot in (*kept, *(copy.place for copy in copies)):
+        taken = [slots.take() for _ in new]
+        self._prefixes.evict_from(medium, taken)
+        for entry, slot in zip(new, taken, strict=True):
+            self._prefixes.store_in(medium, entry, slot)
+        for slot in (*kept, *taken):
             slots.prioritise(slot, _SOLE)
         for slot in kept:
             slots.release(slot)
-        return copies
+        return [BlockCopy(entry.copies[0], slot) for entry, slot in zip(new, taken, strict=True)]
 
-    def note_return(self, entries: list[Entry]) -> None:
-        """These are in the pool. Their slots stay until needed, which may save a copy."""
-        for entry in entries:
-            if entry.slot is not None:
-                self.slots.prioritise(entry.slot, _SPARE)
+    def pin(self, addresses: list[int]) -> None:
+        for slot in addresses:
+            self.slots.retain(slot)
 
-    def release(self, copies: list[BlockCopy]) -> None:
+    def unpin(self, copies: list[BlockCopy]) -> None:
         for _, slot in copies:
             self.slots.release(slot)
-            if slot not in self._prefixes.by_slot:
+            if slot not in self._prefixes.by_address[self.medium]:
                 self.slots.reuse_first(slot)
 
 
-class DiskTier:
-    """Gets every block as it is computed, so that a restart or another replica finds it."""
+class DiskTier(CacheTier):
+    """Gets every block as it is computed, so that a restart or another replica finds it.
+
+    An address is a name: a hash of the model, the scope and the tokens so far.
+    """
+
+    medium = Tier.DISK
 
     def __init__(self, prefixes: PrefixCache, chain: HashChain, compute_token_s: float) -> None:
         """`chain` makes the names, so its seed must stand for the model."""
-        self.speed = ReadSpeed(compute_token_s)
-        self._prefixes = prefixes
+        super().__init__(prefixes, compute_token_s)
         self._chain = chain
-        self._saves: list[SaveSpec] = []
 
-    def name_blocks(self, table: BlockTable, tokens: list[int]) -> None:
-        """Bring `table.names` up to date. It touches nothing but the table."""
+    def match(self, table: BlockTable, known: list[Entry], wanted: range) -> list[int]:
+        """What it seemed to have when the sequence arrived counts too, known or not."""
+        end = max(wanted.start, min(table.found.get(self.medium, 0), wanted.stop))
+        end += len(super().match(table, known, range(end, wanted.stop)))
+        return self.name_blocks(table)[wanted.start : end] if end > wanted.start else []
+
+    def offer(self, table: BlockTable, new: range, just_loaded: range) -> SaveSpec:
+        """They count as on disk from now."""
+        names, copies = self.name_blocks(table), []
+        for index in new:
+            if self.medium not in (entry := table.entries[index]).addresses:
+                self._prefixes.store_in(self.medium, entry, names[index])
+                if index not in just_loaded:
+                    copies.append(BlockCopy(table.blocks[index], names[index]))
+        return SaveSpec(copies, names, new)
+
+    def name_blocks(self, table: BlockTable) -> list[int]:
         scope, names = table.scope, table.names
         if names:
             link = Link(names[-1], b"")
         else:  # the model's name is left out, since its weights are in the seed
             link = self._chain.start(Scope("", scope.adapter, scope.salt, scope.adapter_digest))
-        names += self._chain.extend(link, pack(tokens[len(names) * self._chain.block_size :]))[0]
-
-    def save(self, table: BlockTable, tokens: list[int], just_read: range = range(0)) -> None:
-        """Order the table's new entries to be kept. They count as on disk from now."""
-        if table.saved == len(table.entries) or not table.entries[-1].copies:
-            return
-        self.name_blocks(table, tokens)
-        missing = {}
-        for index in range(table.saved, len(table.entries)):
-            if (entry := table.entries[index]).name is None:
-                self._prefixes.store_on_disk(entry, table.names[index])
-                if index not in just_read:
-                    missing[index] = table.blocks[index]
-        table.saved = len(table.entries)
-        self._saves.append(SaveSpec(table.names, table.saved, missing))
-
-    def take_saves(self) -> list[SaveSpec]:
-        """Their blocks must be copied before the pool hands out another."""
-        saves, self._saves = self._saves, []
-        return saves
+        names += self._chain.extend(link, b"".join(table.contents[len(names) :]))[0]
+        return names

@@ -65,10 +65,10 @@ class Engine:
         self._generations: dict[Sequence, Generation] = {}
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._awaits_transfer = False
-        self.mover = (
-            TransferWorker(config, ready, self.scheduler, self._post) if has_tiers else None
-        )
-        self.disk = self.mover.disk if self.mover else None
+        self.transfer_worker: TransferWorker | None = None
+        if has_tiers:
+            self.transfer_worker = TransferWorker(config, ready, self.cache, self._post)
+        self.backends = self.transfer_worker.backends if self.transfer_worker else {}
 
     @property
     def busy(self) -> bool:
@@ -80,10 +80,10 @@ class Engine:
         return not self._inbox.empty() or (bool(self._generations) and not self._awaits_transfer)
 
     def prepare(self, request: EngineRequest, choice: int = 0) -> Generation:
-        """An answer that is ready for `add`. It may look at the disk, on any thread."""
+        """An answer that is ready for `add`. It may wait for a shared tier, on any thread."""
         generation = Generation(request, choice, self.vocabulary)
-        if self.mover:
-            self.mover.look_on_disk(generation.sequence)
+        if self.transfer_worker and (sequence := generation.sequence).reads_cache:
+            self.transfer_worker.find(sequence.table, sequence.tokens)
         return generation
 
     def add(self, generation: Generation) -> None:
@@ -111,8 +111,8 @@ class Engine:
             self._inbox.get()()
         scheduled = self.scheduler.schedule()
         self._awaits_transfer = bool(self.scheduler.transfers) and not scheduled.chunks
-        if self.mover:
-            self.mover.before_step(scheduled)
+        if self.transfer_worker:
+            self.transfer_worker.start(scheduled.spills, scheduled.transfers, self.scheduler.finish)
         batch = [(self._generations[chunk.sequence], chunk) for chunk in scheduled.chunks]
         admitted = [self._generations[sequence] for sequence in scheduled.admitted]
         report = StepReport(admitted=admitted, preemptions=scheduled.preemptions)
@@ -130,8 +130,8 @@ class Engine:
         if stuck := [each.generation for each in report.outputs if each.generation.failure]:
             report.failed += stuck
             report.outputs = [each for each in report.outputs if each.generation not in stuck]
-        if self.mover:
-            self.mover.save()
+        if self.transfer_worker:
+            self.transfer_worker.save()
         finished = [output.generation for output in report.outputs if output.finish_reason]
         for generation in (*finished, *report.failed):
             self.remove(generation)

@@ -15,8 +15,7 @@ from operator import attrgetter
 
 from warmroute_core.events import Tier
 from warmroute_core.scope import Scope
-from warmroute_replica.cache.manager import KVCacheManager
-from warmroute_replica.cache.table import PrefixHit, Transfer
+from warmroute_replica.cache.manager import KVCacheManager, PrefixHit, Transfer
 from warmroute_replica.engine.policies import SCHEDULING_POLICIES
 from warmroute_replica.engine.sequence import Chunk, SchedulerOutput, Sequence
 
@@ -80,13 +79,12 @@ class Scheduler:
         self.cache.commit(sequence.table, sequence.tokens, chunk.end)
         return chunk.end == len(sequence.tokens)
 
-    def finish(self, transfer: Transfer, disk_blocks: int) -> None:
-        """Record that a transfer has ended, with so many of its blocks from disk."""
+    def finish(self, transfer: Transfer, loaded: int) -> None:
+        """Record that a transfer has ended, with so many blocks loaded."""
         sequence = self.transfers.pop(transfer)
         sequence.is_in_transfer = False
-        sequence.computed = self.cache.finish(transfer, sequence.tokens, disk_blocks)
-        sequence.hit_ends[Tier.HOST] = sequence.computed - disk_blocks * self.cache.block_size
-        sequence.hit_ends[Tier.DISK] = sequence.computed
+        sequence.hit_ends |= self.cache.finish(transfer, sequence.tokens, loaded)
+        sequence.computed += loaded * self.cache.block_size
         if sequence not in self.running:
             self.cache.release(sequence.table)
 
@@ -176,7 +174,7 @@ class Scheduler:
 
     def _look_up(self, sequence: Sequence) -> PrefixHit:
         if not sequence.reads_cache:
-            return PrefixHit([], [], 0)
+            return PrefixHit([], {})
         return self.cache.look_up(sequence.table, sequence.tokens)
 
     def _sibling_ahead(
@@ -200,8 +198,8 @@ class Scheduler:
         size = self.cache.block_size
         sequence.computed = len(hit.entries) * size
         sequence.hit_ends = {Tier.DEVICE: sequence.computed}
-        is_large = len(transfer.spills) * size > self.limits.tokens
-        if transfer.from_host or transfer.from_disk or is_large:
+        is_large = sum(map(len, transfer.spills.values())) * size > self.limits.tokens
+        if transfer.loads or is_large:
             sequence.is_in_transfer = True
             self.transfers[transfer] = sequence
             step.transfers.append(transfer)

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from warmroute_core.events import Tier
 from warmroute_core.scope import Scope
+from warmroute_replica.cache.manager import Copies, Transfer
 from warmroute_replica.cache.retention import Lease
-from warmroute_replica.cache.table import BlockCopy, BlockTable, Transfer
+from warmroute_replica.cache.table import BlockTable
 
 
 class Sequence:
@@ -39,6 +40,7 @@ class Sequence:
         self.rank: tuple[float, int] = (0, 0)
 
     def count_hit(self, block_size: int) -> None:
+        """Fix its hit, as `usage` and the metrics report it. Called once, when it first runs."""
         # A resumed answer can hit its own tokens too, and those are not the prompt's.
         most, start = (self.prompt_tokens - 1) // block_size * block_size, 0
         for tier, end in self.hit_ends.items():
@@ -61,7 +63,7 @@ class SchedulerOutput:
 
     budget_tokens: int
     """What is left to spend."""
-    spills: list[BlockCopy] = field(default_factory=list)
+    spills: Copies = field(default_factory=dict)
     transfers: list[Transfer] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     admitted: list[Sequence] = field(default_factory=list)

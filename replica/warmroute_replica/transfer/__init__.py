@@ -1,1 +1,4 @@
-"""Moves KV between the pool, host memory and disk. `cache` decides what moves."""
+"""Moves KV between the pool and the places that hold blocks. `cache` decides what moves.
+
+A place is a `StorageBackend`: see `backend.py`. Nothing here may import `engine`.
+"""

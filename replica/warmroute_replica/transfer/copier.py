@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warmroute_replica.cache.table import BlockCopy
+from warmroute_replica.cache.tiers import BlockCopy
 from warmroute_replica.model.staging import to_device
 from warmroute_replica.model.store import KVStore
 
@@ -21,7 +21,10 @@ Fence = Callable[[], None]
 
 
 class BlockCopier(Protocol):
-    """For one thread. Its copies happen in order, and perhaps after the call has returned."""
+    """Copies blocks out of the pool to rows, and back in. A copy's address is its row.
+
+    For one thread. Its copies happen in order, and perhaps after the call has returned.
+    """
 
     def copy_out(self, copies: list[BlockCopy], rows: Tensor) -> None: ...
 
@@ -112,8 +115,8 @@ def _by_block(store: KVStore, dtype: torch.dtype) -> Tensor:
 
 
 def _pieces(copies: list[BlockCopy], size: int) -> Iterator[tuple[Any, Any]]:
-    """Blocks and places, in the order of the places."""
-    pairs = np.array(sorted(copies, key=lambda copy: copy.place), np.int64)
+    """Blocks and rows, in the order of the rows."""
+    pairs = np.array(sorted(copies, key=lambda copy: copy.address), np.int64)
     for start in range(0, len(pairs), size):
         yield pairs[start : start + size, 0].copy(), pairs[start : start + size, 1]
 

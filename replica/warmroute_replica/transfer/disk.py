@@ -12,9 +12,11 @@ from pathlib import Path
 from torch import Tensor
 
 from warmroute_core.errors import StartupError
-from warmroute_replica.cache.table import BlockCopy, SaveSpec
+from warmroute_replica.cache.tiers import BlockCopy, SaveSpec
+from warmroute_replica.config import ReplicaConfig
 from warmroute_replica.model.store import KVStore
-from warmroute_replica.transfer.copier import BlockCopier, Fence, new_copier, new_rows
+from warmroute_replica.transfer.backend import OnLoss, StorageBackend
+from warmroute_replica.transfer.copier import BlockCopier, Fence, new_rows
 from warmroute_replica.transfer.folder import BlockFolder, file_bytes
 from warmroute_replica.transfer.folder_lru import FolderLru
 
@@ -29,16 +31,16 @@ _FINDERS = 4
 _WARNING_INTERVAL_S = 60.0
 
 
-class DiskBackend:
+class DiskBackend(StorageBackend):
+    """A folder, with every call to it off the engine's thread and every read under a time limit."""
+
+    is_shared = True
+
     def __init__(
-        self,
-        store: KVStore,
-        path: Path,
-        limit_bytes: int,
-        identity: int,
-        on_loss: Callable[[list[int]], None],
+        self, store: KVStore, config: ReplicaConfig, identity: int, on_loss: OnLoss
     ) -> None:
-        """`on_loss` is told, on any thread, of names that turn out not to be on disk."""
+        where, gib = str(config.disk_cache), config.disk_cache_gib
+        path, limit_bytes = Path(where), int(gib * 2**30)
         if limit_bytes < (least_bytes := file_bytes(store.block_bytes)):
             raise StartupError(f"--disk-cache-gib is less than one block, {least_bytes:,} bytes.")
         self._folder = BlockFolder(path, identity)
@@ -46,10 +48,10 @@ class DiskBackend:
             self._folder.create()
         except OSError as error:
             raise StartupError(f"Cannot keep the disk cache in {path}: {error}") from error
-        self.lru = FolderLru(self._folder, limit_bytes)
+        super().__init__(store, f"The disk cache is in {where}, up to {gib:g} GiB.")
+        self._lru = FolderLru(self._folder, limit_bytes)
         self.faults = dict.fromkeys(DISK_FAULTS, 0)
         self._store, self._on_loss = store, on_loss
-        self._read_lane = new_copier(store, beside_steps=True)
         self._read_rows = new_rows(store, max(1, _READ_BYTES // store.block_bytes))
         self._unwritten: dict[int, tuple[Fence, memoryview]] = {}
         self._warned_s: dict[str, float] = {}
@@ -58,11 +60,13 @@ class DiskBackend:
         """One thread, so that a read which was given up ends before the rows are used again."""
         self._overdue: set[Future[int]] = set()
         self._writer = ThreadPoolExecutor(1, "disk-writer")
-        self._submit(self.lru.sweep, limit_bytes)
+        self._submit(self._lru.sweep, limit_bytes)
+
+    @property
+    def used_bytes(self) -> int:
+        return self._lru.used_bytes
 
     def find(self, names: list[int]) -> int:
-        """About how many leading names it has. It waits for the disk, on any thread."""
-
         def is_missing(name: int) -> bool:
             return name not in self._unwritten and not self._folder.has(name)
 
@@ -71,44 +75,37 @@ class DiskBackend:
 
         return self._count_in_time(self._finders, search) if names else 0
 
-    def save(self, save: SaveSpec, lane: BlockCopier) -> None:
+    def save(self, save: SaveSpec, copier: BlockCopier) -> None:
         """Copy the blocks at once, and write them in the background."""
         room = max(1, _MAX_BACKLOG_BYTES // self._store.block_bytes) - len(self._unwritten)
-        indices = list(save.missing)
-        kept, dropped = indices[: max(0, room)], indices[max(0, room) :]
+        kept, dropped = save.copies[: max(0, room)], save.copies[max(0, room) :]
         if dropped:
             self._note("too_slow_to_write", "The disk is behind, so some blocks are not saved")
-            self._on_loss([save.names[index] for index in dropped])
+            self._on_loss([name for _, name in dropped])
         rows, fence = new_rows(self._store, len(kept)), lambda: None
         if kept:
-            lane.copy_out(
-                [BlockCopy(save.missing[index], row) for row, index in enumerate(kept)], rows
-            )
-            fence = lane.fence()
-        blocks = dict(zip(kept, _views(rows), strict=True))
-        self._unwritten |= {save.names[index]: (fence, view) for index, view in blocks.items()}
+            copier.copy_out(_in_rows(kept), rows)
+            fence = copier.fence()
+        blocks = {name: view for (_, name), view in zip(kept, _views(rows), strict=True)}
+        self._unwritten |= {name: (fence, view) for name, view in blocks.items()}
         self._submit(self._write, save, blocks, fence)
 
     def load(self, copies: list[BlockCopy]) -> int:
-        """Read blocks into the pool, up to the first that fails. Gives how many. For one thread."""
         rows, loaded = self._read_rows, 0
         for start in range(0, len(copies), len(rows)):
             piece = copies[start : start + len(rows)]
             count = self._count_in_time(self._reader, functools.partial(self._fill_rows, piece))
-            read = [BlockCopy(block, row) for row, (block, _) in enumerate(piece[:count])]
-            self._read_lane.copy_in(read, rows)
-            self._read_lane.fence()()
-            loaded += len(read)
-            if len(read) < len(rows):
+            self.copier.copy_in(_in_rows(piece[:count]), rows)
+            self.copier.fence()()
+            loaded += count
+            if count < len(rows):
                 break
         return loaded
 
     def erase(self) -> Future[None]:
-        """Delete this model's entries, those that are still being written too."""
-        return self._submit(self.lru.erase)
+        return self._submit(self._lru.erase)
 
     def flush(self) -> Future[None]:
-        """Done when all that has been saved so far is written."""
         return self._submit(lambda: None)
 
     def _count_in_time(self, threads: ThreadPoolExecutor, count: Callable[[], int]) -> int:
@@ -147,23 +144,23 @@ class DiskBackend:
 
     def _write(self, save: SaveSpec, blocks: dict[int, memoryview], fence: Fence) -> None:
         fence()
-        left = list(reversed(blocks))
         try:
-            while left:
-                self.lru.write(save.names, left[-1], blocks[left[-1]])
-                self._unwritten.pop(save.names[left.pop()], None)
-            self.lru.touch(save.names, save.length)
+            for index in save.new:
+                if (name := save.prefix[index]) in blocks:
+                    self._lru.write(save.prefix, index, blocks[name])
+                    del blocks[name]
+                    self._unwritten.pop(name, None)
+            self._lru.touch(save.prefix, save.new.stop)
         except OSError as error:
             self._note("write_failed", f"Cannot write to the disk cache: {error}")
-            names = [save.names[index] for index in left]
-            for name in names:
+            for name in blocks:
                 self._unwritten.pop(name, None)
-            self._on_loss(names)
+            self._on_loss(list(reversed(blocks)))
 
     def _submit(self, job: Callable[..., None], *arguments: object) -> Future[None]:
         def run() -> None:
             job(*arguments)
-            if lost := [name for name in self.lru.take_lost() if name not in self._unwritten]:
+            if lost := [name for name in self._lru.take_lost() if name not in self._unwritten]:
                 self._on_loss(lost)
 
         return self._writer.submit(run)
@@ -173,6 +170,11 @@ class DiskBackend:
         if time.monotonic() - self._warned_s.get(fault, -math.inf) > _WARNING_INTERVAL_S:
             self._warned_s[fault] = time.monotonic()
             log.warning("%s", message)
+
+
+def _in_rows(copies: list[BlockCopy]) -> list[BlockCopy]:
+    """The same blocks, to or from the leading rows of a buffer."""
+    return [BlockCopy(block, row) for row, (block, _) in enumerate(copies)]
 
 
 def _views(rows: Tensor) -> list[memoryview]:

@@ -8,6 +8,7 @@ parent, so a prefix loses its tail first.
 import contextlib
 import errno
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from warmroute_replica.transfer.folder import BlockFolder, file_bytes
@@ -33,7 +34,7 @@ class FolderLru:
         self._known: set[int] = set()
         self._lost: list[int] = []
 
-    def write(self, names: list[int], index: int, block: memoryview) -> None:
+    def write(self, names: Sequence[int], index: int, block: memoryview) -> None:
         """Store the block that `names[index]` names. Raises `OSError` if that cannot be done."""
         size_bytes = file_bytes(len(block))
         is_full = self.used_bytes + size_bytes > self._limit_bytes
@@ -51,7 +52,7 @@ class FolderLru:
         self.used_bytes += size_bytes
         self._unswept_bytes += size_bytes
 
-    def touch(self, names: list[int], length: int) -> None:
+    def touch(self, names: Sequence[int], length: int) -> None:
         """Note that a prefix has been used."""
         if time.time_ns() - self._epoch_ns > _EPOCH_NS:
             self._begin_epoch()
