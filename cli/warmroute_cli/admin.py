@@ -9,7 +9,7 @@ import click
 
 
 @dataclass(frozen=True, slots=True)
-class AdminPort:
+class AdminClient:
     url: str
     token: str | None
     flags: str = "--host and --admin-port"

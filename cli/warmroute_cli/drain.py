@@ -6,12 +6,12 @@ from typing import Any
 
 import click
 
-from warmroute_cli.admin import AdminPort
+from warmroute_cli.admin import AdminClient
 
 _POLL_S = 0.2
 
 
-def run_drain(admin: AdminPort, replica: str, *, undo: bool, is_quiet: bool) -> dict[str, Any]:
+def run_drain(admin: AdminClient, replica: str, *, undo: bool, is_quiet: bool) -> dict[str, Any]:
     """Gives the replica's last state. `is_quiet` leaves standard output alone."""
     say = functools.partial(click.echo, err=is_quiet)
     state: dict[str, Any] = admin.ask("POST", "/undrain" if undo else "/drain", replica=replica)

@@ -9,7 +9,7 @@ from huggingface_hub.utils import logging as hub_logging
 from warmroute_core.web import request_id
 
 
-class _Plain(logging.Formatter):
+class _PlainFormatter(logging.Formatter):
     def __init__(self, process: str) -> None:
         super().__init__()
         self._process = process
@@ -20,7 +20,7 @@ class _Plain(logging.Formatter):
         return f"{time} {self._process} {record.levelname} {about}{record.message}"
 
 
-class _Json(_Plain):
+class _JsonFormatter(_PlainFormatter):
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
@@ -34,7 +34,7 @@ class _Json(_Plain):
         return json.dumps({name: value for name, value in line.items() if value is not None})
 
 
-FORMATS = {"plain": _Plain, "json": _Json}
+FORMATS = {"plain": _PlainFormatter, "json": _JsonFormatter}
 
 
 def set_up(process: str, format: str) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 import click
 
 from warmroute_cli import options, planning, process, reports
-from warmroute_cli.admin import AdminPort
+from warmroute_cli.admin import AdminClient
 from warmroute_cli.drain import run_drain
-from warmroute_cli.listener import local_url
+from warmroute_cli.http_server import local_url
 from warmroute_cli.servers import ServerConfig, run_gateway, run_replica
 from warmroute_cli.up import run_up
 from warmroute_gateway.config import GatewayConfig, replica_name
@@ -132,8 +132,8 @@ for command in (planning.analyze, planning.simulate, planning.replay):
     main.add_command(command)
 
 
-def _admin(values: dict[str, Any]) -> AdminPort:
-    return AdminPort(local_url(values["host"], values["admin_port"]), values["admin_token"])
+def _admin(values: dict[str, Any]) -> AdminClient:
+    return AdminClient(local_url(values["host"], values["admin_port"]), values["admin_token"])
 
 
 def _replica_config(values: dict[str, Any]) -> ReplicaConfig:

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import click
 
 from warmroute_cli.logs import FORMATS
+from warmroute_cli.params import ADAPTER, CREDENTIAL, PORT, POSITIVE, SERVICE, URL, Number, Options
 from warmroute_cli.servers import ServerConfig
-from warmroute_cli.values import PORT, POSITIVE, AdapterSpec, Number, Options, Parsed, Token
 from warmroute_core.chain import BLOCK_HASHES
-from warmroute_gateway.config import GatewayConfig, replica_url, service_name
+from warmroute_gateway.config import GatewayConfig
 from warmroute_gateway.routing.policies import POLICIES
 from warmroute_replica.config import LOAD_FORMATS, ReplicaConfig
 from warmroute_replica.engine.policies import SCHEDULING_POLICIES
@@ -22,7 +22,7 @@ option = Options(GatewayConfig, ReplicaConfig, ServerConfig)
 _SECONDS: dict[str, Any] = {"type": Number(min=0), "metavar": "SECONDS"}
 _GIB: dict[str, Any] = {"type": Number(min=0), "metavar": "GIB"}
 
-URLS = click.Argument(["urls"], nargs=-1, type=Parsed("URL", replica_url), envvar="WARMROUTE_URLS")
+URLS = click.Argument(["urls"], nargs=-1, type=URL, envvar="WARMROUTE_URLS")
 REPLICAS = option("--replicas", "How many replicas to start.", type=POSITIVE, default=2)
 SUPERVISED_AS = click.Option(["--supervised-as"], hidden=True)
 
@@ -46,7 +46,7 @@ CHAT_TEMPLATE = option(
 SECRET = option(
     "--secret",
     "Shared by a deployment. Makes tenants' salts, and guards a replica's events and admin routes.",
-    type=Token(),
+    type=CREDENTIAL,
 )
 TOKENIZER = option(
     "--tokenizer", "A name or folder, for every model. By default, each replica's own model's."
@@ -54,12 +54,12 @@ TOKENIZER = option(
 K8S_SERVICE = option(
     "--k8s-service",
     "Route over the pods of a Kubernetes Service. Repeatable.",
-    type=Parsed("[NS/]NAME[:PORT]", service_name),
+    type=SERVICE,
     multiple=True,
 )
 
 JSON = option("--json", "Print one JSON object.", is_flag=True)
-ADMIN_TOKEN = option("--admin-token", "Needed on that port from other machines.", type=Token())
+ADMIN_TOKEN = option("--admin-token", "Needed on that port from other machines.", type=CREDENTIAL)
 ADMIN = [
     option("--admin-port", "The port for /metrics and operators.", type=PORT, default=8001),
     ADMIN_TOKEN,
@@ -74,7 +74,7 @@ GATEWAY = [
         "A YAML file of tenants, adapters, replicas and limits. ChangeDetector apply at once.",
         type=click.Path(exists=True, dir_okay=False),
     ),
-    option("--upstream-key", "A bearer token for every request to a replica.", type=Token()),
+    option("--upstream-key", "A bearer token for every request to a replica.", type=CREDENTIAL),
     option("--enable-log-requests", "Log a line for each request.", is_flag=True),
     option(
         "--record",
@@ -124,7 +124,7 @@ REPLICA = [
     ),
     option("--max-num-seqs", "Sequences in one step.", type=POSITIVE),
     option("--max-num-queued-reqs", "Sequences that may wait. More get a 429.", type=POSITIVE),
-    option("--lora", "Serve a PEFT folder. Repeatable.", type=AdapterSpec(), multiple=True),
+    option("--lora", "Serve a PEFT folder. Repeatable.", type=ADAPTER, multiple=True),
     option("--max-loras", "Different adapters in one step.", type=POSITIVE),
     option("--enable-prefix-caching/--no-enable-prefix-caching", "Reuse computed KV blocks."),
     option(

@@ -12,10 +12,9 @@ import click
 import uvloop
 
 from warmroute_cli import options, process, reports
-from warmroute_cli.admin import AdminPort
-from warmroute_cli.values import COUNT, POSITIVE, Number, Options, Parsed, Token
+from warmroute_cli.admin import AdminClient
+from warmroute_cli.params import COUNT, CREDENTIAL, POSITIVE, URL, Number, Options
 from warmroute_core.errors import StartupError
-from warmroute_gateway.config import replica_url
 from warmroute_gateway.routing.policies import POLICIES
 from warmroute_loadtest import analysis
 from warmroute_loadtest.replay import driver
@@ -32,7 +31,6 @@ from warmroute_loadtest.traces.workloads import DEFAULT_REQUESTS, WORKLOADS
 # A prefix of their own, or variables that were set for a server would change a plan unnoticed.
 option = Options(TraceConfig, study.StudyConfig, driver.ReplayConfig, prefix="WARMROUTE_PLAN_")
 
-_URL = Parsed("URL", replica_url)
 _FACTOR: dict[str, Any] = {"type": Number(1e-6, 1e6), "metavar": "X"}
 _SECONDS: dict[str, Any] = {"type": Number(0, 1e6, min_open=True), "metavar": "SECONDS"}
 _ANY_SECONDS = _SECONDS | {"type": Number(0, 1e6)}
@@ -60,7 +58,7 @@ _TRACE: list[click.Parameter] = [
 _BLOCK_SIZE = option("--block-size", "Tokens in a KV block.", type=POSITIVE)
 _HARDWARE = [
     option("--preset", "The replicas' speeds.", type=click.Choice(PRESETS), default="h100-8b"),
-    option("--stats", "Take them, and the fleet, from this admin port instead.", type=_URL),
+    option("--stats", "Take them, and the fleet, from this admin port instead.", type=URL),
     options.ADMIN_TOKEN,
     option("--model", "Which of that gateway's models."),
     option("--pool-tokens", "Each replica's KV pool.", type=POSITIVE),
@@ -78,7 +76,7 @@ _HARDWARE = [
 @click.command(params=[*_TRACE, _BLOCK_SIZE], epilog=_TRACE_HELP)
 def analyze(**values: Any) -> None:
     """Show how much caching can give a trace."""
-    with _opened(values) as trace:
+    with _open_trace(values) as trace:
         _show(analysis.analyze(trace, values["block_size"]), content.of_analysis, values)
 
 
@@ -100,7 +98,7 @@ def analyze(**values: Any) -> None:
 )
 def simulate(**values: Any) -> None:
     """Run a trace on modelled replicas, under each policy and tier."""
-    with _opened(values) as trace:
+    with _open_trace(values) as trace:
         hardware, fleet = _hardware(values)
         taken = {name: value for name, value in fleet.items() if values[name] is None}
         if taken.keys() - {"replicas"}:
@@ -114,9 +112,9 @@ def simulate(**values: Any) -> None:
 @click.command(
     params=[
         *_TRACE,
-        option("--url", "Give two to compare them.", type=_URL, multiple=True, required=True),
+        option("--url", "Give two to compare them.", type=URL, multiple=True, required=True),
         option("--model", "By default, the server's first."),
-        option("--api-key", "For every request.", type=Token()),
+        option("--api-key", "For every request.", type=CREDENTIAL),
         option("--concurrency", "Ignore the times, and run so many chats at once.", type=POSITIVE),
         option("--shrink", "Divides the lengths of made-up prompts and answers.", **_FACTOR),
         option("--rounds", "Runs on each server. By default, one for each URL.", type=POSITIVE),
@@ -128,7 +126,7 @@ def replay(**values: Any) -> None:
     """Send a trace to an OpenAI-compatible server. Fails if any request does."""
     if len(values["url"]) > 2:
         raise click.UsageError("Give --url once, or twice to compare.")
-    with _opened(values) as trace:
+    with _open_trace(values) as trace:
         gc.freeze()  # or a collection that walks the trace would be timed as the server's
         found = uvloop.run(driver.replay(trace, options.make_config(driver.ReplayConfig, values)))
     _show(found, content.of_replay, values)
@@ -137,7 +135,7 @@ def replay(**values: Any) -> None:
 
 
 @contextlib.contextmanager
-def _opened(values: dict[str, Any]) -> Iterator[Trace]:
+def _open_trace(values: dict[str, Any]) -> Iterator[Trace]:
     report = values["report"]
     if report and not report.parent.is_dir():
         raise click.UsageError(f"The folder of --report, {report.parent}, does not exist.")
@@ -153,7 +151,7 @@ def _opened(values: dict[str, Any]) -> Iterator[Trace]:
 def _hardware(values: dict[str, Any]) -> tuple[Hardware, dict[str, int]]:
     hardware, fleet = PRESETS[values["preset"]], dict[str, int]()
     if values["stats"]:
-        stats = AdminPort(values["stats"], values["admin_token"], "--stats").ask("GET", "/stats")
+        stats = AdminClient(values["stats"], values["admin_token"], "--stats").ask("GET", "/stats")
         hardware, fleet = from_stats(stats, values["model"])
     names = [field.name for field in dataclasses.fields(Hardware)]
     hardware = dataclasses.replace(

@@ -1,7 +1,7 @@
 """`warmroute status`, `why` and `doctor`: a gateway's answers, as text for a terminal."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import click
@@ -64,8 +64,8 @@ def show_why(stats: Json) -> None:
             )
             if share >= _LEADING_SHARE:
                 _say(f"    {cause['meaning']}")
-                for parting in recent["partings"] if cause["outcome"] == "prompt_changed" else ():
-                    _say(f"    {_describe_parting(parting)}")
+                for each in recent["partings"] if cause["outcome"] == "prompt_changed" else ():
+                    _say(f"    {_describe_divergence(each)}")
                 _say(f"    Remedy: {cause['remedy']}")
         click.echo()
     _show_warnings(stats)
@@ -82,12 +82,12 @@ def show_doctor(answer: Json) -> None:
                 _say(" " * 26 + finding["remedy"])
 
 
-def _describe_parting(parting: Json) -> str:
-    where, tenant = place(parting["field"], parting["offset"]), parting["tenant"]
+def _describe_divergence(divergence: Json) -> str:
+    where, tenant = place(divergence["field"], divergence["offset"]), divergence["tenant"]
     whose = f" of tenant {tenant}" if tenant else ""
-    count = parting["prompts"]
+    count = divergence["prompts"]
     subject = f"1 prompt{whose} parts" if count == 1 else f"{count:,} prompts{whose} part"
-    return f"{subject} in {where}: {parting['tokens']:,} tokens."
+    return f"{subject} in {where}: {divergence['tokens']:,} tokens."
 
 
 def _show_replicas(replicas: Iterable[Json]) -> None:
@@ -106,14 +106,11 @@ def _show_replicas(replicas: Iterable[Json]) -> None:
         for each in replicas
     ]
     titles = "Replica State Engine Hits KV Running Waiting Index Degraded".split()  # noqa: SIM905
+    table = tabulate(rows, titles, "plain", missingval="-", disable_numparse=True)
     click.echo()
-    for line in _table(titles, rows) if rows else ["It has no replicas."]:
+    for line in table.splitlines() if rows else ["It has no replicas."]:
         click.echo(f"  {line}")
     click.echo()
-
-
-def _table(titles: Sequence[str], rows: list[list[Any]]) -> list[str]:
-    return tabulate(rows, titles, "plain", missingval="-", disable_numparse=True).splitlines()
 
 
 def _show_warnings(stats: Json) -> None:

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Self
 
-from warmroute_cli.listener import Listener, serving, url_of
+from warmroute_cli.http_server import HttpServer, serving, url_of
 from warmroute_cli.process import until_terminated
 from warmroute_core.errors import StartupError
 from warmroute_core.ports import bind
@@ -44,22 +44,22 @@ class ServerConfig:
 @contextlib.asynccontextmanager
 async def serving_gateway(
     config: GatewayConfig, ports: GatewayPorts
-) -> AsyncIterator[tuple[Gateway, Listener]]:
+) -> AsyncIterator[tuple[Gateway, HttpServer]]:
     async with (
         open_gateway(config) as gateway,
         serving(gateway.admin_app, ports.admin),
-        serving(gateway.client_app, ports.client) as listener,
+        serving(gateway.client_app, ports.client) as http_server,
     ):
-        yield gateway, listener
+        yield gateway, http_server
 
 
 async def run_gateway(config: GatewayConfig, server: ServerConfig, admin_port: int) -> None:
     ports = GatewayPorts.claim(server.host, server.port, admin_port)
-    async with serving_gateway(config, ports) as (_, listener):
+    async with serving_gateway(config, ports) as (_, http_server):
         client, admin = url_of(ports.client), url_of(ports.admin)
         log.info("Serving at %s/v1, with the live page at %s/", client, admin)
         await until_terminated(ignores_hangup=True)
-        await listener.wind_down(server.shutdown_delay, server.shutdown_timeout)
+        await http_server.wind_down(server.shutdown_delay, server.shutdown_timeout)
 
 
 async def run_replica(config: ReplicaConfig, server: ServerConfig) -> None:
@@ -67,10 +67,10 @@ async def run_replica(config: ReplicaConfig, server: ServerConfig) -> None:
     claimed = bind(server.host, server.port, "--port")
     from warmroute_replica.api.server import open_replica  # imports torch
 
-    async with open_replica(config) as app, serving(app, claimed) as listener:
+    async with open_replica(config) as app, serving(app, claimed) as http_server:
         log.info("Serving at %s/v1", url_of(claimed))
         await until_terminated()
-        await listener.wind_down(server.shutdown_delay, server.shutdown_timeout)
+        await http_server.wind_down(server.shutdown_delay, server.shutdown_timeout)
 
 
 def require_torch() -> None:

@@ -17,7 +17,7 @@ _STOP_GRACE_S = 5.0
 _MAX_RESTART_DELAY_S = 30.0
 
 
-class Child:
+class ReplicaProcess:
     def __init__(
         self, name: str, url: str, arguments: list[str], environment: dict[str, str]
     ) -> None:

@@ -12,11 +12,11 @@ from typing import Any
 import aiohttp
 
 from warmroute_cli import options
-from warmroute_cli.listener import local_url, url_of
+from warmroute_cli.http_server import local_url, url_of
 from warmroute_cli.process import until_terminated
+from warmroute_cli.resources import divide_machine, visible_gpus
 from warmroute_cli.servers import GatewayPorts, require_torch, serving_gateway
-from warmroute_cli.shares import divide, visible_gpus
-from warmroute_cli.supervisor import Child
+from warmroute_cli.supervisor import ReplicaProcess
 from warmroute_core.ports import reserve_ports
 from warmroute_gateway.config import GatewayConfig
 from warmroute_gateway.settings.file import SettingsFile
@@ -36,47 +36,47 @@ async def run_up(values: dict[str, Any], replica: ReplicaConfig) -> None:
     config = options.make_config(GatewayConfig, values | {"replicas": urls})
     SettingsFile(config).read()  # so that a mistake shows before the model has loaded
     log.info("Starting %d replica(s) of %s", len(children), replica.model)
-    started: list[Child] = []
-    keepers: list[asyncio.Task[None]] = []
+    started: list[ReplicaProcess] = []
+    restarters: list[asyncio.Task[None]] = []
     try:
         for child in children:
             await child.start()
             started.append(child)
         await _wait_until_ready(children)
-        keepers = [asyncio.create_task(child.keep_running()) for child in children]
-        async with serving_gateway(config, ports) as (gateway, listener):
+        restarters = [asyncio.create_task(child.keep_running()) for child in children]
+        async with serving_gateway(config, ports) as (gateway, http_server):
             chainer = gateway.fleet.models[replica.name].reader.hasher
             can_chat = chainer is None or chainer.tokenizer.has_chat_template
             needs_key = gateway.fleet.settings.tenants is not None
             welcome = _welcome(ports, urls, replica.name, can_chat=can_chat, needs_key=needs_key)
             print(welcome, flush=True)
             await until_terminated()
-            await listener.wind_down(values["shutdown_delay"], values["shutdown_timeout"])
+            await http_server.wind_down(values["shutdown_delay"], values["shutdown_timeout"])
     finally:
-        for keeper in keepers:
-            keeper.cancel()
+        for restarter in restarters:
+            restarter.cancel()
         await asyncio.gather(*(child.stop() for child in started))
 
 
-def _plan_children(values: dict[str, Any], replica: ReplicaConfig) -> list[Child]:
+def _plan_children(values: dict[str, Any], replica: ReplicaConfig) -> list[ReplicaProcess]:
     # Our own variables are already among `values`, and some, like the port, are not for them.
     inherited = {
         name: text for name, text in os.environ.items() if not name.startswith("WARMROUTE_")
     }
     inherited["WARMROUTE_SECRET"] = values["secret"]
-    shares = divide(replica, values["replicas"], visible_gpus(replica.device))
-    ports = reserve_ports(len(shares), "--replicas")
+    resources = divide_machine(replica, values["replicas"], visible_gpus(replica.device))
+    ports = reserve_ports(len(resources), "--replicas")
     children = []
-    for index, (share, port) in enumerate(zip(shares, ports, strict=True)):
-        arguments = options.to_arguments(options.REPLICA, values | share.options)
+    for index, (own, port) in enumerate(zip(resources, ports, strict=True)):
+        arguments = options.to_arguments(options.REPLICA, values | own.options)
         arguments += [f"--log-format={values['log_format']}", "--shutdown-delay=0"]
         arguments += [f"--port={port}", "--", replica.model]
-        url, environment = local_url("127.0.0.1", port), inherited | share.environment
-        children.append(Child(f"replica-{index}", url, arguments, environment))
+        url, environment = local_url("127.0.0.1", port), inherited | own.environment
+        children.append(ReplicaProcess(f"replica-{index}", url, arguments, environment))
     return children
 
 
-async def _wait_until_ready(children: list[Child]) -> None:
+async def _wait_until_ready(children: list[ReplicaProcess]) -> None:
     began_s = reported_s = time.monotonic()
     waiting = children
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=5)) as http:

@@ -8,10 +8,10 @@ from typing import Any
 
 from warmroute_loadtest.progress import progress
 from warmroute_loadtest.simulation.hardware import PRESETS
-from warmroute_loadtest.traces.trace import Request, Span, Trace
+from warmroute_loadtest.traces.trace import TokenSpan, Trace, TraceRequest
 
 _BLOCK_SIZES = (1, 4, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
-_SPOILERS_SHOWN = 10
+_PLACES_SHOWN = 10
 _ENOUGH = 0.95
 """Of the highest hit rate, for the cache size that is recommended."""
 
@@ -32,7 +32,7 @@ def analyze(trace: Trace, block_size: int) -> dict[str, Any]:
     prefill_s = PRESETS["h100-8b"].prefill_s
     warm_s = sum(map(prefill_s, hits(block_size), lengths))
     block_sizes = {block_size, *(each for each in _BLOCK_SIZES if not each % trace.block_size)}
-    spoilers = [dataclasses.asdict(each) for each in trace.spoilers or ()][:_SPOILERS_SHOWN]
+    divergences = [dataclasses.asdict(each) for each in trace.divergences or ()][:_PLACES_SHOWN]
     return summary | {
         "block_size": block_size,
         "max_hit_rate": best / total,
@@ -49,7 +49,7 @@ def analyze(trace: Trace, block_size: int) -> dict[str, Any]:
             {"block_size": size, "hit_rate": sum(hits(size)) / total}
             for size in sorted(block_sizes)
         ],
-        "spoilers": None if trace.spoilers is None else spoilers,
+        "spoilers": None if trace.divergences is None else divergences,
         "notes": [*trace.notes, *_caveats(trace, best / total, recorded)],
     }
 
@@ -72,14 +72,14 @@ def _cache_sizes(most_tokens: int) -> list[int]:
 
 
 def _follow_reuse(
-    requests: list[Request], sizes: list[int], block_size: int
+    requests: list[TraceRequest], sizes: list[int], block_size: int
 ) -> tuple[list[int], list[int]]:
     """Each prompt's longest prefix that came before, and the hits of one LRU cache of each size.
 
     Such a cache has a token if no more than its size have been used since. So every span belongs to
     the last request that used it, and a request's tokens leave from its end.
     """
-    owners: dict[Span, int] = {}
+    owners: dict[TokenSpan, int] = {}
     owned = _SuffixSums(len(requests))
     shared, whole_from, partial = [], [0] * (len(sizes) + 1), [0] * len(sizes)
     for number, request in enumerate(progress("Analysing", "requests", requests)):

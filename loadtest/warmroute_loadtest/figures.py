@@ -4,6 +4,7 @@ import bisect
 import math
 import statistics
 from collections import Counter, defaultdict
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 _PROMPT_SIZES = (1000, 4000, 16_000, 64_000)
@@ -11,7 +12,7 @@ _CURVE_POINTS = 200
 _ERRORS_SHOWN = 10
 
 
-class Answer(NamedTuple):
+class RequestResult(NamedTuple):
     prompt_tokens: int
     cached_tokens: int | None
     output_tokens: int
@@ -20,18 +21,21 @@ class Answer(NamedTuple):
     total_s: float
 
 
-class Run(NamedTuple):
-    answers: list[Answer]
-    errors: Counter[str]
-    duration_s: float
+@dataclass(slots=True)
+class RunResult:
+    """One pass through a trace, or several added up."""
+
+    answers: list[RequestResult] = field(default_factory=list)
+    errors: Counter[str] = field(default_factory=Counter)
+    duration_s: float = 0.0
 
 
 def percentile(ordered: list[float], share: float) -> float:
     return ordered[max(0, math.ceil(round(share * len(ordered), 6)) - 1)]
 
 
-def figures_of(run: Run) -> dict[str, Any]:
-    answers, seconds = run.answers, run.duration_s
+def figures_of(run: RunResult) -> dict[str, Any]:
+    answers, seconds = run.answers, run.duration_s or 1
     times_s = sorted(each.first_token_s for each in answers)
     gaps_s = [
         (each.total_s - each.first_token_s) / (each.output_tokens - 1)
@@ -67,7 +71,7 @@ def figures_of(run: Run) -> dict[str, Any]:
     }
 
 
-def _hit_rate(answers: list[Answer]) -> float | None:
+def _hit_rate(answers: list[RequestResult]) -> float | None:
     """An engine that reports hits may leave out a count of zero."""
     hits = [each.cached_tokens for each in answers if each.cached_tokens is not None]
     return sum(hits) / max(1, sum(each.prompt_tokens for each in answers)) if hits else None

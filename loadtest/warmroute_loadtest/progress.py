@@ -2,15 +2,13 @@
 
 import sys
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 from tqdm import tqdm
 
-_T = TypeVar("_T")
-
 
 def progress(
-    doing: str, unit: str, items: Iterable[_T] | None = None, total: int | None = None
+    doing: str, unit: str, items: Iterable[Any] | None = None, total: int | None = None
 ) -> "tqdm[Any]":
     """Nothing shows for a short run, and a log file gets a line now and then."""
     delay_s, interval_s = (1, 0.2) if sys.stderr.isatty() else (5, 5)

@@ -4,7 +4,7 @@ import click
 import pytest
 from click.testing import CliRunner
 
-from warmroute_cli import options, shares
+from warmroute_cli import options, resources
 from warmroute_cli.main import gateway, main, replica, up
 from warmroute_replica.config import ReplicaConfig
 
@@ -59,22 +59,22 @@ def test_bad_arguments_name_the_cause(arguments, cause):
 
 
 def test_cores_and_memory_are_divided(monkeypatch):
-    monkeypatch.setattr(shares, "usable_cores", lambda: 8)
-    monkeypatch.setattr(shares, "default_kv_bytes", lambda replicas: 900 // replicas)
-    divided = [share.options for share in shares.divide(ReplicaConfig("m"), 3, gpus=[])]
+    monkeypatch.setattr(resources, "usable_cores", lambda: 8)
+    monkeypatch.setattr(resources, "default_kv_bytes", lambda replicas: 900 // replicas)
+    divided = [each.options for each in resources.divide_machine(ReplicaConfig("m"), 3, gpus=[])]
     assert [(each["threads"], each["kv_cache_memory_bytes"]) for each in divided] == [
         (3, 300),
         (3, 300),
         (2, 300),
     ]
-    chosen = shares.divide(ReplicaConfig("m", threads=5, kv_blocks=9), 9, gpus=[])
+    chosen = resources.divide_machine(ReplicaConfig("m", threads=5, kv_blocks=9), 9, gpus=[])
     assert chosen[8].options == {"threads": 5, "device": "cpu"}
 
 
 def test_replicas_on_one_gpu_share_its_memory():
-    divided = shares.divide(ReplicaConfig("m"), 3, gpus=["4", "6"])
-    assert [share.environment["CUDA_VISIBLE_DEVICES"] for share in divided] == ["4", "6", "4"]
-    assert [share.options["gpu_memory_utilization"] for share in divided] == [0.45, 0.9, 0.45]
+    divided = resources.divide_machine(ReplicaConfig("m"), 3, gpus=["4", "6"])
+    assert [each.environment["CUDA_VISIBLE_DEVICES"] for each in divided] == ["4", "6", "4"]
+    assert [each.options["gpu_memory_utilization"] for each in divided] == [0.45, 0.9, 0.45]
 
 
 def test_manual_lists_exactly_the_options_there_are():

@@ -26,7 +26,7 @@ from tests.support.stand_ins import (
     raw_answer,
     send_raw,
 )
-from warmroute_cli.listener import serving, url_of
+from warmroute_cli.http_server import serving, url_of
 from warmroute_core.errors import StartupError
 from warmroute_core.ports import bind
 from warmroute_gateway.relay import upstream

@@ -9,7 +9,7 @@ import aiohttp
 from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
-from warmroute_cli.listener import serving, url_of
+from warmroute_cli.http_server import serving, url_of
 from warmroute_cli.servers import GatewayPorts, serving_gateway
 from warmroute_core.ports import bind
 from warmroute_gateway.config import GatewayConfig

@@ -14,7 +14,7 @@ from pathlib import Path
 import aiohttp
 import click
 
-from warmroute_loadtest.benchmarks.chats import ask
+from warmroute_loadtest.benchmarks.client import chat
 from warmroute_loadtest.benchmarks.processes import running_warmroute
 from warmroute_loadtest.words import text_of
 
@@ -28,7 +28,7 @@ async def measure(
     rng, flooder_s = random.Random(0), list[float]()
 
     async def ttft_s(key: str, size: int) -> float:
-        return (await ask(http, [{"role": "user", "content": text_of(size, rng)}], key)).ttft_s
+        return (await chat(http, [{"role": "user", "content": text_of(size, rng)}], key)).ttft_s
 
     async def median_s(key: str, size: int, pause_s: float = 0) -> float:
         times_s = []

@@ -10,41 +10,18 @@ import json
 import random
 import statistics
 import time
-from collections.abc import AsyncIterator
 from typing import Any
 
 import aiohttp
 import click
 
+from warmroute_loadtest.benchmarks.client import complete, first_token, random_prompt
 from warmroute_loadtest.benchmarks.processes import running_replica
 from warmroute_replica.config import DEMO_MODEL
 
 _SHARES = (0, 0.25, 0.5, 0.75, 0.9, 0.95)
 _STREAMS = 4
 _WARM_TOKENS = 10
-
-
-def random_prompt(tokens: int, rng: random.Random) -> list[int]:
-    return rng.choices(range(32, 256), k=tokens)
-
-
-async def _events(
-    http: aiohttp.ClientSession, prompt: list[int], max_tokens: int
-) -> AsyncIterator[tuple[float, dict[str, Any]]]:
-    """Each with the time at which it came."""
-    body = {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True, "temperature": 0}
-    streamed = {"stream": True, "stream_options": {"include_usage": True}}
-    async with http.post("/v1/completions", json=body | streamed) as response:
-        async for line in response.content:
-            if line.startswith(b"data: {"):
-                yield time.perf_counter(), json.loads(line.removeprefix(b"data: "))
-
-
-async def first_token(http: aiohttp.ClientSession, prompt: list[int]) -> tuple[float, int]:
-    """The seconds that it took, and the cached tokens."""
-    start_s = time.perf_counter()
-    (first_s, _), (_, last) = [each async for each in _events(http, prompt, 1)]
-    return first_s - start_s, last["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
 async def by_cached_share(
@@ -78,7 +55,7 @@ async def during_prefill(
     progress = asyncio.Condition()
 
     async def follow(times_s: list[float]) -> None:
-        async for at_s, _ in _events(http, random_prompt(16, rng), tokens):
+        async for at_s, _ in complete(http, random_prompt(16, rng), tokens):
             times_s.append(at_s)
             async with progress:
                 progress.notify_all()

@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from warmroute_core.tokenizer import Tokenizer
-from warmroute_loadtest.benchmarks.chats import ANSWER_TOKENS, Turn, ask
+from warmroute_loadtest.benchmarks.client import ANSWER_TOKENS, ChatResult, chat
 from warmroute_loadtest.benchmarks.processes import running_warmroute
 from warmroute_loadtest.words import text_of
 from warmroute_replica.config import DEMO_MODEL, LOAD_FORMATS, ReplicaConfig
@@ -25,13 +25,13 @@ async def measure(arguments: list[str], chats: int, turns: int, words: int) -> d
     """One request at a time. Each round visits every chat, in a new order."""
     rng = random.Random(0)
     histories: list[list[dict[str, str]]] = [[] for _ in range(chats)]
-    follow_ups: list[Turn] = []
+    follow_ups: list[ChatResult] = []
     async with running_warmroute("up", *arguments) as fleet:
         for turn in range(turns):
             for history in rng.sample(histories, chats):
                 question = text_of(_QUESTION_WORDS if turn else words, rng)
                 history.append({"role": "user", "content": question})
-                result = await ask(fleet.http, history)
+                result = await chat(fleet.http, history)
                 history.append({"role": "assistant", "content": result.answer})
                 if turn:
                     follow_ups.append(result)

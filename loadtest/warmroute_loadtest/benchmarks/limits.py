@@ -9,14 +9,14 @@ import json
 import random
 import resource
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any
 
 import click
 import uvloop
 
 from warmroute_loadtest.benchmarks.oversized import oversized_requests, send
-from warmroute_loadtest.benchmarks.processes import Server, running_mock, running_warmroute
+from warmroute_loadtest.benchmarks.processes import ServerProcess, running_mock, running_warmroute
 from warmroute_loadtest.words import text_of
 
 _MIB = 2**20
@@ -28,7 +28,7 @@ Figures = dict[str, Any]
 
 
 @contextlib.asynccontextmanager
-async def capped_gateway(tokenizer: str, *mock_options: str) -> AsyncIterator[Server]:
+async def capped_gateway(tokenizer: str, *mock_options: str) -> AsyncIterator[ServerProcess]:
     async with (
         running_mock(tokenizer, *mock_options) as first,
         running_mock(tokenizer, *mock_options) as second,
@@ -87,7 +87,7 @@ async def memory_over_time(tokenizer: str, prompts: int, readings: int = 5) -> F
     return figures
 
 
-async def _complete(gateway: Server, prompt: str, tokens: int) -> None:
+async def _complete(gateway: ServerProcess, prompt: str, tokens: int) -> None:
     body = {"prompt": prompt, "max_tokens": tokens, "stream": True}
     async with gateway.http.post("/v1/completions", json=body) as response:
         if (await response.read()).count(b'"token_ids"') != tokens:
@@ -95,7 +95,7 @@ async def _complete(gateway: Server, prompt: str, tokens: int) -> None:
 
 
 @contextlib.asynccontextmanager
-async def _metered(gateway: Server) -> AsyncIterator[Figures]:
+async def _metered(gateway: ServerProcess) -> AsyncIterator[Figures]:
     """The figures are filled in at the end. Memory is sampled, so a brief peak can be missed."""
     process, cost = gateway.process, Figures()
     began_s, cpu_s = time.perf_counter(), sum(process.cpu_times()[:2])
@@ -128,16 +128,14 @@ async def _tenfold(measure: Callable[[int], Awaitable[Figures]], usual: int) -> 
 def main(tokenizer: str, prompts: int) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    parts: dict[str, Callable[[], Any]] = {
-        "refusals": lambda: refusals(tokenizer),
-        "prompt_tokens": lambda: _tenfold(
-            lambda n: prompt_cost(tokenizer, n), _USUAL_PROMPT_TOKENS
-        ),
-        "streams": lambda: _tenfold(lambda n: stream_cost(tokenizer, n), _USUAL_STREAMS),
-        "resident_mib": lambda: memory_over_time(tokenizer, prompts),
-    }
-    for name, part in parts.items():
-        click.echo(json.dumps({name: uvloop.run(part())}, indent=2))
+
+    def report(name: str, measuring: Coroutine[Any, Any, Figures]) -> None:
+        click.echo(json.dumps({name: uvloop.run(measuring)}, indent=2))
+
+    report("refusals", refusals(tokenizer))
+    report("prompt_tokens", _tenfold(lambda n: prompt_cost(tokenizer, n), _USUAL_PROMPT_TOKENS))
+    report("streams", _tenfold(lambda n: stream_cost(tokenizer, n), _USUAL_STREAMS))
+    report("resident_mib", memory_over_time(tokenizer, prompts))
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ BLOCK_SIZE = 16
 _LONGEST_TOKEN_CHARS = 32
 
 
-class _Fields(msgspec.Struct):
+class _MockRequest(msgspec.Struct):
     prompt: str
     max_tokens: int = 16
     stream: bool = False
@@ -48,7 +48,7 @@ def spell(tokens: list[int]) -> str:
     return "".join(f" {token}" for token in tokens)
 
 
-class _Cache:
+class _MockCache:
     """An LRU of blocks that tells its readers of each change."""
 
     def __init__(self, blocks: int) -> None:
@@ -59,7 +59,7 @@ class _Cache:
         self._blocks: OrderedDict[int, events.BlockStored] = OrderedDict()
         """Children come before their parents, and so go first."""
 
-    def visit(self, tokens: list[int], salt: str | None) -> int:
+    def admit(self, tokens: list[int], salt: str | None) -> int:
         """Gives how many of them were cached."""
         keys, _ = self._chain.extend(self._chain.start(Scope(MODEL, salt=salt)), pack(tokens))
         found = sum(key in self._blocks for key in keys)
@@ -98,7 +98,7 @@ class MockReplica:
         load = Tokenizer.from_file if file.exists() else Tokenizer.from_pretrained
         self._tokenizer = load(str(file) if file.exists() else tokenizer)
         self._root = tokenizer
-        self._cache = _Cache(kv_blocks)
+        self._cache = _MockCache(kv_blocks)
         self._token_s = token_s
         self._running = self._finished = 0
 
@@ -113,9 +113,9 @@ class MockReplica:
         return app
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
-        asked = read_fields(await read_object(request), _Fields)
+        asked = read_fields(await read_object(request), _MockRequest)
         tokens, resume = self._encode(asked.prompt), asked.warmroute_resume
-        cached = self._cache.visit(tokens, asked.cache_salt)
+        cached = self._cache.admit(tokens, asked.cache_salt)
         usage: dict[str, Any] = {"prompt_tokens_details": {"cached_tokens": cached}}
         usage |= {"prompt_tokens": len(tokens), "completion_tokens": asked.max_tokens}
         head = {"id": resume.id if resume else os.urandom(8).hex(), "created": 0}

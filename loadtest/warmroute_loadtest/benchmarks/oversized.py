@@ -44,9 +44,8 @@ async def send(port: int, pieces: Iterable[bytes]) -> tuple[int, str]:
     try:
         head = (await reader.readuntil(b"\r\n\r\n")).lower()
         length = int(head.partition(b"content-length:")[2].split()[0])
-        return int(head.split()[1]), json.loads(await reader.readexactly(length))["error"][
-            "message"
-        ]
+        body = json.loads(await reader.readexactly(length))
+        return int(head.split()[1]), body["error"]["message"]
     finally:
         writing.cancel()
         writer.transport.abort()

@@ -14,7 +14,7 @@ from warmroute_core.ports import reserve_ports
 
 
 @dataclass(frozen=True, slots=True)
-class Server:
+class ServerProcess:
     port: int
     process: psutil.Process
     http: aiohttp.ClientSession
@@ -25,26 +25,26 @@ class Server:
         return f"http://127.0.0.1:{self.port}"
 
 
-def running_warmroute(*arguments: str) -> contextlib.AbstractAsyncContextManager[Server]:
+def running_warmroute(*arguments: str) -> contextlib.AbstractAsyncContextManager[ServerProcess]:
     """`up` or `gateway`."""
     port, admin_port = reserve_ports(2)
     fixed = "--host=127.0.0.1", f"--admin-port={admin_port}", "--shutdown-delay=0"
     return _running(["warmroute_cli", *arguments, *fixed], port, "/ready")
 
 
-def running_replica(*arguments: str) -> contextlib.AbstractAsyncContextManager[Server]:
+def running_replica(*arguments: str) -> contextlib.AbstractAsyncContextManager[ServerProcess]:
     command = ["warmroute_cli", "replica", *arguments, "--host=127.0.0.1", "--shutdown-delay=0"]
     return _running(command, reserve_ports(1)[0], "/health")
 
 
-def running_mock(*arguments: str) -> contextlib.AbstractAsyncContextManager[Server]:
+def running_mock(*arguments: str) -> contextlib.AbstractAsyncContextManager[ServerProcess]:
     return _running(
         ["warmroute_loadtest.benchmarks.mock", *arguments], reserve_ports(1)[0], "/health"
     )
 
 
 @contextlib.asynccontextmanager
-async def _running(command: list[str], port: int, ready_path: str) -> AsyncIterator[Server]:
+async def _running(command: list[str], port: int, ready_path: str) -> AsyncIterator[ServerProcess]:
     process = await asyncio.create_subprocess_exec(
         sys.executable, "-m", *command, f"--port={port}", stdout=asyncio.subprocess.DEVNULL
     )
@@ -59,7 +59,7 @@ async def _running(command: list[str], port: int, ready_path: str) -> AsyncItera
                 if process.returncode is not None:
                     raise click.ClickException(f"`{' '.join(command)}` did not start.")
                 await asyncio.sleep(0.1)
-            yield Server(port, psutil.Process(process.pid), http)
+            yield ServerProcess(port, psutil.Process(process.pid), http)
     finally:
         with contextlib.suppress(ProcessLookupError):
             process.terminate()

@@ -15,7 +15,7 @@ from typing import Any
 
 import click
 
-from warmroute_loadtest.benchmarks.first_token import first_token, random_prompt
+from warmroute_loadtest.benchmarks.client import first_token, random_prompt
 from warmroute_loadtest.benchmarks.processes import running_replica
 from warmroute_replica.config import DEMO_MODEL
 

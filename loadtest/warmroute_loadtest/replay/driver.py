@@ -4,7 +4,7 @@ import asyncio
 import math
 import re
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,11 +12,11 @@ from typing import Any
 import aiohttp
 
 from warmroute_core.errors import StartupError
-from warmroute_loadtest.figures import Answer, Run, figures_of, percentile
+from warmroute_loadtest.figures import RunResult, figures_of, percentile
 from warmroute_loadtest.progress import progress
-from warmroute_loadtest.replay.payloads import Payloads
-from warmroute_loadtest.replay.server import RequestError, Server
-from warmroute_loadtest.traces.trace import Request, Trace
+from warmroute_loadtest.replay.client import RequestError, ServerClient
+from warmroute_loadtest.replay.payloads import PayloadBuilder
+from warmroute_loadtest.traces.trace import Trace, TraceRequest
 
 _TOLERABLE_LAG_S = 0.05
 
@@ -34,16 +34,13 @@ class ReplayConfig:
     timeout: float = 600.0
 
 
-@dataclass(slots=True)
-class _Tally:
+@dataclass(slots=True, kw_only=True)
+class _ServerResults(RunResult):
     """Of all the runs on one server."""
 
-    server: Server
-    answers: list[Answer] = field(default_factory=list)
-    errors: Counter[str] = field(default_factory=Counter)
+    server: ServerClient
     examples: dict[str, str] = field(default_factory=dict)
     lags_s: list[float] = field(default_factory=list)
-    duration_s: float = 0.0
 
     def note_error(self, error: RequestError) -> None:
         """Those that differ only in their numbers count as one."""
@@ -60,29 +57,27 @@ async def replay(trace: Trace, config: ReplayConfig) -> dict[str, Any]:
         timeout=aiohttp.ClientTimeout(config.timeout),
         headers={"Authorization": f"Bearer {key}", "x-api-key": key} if key else None,
     ) as http:
-        tallies = [_Tally(Server(http, url, config.model)) for url in config.url]
-        for tally in tallies:
-            notes += await _prepare(tally.server, trace, config.shrink)
-        order = [each for at in range(rounds) for each in tallies[:: -1 if at % 2 else 1]]
+        servers = [ServerClient(http, url, config.model) for url in config.url]
+        by_server = [_ServerResults(server=each) for each in servers]
+        for server in servers:
+            notes += await _prepare(server, trace, config.shrink)
+        order = [each for at in range(rounds) for each in by_server[:: -1 if at % 2 else 1]]
         with progress("Replaying", "requests", total=len(order) * len(trace.requests)) as bar:
             try:
-                for tally in order:
-                    await _Pass(tally, config, bar.update).run(trace.requests)
+                for results in order:
+                    await _Round(results, config, bar.update).run(trace.requests)
             except asyncio.CancelledError:
                 is_whole = False
                 notes.append("The run was interrupted. Unfinished requests are left out.")
-    lags_s = sorted(lag_s for each in tallies for lag_s in each.lags_s)
+    lags_s = sorted(lag_s for each in by_server for lag_s in each.lags_s)
     if lags_s and (lag_s := percentile(lags_s, 0.9)) > _TOLERABLE_LAG_S:
         notes.append(f"This client fell behind: a tenth of the requests left {lag_s:.2f} s late.")
-    runs = [
-        {"url": each.server.url} | figures_of(Run(each.answers, each.errors, each.duration_s or 1))
-        for each in tallies
-    ]
+    runs = [{"url": each.server.url} | figures_of(each) for each in by_server]
     settings = {"concurrency": config.concurrency, "shrink": config.shrink, "rounds": rounds}
     return trace.summary() | settings | {"finished": is_whole, "runs": runs, "notes": notes}
 
 
-async def _prepare(server: Server, trace: Trace, shrink: float) -> list[str]:
+async def _prepare(server: ServerClient, trace: Trace, shrink: float) -> list[str]:
     """Gives what a reader of the results should know."""
     await server.list_models()
     if trace.requests[0].body:
@@ -104,46 +99,48 @@ async def _prepare(server: Server, trace: Trace, shrink: float) -> list[str]:
     return notes
 
 
-class _Pass:
+class _Round:
     """Once through the trace. A session's turns never overlap."""
 
-    def __init__(self, tally: _Tally, config: ReplayConfig, on_end: Callable[[], object]) -> None:
-        self._tally, self._config, self._on_end = tally, config, on_end
-        self._payloads = Payloads(tally.server, config.shrink)
+    def __init__(
+        self, results: _ServerResults, config: ReplayConfig, on_end: Callable[[], object]
+    ) -> None:
+        self._results, self._config, self._on_end = results, config, on_end
+        self._payloads = PayloadBuilder(results.server, config.shrink)
         self._start_s = time.monotonic()
 
-    async def run(self, requests: list[Request]) -> None:
-        sessions: dict[object, list[Request]] = defaultdict(list)
+    async def run(self, requests: list[TraceRequest]) -> None:
+        sessions: dict[object, list[TraceRequest]] = defaultdict(list)
         for request in requests:
             sessions[object() if request.session is None else request.session].append(request)
-        places = asyncio.Semaphore(self._config.concurrency or len(sessions))
+        free_slots = asyncio.Semaphore(self._config.concurrency or len(sessions))
         try:
             async with asyncio.TaskGroup() as group:
                 for turns in sessions.values():
-                    await places.acquire()
+                    await free_slots.acquire()
                     await self._wait_for(turns[0])
-                    group.create_task(self._converse(turns, places))
+                    group.create_task(self._converse(turns, free_slots))
         finally:
-            self._tally.duration_s += time.monotonic() - self._start_s
+            self._results.duration_s += time.monotonic() - self._start_s
 
-    async def _wait_for(self, request: Request, free_s: float = -math.inf) -> None:
+    async def _wait_for(self, request: TraceRequest, free_s: float = -math.inf) -> None:
         """`free_s` is when the answer before it ended."""
         if self._config.concurrency:
             return
         due_s = max(self._start_s + request.time_s, free_s)
         await asyncio.sleep(due_s - time.monotonic())
-        self._tally.lags_s.append(time.monotonic() - due_s)
+        self._results.lags_s.append(time.monotonic() - due_s)
 
-    async def _converse(self, turns: list[Request], places: asyncio.Semaphore) -> None:
-        tally, payloads = self._tally, self._payloads
+    async def _converse(self, turns: list[TraceRequest], free_slots: asyncio.Semaphore) -> None:
+        results, payloads = self._results, self._payloads
         for request in turns:
             if request is not turns[0]:
                 await self._wait_for(request, time.monotonic())
             tokens = round(request.prompt.end / self._config.shrink)
             try:
                 body, session = payloads.body_of(request), payloads.session_of(request)
-                tally.answers.append(await tally.server.ask(body, session, tokens))
+                results.answers.append(await results.server.ask(body, session, tokens))
             except RequestError as error:
-                tally.note_error(error)
+                results.note_error(error)
             self._on_end()
-        places.release()
+        free_slots.release()

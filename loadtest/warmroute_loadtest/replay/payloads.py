@@ -9,60 +9,52 @@ import secrets
 from typing import Any
 
 from warmroute_gateway.api.apis import batch_in
-from warmroute_loadtest.replay.server import Server
-from warmroute_loadtest.traces.trace import (
-    CHAT_PATH,
-    COMPLETIONS_PATH,
-    MESSAGES_PATH,
-    RESPONSES_PATH,
-    Body,
-    Request,
-    Span,
-)
+from warmroute_loadtest.replay.client import ServerClient
+from warmroute_loadtest.traces.trace import ApiPath, Body, TokenSpan, TraceRequest
 from warmroute_loadtest.words import text_of
 
 _MAX_REMEMBERED_SPANS = 20_000
 _PROMPT_FIELDS = {
-    CHAT_PATH: ["messages"],
-    COMPLETIONS_PATH: ["prompt"],
-    MESSAGES_PATH: ["system", "messages"],
-    RESPONSES_PATH: ["instructions", "input"],
+    ApiPath.CHAT: ["messages"],
+    ApiPath.COMPLETIONS: ["prompt"],
+    ApiPath.MESSAGES: ["system", "messages"],
+    ApiPath.RESPONSES: ["instructions", "input"],
 }
 """In the order in which they are printed."""
 
 
-class Payloads:
+class PayloadBuilder:
     """For one run on one server."""
 
-    def __init__(self, server: Server, shrink: float) -> None:
+    def __init__(self, server: ServerClient, shrink: float) -> None:
         self._server, self._shrink = server, shrink
         self._salt = secrets.token_hex(4)
-        self._seeds: dict[Span, int] = {}
-        self._texts: dict[Span, str] = {}
+        self._seeds: dict[TokenSpan, int] = {}
+        self._texts: dict[TokenSpan, str] = {}
 
-    def body_of(self, request: Request) -> Body:
+    def body_of(self, request: TraceRequest) -> Body:
         server, scope = self._server, request.scope
         path, fields = self._real(request.body) if request.body else self._made_up(request)
         fields |= {"model": server.model_for(scope.adapter or scope.model), "stream": True}
-        if path in (CHAT_PATH, COMPLETIONS_PATH):
+        if path in (ApiPath.CHAT, ApiPath.COMPLETIONS):
             fields["stream_options"] = {"include_usage": True}
         if scope.salt and server.takes_extensions:
             fields["cache_salt"] = scope.salt
         return Body(path, fields)
 
-    def session_of(self, request: Request) -> str | None:
+    def session_of(self, request: TraceRequest) -> str | None:
         """For routers that need the hint."""
         session = request.session
         return None if session is None else f"{self._salt}-{hash(session) % 2**64:x}"
 
-    def _made_up(self, request: Request) -> Body:
+    def _made_up(self, request: TraceRequest) -> Body:
         text = "".join(map(self._text_of, request.prompt.path())) or " the"
         fields: dict[str, Any] = {"max_tokens": max(1, round(request.output_tokens / self._shrink))}
         if self._server.takes_extensions:
             fields["ignore_eos"] = True
         return Body(self._server.path, fields | self._server.as_prompt(text))
 
-    def _text_of(self, span: Span) -> str:
+    def _text_of(self, span: TokenSpan) -> str:
         if span not in self._texts:
             if len(self._texts) > _MAX_REMEMBERED_SPANS:
                 self._texts.clear()
@@ -77,7 +69,7 @@ class Payloads:
         names = _PROMPT_FIELDS[path]
         name = next((each for each in names if fields.get(each)), names[-1])
         value = fields[name]
-        is_batch = path == COMPLETIONS_PATH and batch_in(fields)
+        is_batch = path == ApiPath.COMPLETIONS and batch_in(fields)
         salted = [*map(self._salted, value)] if is_batch else self._salted(value)
         return Body(path, fields | {name: salted})
 

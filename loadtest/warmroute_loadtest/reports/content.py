@@ -52,7 +52,7 @@ def of_analysis(found: Json) -> Document:
             1, Headline("Lost to changing text", f"about {lost:.0%}", f"most at {where}")
         )
     if found["spoilers"] is not None:
-        sections.insert(0 if found["spoilers"] else len(sections), _spoilers(found))
+        sections.insert(0 if found["spoilers"] else len(sections), _divergences(found))
     return _document("What caching can give", found, headlines, sections)
 
 
@@ -60,7 +60,7 @@ def _points(rows: list[Json]) -> list[tuple[float, float]]:
     return [(size, rate) for size, rate in map(dict.values, rows)]
 
 
-def _spoilers(found: Json) -> Section:
+def _divergences(found: Json) -> Section:
     title = "Where changing text spoils reuse"
     if not found["spoilers"]:
         return Section(title, "Nowhere: no text comes again behind a prefix that differs.")
@@ -125,25 +125,9 @@ def of_replay(found: Json) -> Document:
     if len(runs) == 2 and all(each["answered"] for each in runs):
         ratio = runs[1]["ttft_s"]["mean"] / runs[0]["ttft_s"]["mean"]
         headlines.append(Headline("Mean first token", f"{ratio:.2f}x", f"as long at {names[1]}"))
-    throughput = Section(
-        "Throughput",
-        "A second, over the whole run.",
-        ["Server", "Requests", "Prompt tokens", "Output tokens"],
-        [
-            [
-                name,
-                *(
-                    count(run[f"{e}_per_second"])
-                    for e in ("requests", "prompt_tokens", "output_tokens")
-                ),
-            ]
-            for name, run in zip(names, runs, strict=True)
-        ],
-    )
-    sections = [overview, _by_size(names, runs), throughput, *_errors(names, runs)]
-    subtitle = (
-        f"{_name_and_size(found)}, replayed in {duration(sum(r['duration_s'] for r in runs))}"
-    )
+    sections = [overview, _by_size(names, runs), _throughput(names, runs), *_errors(names, runs)]
+    total_s = sum(each["duration_s"] for each in runs)
+    subtitle = f"{_name_and_size(found)}, replayed in {duration(total_s)}"
     return Document("Replay", subtitle, headlines, sections, found["notes"])
 
 
@@ -194,6 +178,16 @@ def _by_size(names: list[str], runs: list[Json]) -> Section:
             rows.append([name, size, *figures])
     columns = ["", "Prompt tokens", "Requests", "Hit rate", "Mean TTFT", "p50", "p90", "p99"]
     return Section("By prompt size", "" if rows else "Nothing was answered.", columns, rows, [], 2)
+
+
+def _throughput(names: list[str], runs: list[Json]) -> Section:
+    kinds = "requests", "prompt_tokens", "output_tokens"
+    rows = [
+        [name, *(count(run[f"{kind}_per_second"]) for kind in kinds)]
+        for name, run in zip(names, runs, strict=True)
+    ]
+    columns = ["Server", "Requests", "Prompt tokens", "Output tokens"]
+    return Section("Throughput", "A second, over the whole run.", columns, rows)
 
 
 def _errors(names: list[str], runs: list[Json]) -> list[Section]:

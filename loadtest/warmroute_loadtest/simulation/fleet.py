@@ -16,11 +16,11 @@ from warmroute_gateway.routing.queue import QueueEntry
 from warmroute_gateway.routing.request import Flow, RouteRequest
 from warmroute_gateway.routing.router import Router
 from warmroute_gateway.settings.schema import Limits
-from warmroute_loadtest.figures import Answer, Run
+from warmroute_loadtest.figures import RequestResult, RunResult
 from warmroute_loadtest.simulation.cache import Cache, KeyChain
 from warmroute_loadtest.simulation.engine import Engine, Job
 from warmroute_loadtest.simulation.hardware import Hardware
-from warmroute_loadtest.traces.trace import Span, Trace
+from warmroute_loadtest.traces.trace import TokenSpan, Trace
 
 
 class Arrival(NamedTuple):
@@ -48,7 +48,7 @@ class Scenario:
 
 
 def cut_into_blocks(trace: Trace, block_size: int) -> Traffic:
-    keys_of: dict[Span, list[int]] = {}
+    keys_of: dict[TokenSpan, list[int]] = {}
     numbers, latest, arrivals = itertools.count(), dict[object, int](), []
     for number, request in enumerate(trace.requests):
         keys: list[int] = []
@@ -93,7 +93,7 @@ class Fleet:
         self._due = [(e.time_s, at) for at, e in enumerate(self._arrivals) if e.follows is None]
         self._held: OrderedDict[QueueEntry, int] = OrderedDict()
         self._touched: dict[Engine, None] = {}
-        self._answers: list[Answer] = []
+        self._answers: list[RequestResult] = []
         self._errors: Counter[str] = Counter()
         self._late = 0
         self._last_opening_s = self._due[-1][0]
@@ -101,7 +101,7 @@ class Fleet:
         """Turns that came after the last session had begun."""
         self._target_s = math.inf
 
-    def run(self, target_s: float = math.inf, most_late: float = math.inf) -> Run | None:
+    def run(self, target_s: float = math.inf, most_late: float = math.inf) -> RunResult | None:
         """None as soon as more than `most_late` have failed or missed `target_s`."""
         self._target_s, review_s = target_s, math.inf
         steps: list[tuple[float, int, Engine]] = []
@@ -124,7 +124,7 @@ class Fleet:
             self._touched.clear()
             if self._late + self._errors.total() > most_late:
                 return None
-        return Run(self._answers, self._errors, self._now_s or 1.0)
+        return RunResult(self._answers, self._errors, self._now_s or 1.0)
 
     def _new_engine(
         self, endpoint: Endpoint, hardware: Hardware, sizes: dict[Tier, int], block_size: int
@@ -187,7 +187,8 @@ class Fleet:
             counts = job.leg.prompt.length, job.output_tokens, job.cached_tokens
             job.leg.endpoint.release(job.leg, now_s, served=True, usage=Usage(*counts))
             times_s = job.first_token_s, now_s - job.arrival_s
-            self._answers.append(Answer(counts[0], job.cached_tokens, job.output_tokens, *times_s))
+            result = RequestResult(counts[0], job.cached_tokens, job.output_tokens, *times_s)
+            self._answers.append(result)
             self._let_next_turn_go(job.number)
         return bool(firsts or ended)
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from warmroute_core.bodies import Json
 from warmroute_core.host import usable_cores
 from warmroute_gateway.routing.policies import POLICIES
-from warmroute_loadtest.figures import Run, figures_of
+from warmroute_loadtest.figures import RunResult, figures_of
 from warmroute_loadtest.progress import progress
 from warmroute_loadtest.simulation.fleet import Fleet, Scenario, Traffic, cut_into_blocks
 from warmroute_loadtest.simulation.hardware import Hardware
@@ -112,7 +112,7 @@ def _study(job: tuple[Traffic, Hardware, Scenario, StudyConfig, int]) -> Json:
     traffic, hardware, scenario, config, most = job
     requests, target_s = len(traffic.arrivals), config.ttft_target
 
-    def figures(fleet: Fleet, run: Run) -> Json:
+    def figures(fleet: Fleet, run: RunResult) -> Json:
         return figures_of(run) | {"wind_down_share": fleet.sent_in_wind_down / requests}
 
     run = (fleet := Fleet(traffic, hardware, scenario)).run()

@@ -21,7 +21,7 @@ _S = TypeVar("_S", bound=msgspec.Struct)
 _decoder = msgspec.json.Decoder(dict[str, Any])
 
 
-class Line(NamedTuple):
+class JsonLine(NamedTuple):
     number: int
     fields: dict[str, Any]
 
@@ -38,7 +38,7 @@ class Line(NamedTuple):
             raise self.error(problem + hint) from None
 
 
-def read_lines(path: Path) -> Iterator[Line]:
+def read_lines(path: Path) -> Iterator[JsonLine]:
     number = 0
     try:
         with path.open("rb") as file:
@@ -56,9 +56,9 @@ def read_lines(path: Path) -> Iterator[Line]:
         raise TraceError(error.strerror) from None
 
 
-def _parse(number: int, line: str) -> Line:
+def _parse(number: int, line: str) -> JsonLine:
     try:
-        return Line(number, _decoder.decode(line))
+        return JsonLine(number, _decoder.decode(line))
     except UnicodeError:
         problem = "it is not UTF-8 text. Save the file as UTF-8"
     except (msgspec.DecodeError, RecursionError) as error:

@@ -8,7 +8,7 @@ from warmroute_loadtest.progress import progress
 from warmroute_loadtest.traces.bodies import read_bodies
 from warmroute_loadtest.traces.hashed import read_hashed
 from warmroute_loadtest.traces.lines import read_lines
-from warmroute_loadtest.traces.texts import TextReader
+from warmroute_loadtest.traces.texts import PromptTokenizer
 from warmroute_loadtest.traces.trace import Trace, TraceError
 from warmroute_loadtest.traces.workloads import DEFAULT_REQUESTS, WORKLOADS, make_workload
 
@@ -59,5 +59,5 @@ def _read_file(path: Path, config: TraceConfig) -> Trace:
     lines = progress("Reading", "lines", itertools.chain([first], rest))
     if first.fields.keys() & {"hash_ids", "input_length"}:
         return read_hashed(path.name, lines)
-    reader = TextReader(config.tokenizer, config.chat_template)
+    reader = PromptTokenizer(config.tokenizer, config.chat_template)
     return read_bodies(path.name, lines, reader, config.requests)

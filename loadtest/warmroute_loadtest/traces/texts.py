@@ -19,24 +19,18 @@ from warmroute_core.tokenizer import Tokenizer
 from warmroute_gateway.prompts import shapes
 from warmroute_gateway.prompts.reader import outline
 from warmroute_gateway.prompts.splitter import TextSplitter
-from warmroute_loadtest.traces.trace import (
-    CHAT_PATH,
-    COMPLETIONS_PATH,
-    MESSAGES_PATH,
-    RESPONSES_PATH,
-    Body,
-)
+from warmroute_loadtest.traces.trace import ApiPath, Body
 
 _NO_TOKENIZER = "A token is taken to be 4 bytes. --tokenizer gives exact counts."
 _NO_TOOLS = "The chat template does not print tools, so they are left out. Try --chat-template."
 _TO_CHAT: dict[str, Callable[[Json], Json]] = {
-    CHAT_PATH: dict,
-    MESSAGES_PATH: as_chat,
-    RESPONSES_PATH: shapes.from_responses,
+    ApiPath.CHAT: dict,
+    ApiPath.MESSAGES: as_chat,
+    ApiPath.RESPONSES: shapes.from_responses,
 }
 
 
-class Text(NamedTuple):
+class Tokenized(NamedTuple):
     data: bytes
     """Empty for a prompt of token ids."""
     tokens: "array[int]"
@@ -56,7 +50,7 @@ class _Encoder:
         self.tokenizer, self._cutter = tokenizer, TextSplitter(tokenizer)
         self._known: dict[int, array[int]] = {}
 
-    def encode(self, text: str) -> Text:
+    def encode(self, text: str) -> Tokenized:
         pieces = [piece.encode() for piece in self._cutter.split(text)]
         digests = [*map(xxhash.xxh3_128_intdigest, pieces)]
         new = {d: p.decode() for d, p in zip(digests, pieces, strict=True) if d not in self._known}
@@ -64,10 +58,10 @@ class _Encoder:
         self._known |= {digest: array("I", ids) for digest, ids in zip(new, encoded, strict=True)}
         parts = [self._known[digest] for digest in digests]
         ends = (itertools.accumulate(map(len, each), initial=0) for each in (parts, pieces))
-        return Text(b"".join(pieces), array("I", b"".join(parts)), [*zip(*ends, strict=True)])
+        return Tokenized(b"".join(pieces), array("I", b"".join(parts)), [*zip(*ends, strict=True)])
 
 
-class TextReader:
+class PromptTokenizer:
     def __init__(self, tokenizer: str | None, chat_template: str | None) -> None:
         """Raises `StartupError`. With no `tokenizer`, each request's `model` may name one."""
         self.notes: list[str] = []
@@ -75,18 +69,18 @@ class TextReader:
         self._given = _Encoder(Tokenizer.load(tokenizer, chat_template)) if tokenizer else None
         self._by_model: dict[str, _Encoder | None] = {}
 
-    def read(self, body: Body) -> Text:
+    def read(self, body: Body) -> Tokenized:
         """Raises `ApiError` if no engine could read it."""
-        content = _prompt_of(body.fields) if body.path == COMPLETIONS_PATH else _chat_of(body)
+        content = _prompt_of(body.fields) if body.path == ApiPath.COMPLETIONS else _chat_of(body)
         if isinstance(content, array):
-            return Text(b"", content)
+            return Tokenized(b"", content)
         encoder = self._given or self._encoder_for(str(body.fields.get("model")))
         if isinstance(content, Chat):
             content = self._render(content, encoder)
         if encoder:
             return encoder.encode(content)
         data = content.encode()
-        return Text(data, array("I", data + bytes(-len(data) % TOKEN_BYTES)))
+        return Tokenized(data, array("I", data + bytes(-len(data) % TOKEN_BYTES)))
 
     def _render(self, chat: Chat, encoder: _Encoder | None) -> str:
         if not (encoder and encoder.tokenizer.has_chat_template):

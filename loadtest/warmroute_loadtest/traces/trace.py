@@ -1,12 +1,17 @@
 """A trace. Its prompts form a tree, so what they share is stored once and found at once."""
 
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any, NamedTuple
 
 from warmroute_core.scope import Scope
 
-CHAT_PATH, COMPLETIONS_PATH = "/v1/chat/completions", "/v1/completions"
-MESSAGES_PATH, RESPONSES_PATH = "/v1/messages", "/v1/responses"
+
+class ApiPath(StrEnum):
+    CHAT = "/v1/chat/completions"
+    COMPLETIONS = "/v1/completions"
+    MESSAGES = "/v1/messages"
+    RESPONSES = "/v1/responses"
 
 
 class TraceError(Exception):
@@ -14,21 +19,21 @@ class TraceError(Exception):
 
 
 @dataclass(eq=False, slots=True)
-class Span:
-    """Tokens that every prompt through it has, from its parent's end to its own."""
+class TokenSpan:
+    """A node of the tree: tokens that all prompts through it have, after its parent's end."""
 
-    parent: "Span | None" = field(default=None, repr=False)
+    parent: "TokenSpan | None" = field(default=None, repr=False)
     end: int = 0
 
     @property
     def start(self) -> int:
         return self.parent.end if self.parent else 0
 
-    def then(self, tokens: int) -> "Span":
+    def then(self, tokens: int) -> "TokenSpan":
         """A new branch, which no other prompt has so far."""
-        return Span(self, self.end + tokens)
+        return TokenSpan(self, self.end + tokens)
 
-    def path(self) -> list["Span"]:
+    def path(self) -> list["TokenSpan"]:
         """From the prompt's start, without the empty root."""
         spans, span = [], self
         while span.parent:
@@ -40,14 +45,14 @@ class Span:
 class Body(NamedTuple):
     """A request as its client sent it."""
 
-    path: str
+    path: ApiPath
     fields: dict[str, Any]
 
 
 @dataclass(slots=True)
-class Request:
+class TraceRequest:
     time_s: float
-    prompt: Span
+    prompt: TokenSpan
     output_tokens: int
     scope: Scope
     tenant: str | None = None
@@ -59,8 +64,8 @@ class Request:
 
 
 @dataclass(slots=True)
-class Spoiler:
-    """A place at which prompts part, although later text is the same."""
+class PromptDivergence:
+    """A place at which prompts diverge, although later text is the same."""
 
     field: str
     offset: int | None = None
@@ -71,11 +76,11 @@ class Spoiler:
 @dataclass(slots=True)
 class Trace:
     name: str
-    requests: list[Request]
+    requests: list[TraceRequest]
     """By time, the first at zero."""
     block_size: int = 1
     """How finely it tells what prompts share."""
-    spoilers: list[Spoiler] | None = None
+    divergences: list[PromptDivergence] | None = None
     """None if it has no text."""
     notes: list[str] = field(default_factory=list)
 

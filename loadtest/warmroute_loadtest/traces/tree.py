@@ -4,14 +4,14 @@ import bisect
 from array import array
 from typing import NamedTuple
 
-from warmroute_loadtest.traces.trace import Span
+from warmroute_loadtest.traces.trace import TokenSpan
 
 
 class Insertion(NamedTuple):
-    tip: Span
+    tip: TokenSpan
     shared: int
     """How many of its symbols an earlier prompt began with."""
-    parts: bool
+    diverges: bool
     """Whether an earlier prompt went on differently from there."""
 
 
@@ -20,26 +20,26 @@ class PromptTree:
 
     def __init__(self, unit: int) -> None:
         self._unit = unit
-        self._root = Span()
-        self._symbols: dict[Span, array[int]] = {}
-        self._children: dict[Span, dict[int, Span]] = {}
+        self._root = TokenSpan()
+        self._symbols: dict[TokenSpan, array[int]] = {}
+        self._children: dict[TokenSpan, dict[int, TokenSpan]] = {}
 
     def insert(self, symbols: "array[int]") -> Insertion:
         span, at = self._root, 0
         while at < len(symbols):
             children = self._children.setdefault(span, {})
             if not (child := children.get(symbols[at])):
-                parts = bool(children)
+                diverges = bool(children)
                 child = children[symbols[at]] = span.then((len(symbols) - at) * self._unit)
                 self._symbols[child] = symbols[at:]
-                return Insertion(child, at, parts)
+                return Insertion(child, at, diverges)
             own = self._symbols[child]
             if (theirs := symbols[at : at + len(own)]) != own:
                 child = children[symbols[at]] = self._split(child, _common_length(own, theirs))
             span, at = child, child.end // self._unit
         return Insertion(span, at, False)
 
-    def _split(self, span: Span, length: int) -> Span:
+    def _split(self, span: TokenSpan, length: int) -> TokenSpan:
         """Gives the new head. Requests that ended with `span` still do."""
         assert span.parent
         symbols, head = self._symbols[span], span.parent.then(length * self._unit)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from warmroute_core.scope import Scope
-from warmroute_loadtest.traces.trace import Request, Span, Trace
+from warmroute_loadtest.traces.trace import TokenSpan, Trace, TraceRequest
 
 DEFAULT_REQUESTS = 2000
 _SPREAD = 0.6
@@ -18,7 +18,7 @@ _READING_TOKEN_S = 0.02
 
 
 class _Session(NamedTuple):
-    opening: Span
+    opening: TokenSpan
     question_tokens: int
     answer_tokens: int
     turns: int = 1
@@ -39,31 +39,31 @@ def _popular(count: int, rng: random.Random) -> int:
 
 
 def _single_turn(rng: random.Random) -> Iterator[_Session]:
-    return itertools.repeat(_Session(Span().then(200), 150, 250))
+    return itertools.repeat(_Session(TokenSpan().then(200), 150, 250))
 
 
 def _multi_turn(rng: random.Random) -> Iterator[_Session]:
-    system = Span().then(400)
+    system = TokenSpan().then(400)
     while True:
         yield _Session(system, 80, 250, _near(5, rng), pause_s=20)
 
 
 def _rag(rng: random.Random) -> Iterator[_Session]:
     """A passage hits only behind the same passages, in the same order."""
-    system, after = Span().then(300), functools.cache(lambda before, passage: before.then(600))
+    system, after = TokenSpan().then(300), functools.cache(lambda before, passage: before.then(600))
     while True:
         passages = dict.fromkeys(_popular(2000, rng) for _ in range(5))
         yield _Session(functools.reduce(after, passages, system), 50, 200)
 
 
 def _support(rng: random.Random) -> Iterator[_Session]:
-    manual = Span().then(5000)
+    manual = TokenSpan().then(5000)
     while True:
         yield _Session(manual, 50, 120, _near(2.5, rng), pause_s=25)
 
 
 def _coding_agent(rng: random.Random) -> Iterator[_Session]:
-    tools = Span().then(12_000)
+    tools = TokenSpan().then(12_000)
     projects = [tools.then(_near(3000, rng)) for _ in range(20)]
     while True:
         project = projects[_popular(len(projects), rng)]
@@ -71,7 +71,7 @@ def _coding_agent(rng: random.Random) -> Iterator[_Session]:
 
 
 def _many_tenants(rng: random.Random) -> Iterator[_Session]:
-    systems = [Span().then(_near(800, rng)) for _ in range(60)]
+    systems = [TokenSpan().then(_near(800, rng)) for _ in range(60)]
     while True:
         number = _popular(len(systems), rng)
         names = {"adapter": f"adapter-{number % 20}", "tenant": f"tenant-{number}"}
@@ -92,7 +92,7 @@ WORKLOADS: dict[str, tuple[Callable[[random.Random], Iterator[_Session]], float]
 def make_workload(name: str, requests: int, seed: int) -> Trace:
     """Whole sessions, but for the last, so that a short trace has follow-up turns too."""
     rng, (make_sessions, rate) = random.Random(seed), WORKLOADS[name]
-    sessions: list[list[Request]] = []
+    sessions: list[list[TraceRequest]] = []
     start_s = 0.0
     for number, session in enumerate(make_sessions(rng)):
         sessions.append(list(itertools.islice(_turns(session, number, start_s, rng), requests)))
@@ -102,12 +102,14 @@ def make_workload(name: str, requests: int, seed: int) -> Trace:
     return Trace(name, list(heapq.merge(*sessions, key=lambda each: each.time_s)))
 
 
-def _turns(session: _Session, number: int, time_s: float, rng: random.Random) -> Iterator[Request]:
+def _turns(
+    session: _Session, number: int, time_s: float, rng: random.Random
+) -> Iterator[TraceRequest]:
     scope, context = Scope("", session.adapter, session.tenant), session.opening
     for _ in range(session.turns):
         prompt = context.then(_near(session.question_tokens, rng))
         answer_tokens = _near(session.answer_tokens, rng)
         if (context := prompt.then(answer_tokens)).end > session.most_tokens:
             return
-        yield Request(time_s, prompt, answer_tokens, scope, session.tenant, number)
+        yield TraceRequest(time_s, prompt, answer_tokens, scope, session.tenant, number)
         time_s += answer_tokens * _READING_TOKEN_S + session.pause_s * rng.expovariate(1)

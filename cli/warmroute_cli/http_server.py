@@ -35,7 +35,9 @@ def local_url(host: str, port: int) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Listener:
+class HttpServer:
+    """An application that is being served."""
+
     app: web.Application
     server: asyncio.Server
 
@@ -58,15 +60,15 @@ class Listener:
 
 
 @contextlib.asynccontextmanager
-async def serving(app: web.Application, claimed: socket.socket) -> AsyncIterator[Listener]:
+async def serving(app: web.Application, claimed: socket.socket) -> AsyncIterator[HttpServer]:
     # Without `handler_cancellation`, work would go on for a client that has left.
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=_CUT_OFF_S)
     await runner.setup()
     loop = asyncio.get_running_loop()
 
-    def connect() -> _Connection:
+    def connect() -> _RequestHandler:
         assert runner.server
-        return _Connection(
+        return _RequestHandler(
             runner.server,
             loop=loop,
             access_log=None,  # type: ignore[arg-type]
@@ -83,10 +85,10 @@ async def serving(app: web.Application, claimed: socket.socket) -> AsyncIterator
             raise StartupError(f"Cannot listen at {url_of(claimed)}: {error.strerror}.") from error
         server = await loop.create_server(connect, sock=claimed, backlog=_BACKLOG)
         stack.callback(server.close)
-        yield Listener(app, server)
+        yield HttpServer(app, server)
 
 
-class _Connection(web.RequestHandler):
+class _RequestHandler(web.RequestHandler):
     """aiohttp would log and repeat a header that it cannot read, and that may be a key."""
 
     __slots__ = ()

@@ -10,7 +10,9 @@ from warmroute_replica.config import ReplicaConfig
 
 
 @dataclass(frozen=True, slots=True)
-class Share:
+class ReplicaResources:
+    """One replica's part of the cores, the memory and the GPUs."""
+
     options: dict[str, Any]
     """Replica options, to go on top of the user's."""
     environment: dict[str, str]
@@ -29,9 +31,9 @@ def visible_gpus(device: str) -> list[str]:
     return listed.split(",")[:count] if listed else [str(index) for index in range(count)]
 
 
-def divide(config: ReplicaConfig, replicas: int, gpus: list[str]) -> list[Share]:
+def divide_machine(config: ReplicaConfig, replicas: int, gpus: list[str]) -> list[ReplicaResources]:
     """What the user set for threads or the pool holds for each replica."""
-    cores, shares = usable_cores(), []
+    cores, resources = usable_cores(), []
     for index in range(replicas):
         own_cores = len(range(index, cores, replicas))
         options: dict[str, Any] = {"threads": config.threads or max(1, own_cores)}
@@ -46,5 +48,5 @@ def divide(config: ReplicaConfig, replicas: int, gpus: list[str]) -> list[Share]
             options["device"] = "cpu"
             if not (config.kv_blocks or config.kv_cache_memory_bytes):
                 options["kv_cache_memory_bytes"] = default_kv_bytes(replicas)
-        shares.append(Share(options, environment))
-    return shares
+        resources.append(ReplicaResources(options, environment))
+    return resources

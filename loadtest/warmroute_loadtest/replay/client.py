@@ -13,8 +13,8 @@ from warmroute_core.errors import StartupError
 from warmroute_gateway.api.apis import APIS
 from warmroute_gateway.relay.scanner import AnswerScanner
 from warmroute_gateway.relay.sse import EventSplitter
-from warmroute_loadtest.figures import Answer
-from warmroute_loadtest.traces.trace import CHAT_PATH, COMPLETIONS_PATH, Body
+from warmroute_loadtest.figures import RequestResult
+from warmroute_loadtest.traces.trace import ApiPath, Body
 
 _ERROR_EVENT = re.compile(
     rb'^data: ?(\{"error": ?\{.*|\{.*"type": ?"(?:error|response\.failed)".*)', re.MULTILINE
@@ -28,20 +28,20 @@ class RequestError(Exception):
         self.status = status
 
 
-class _Model(msgspec.Struct):
+class _ListedModel(msgspec.Struct):
     id: str
     parent: str | None = None
     max_model_len: int | None = None
 
 
-class _Listing(msgspec.Struct):
-    data: list[_Model]
+class _ModelList(msgspec.Struct):
+    data: list[_ListedModel]
 
 
-class Server:
+class ServerClient:
     def __init__(self, http: aiohttp.ClientSession, url: str, model: str | None) -> None:
         self.url = url
-        self.path = COMPLETIONS_PATH
+        self.path = ApiPath.COMPLETIONS
         """For made-up prompts. A chat template would add tokens that the trace does not have."""
         self.takes_extensions = True
         """Whether it accepts vLLM's `ignore_eos` and `cache_salt`."""
@@ -54,7 +54,7 @@ class Server:
 
     def as_prompt(self, text: str) -> dict[str, Any]:
         chat = {"messages": [{"role": "user", "content": text}]}
-        return chat if self.path == CHAT_PATH else {"prompt": text}
+        return chat if self.path == ApiPath.CHAT else {"prompt": text}
 
     async def list_models(self) -> None:
         """Raises `StartupError`, unless it was given a model and can do without."""
@@ -63,7 +63,7 @@ class Server:
                 page = await response.read()
             if response.status != 200:
                 raise RequestError(_reason_in(page), response.status)
-            listed = msgspec.json.decode(page, type=_Listing).data
+            listed = msgspec.json.decode(page, type=_ModelList).data
         except (aiohttp.ClientError, TimeoutError) as error:
             raise StartupError(f"Nothing answers at {self.url}: {_describe(error)}") from None
         except (RequestError, msgspec.DecodeError) as error:
@@ -81,7 +81,7 @@ class Server:
     async def try_prompt(self) -> None:
         """Find a form of request that it takes, which warms it up too. Raises `StartupError`."""
         failures = []
-        for form in itertools.product((COMPLETIONS_PATH, CHAT_PATH), (True, False)):
+        for form in itertools.product((ApiPath.COMPLETIONS, ApiPath.CHAT), (True, False)):
             self.path, self.takes_extensions = form
             fields = {"model": self._model, "max_tokens": 1, "stream": True}
             fields |= {"ignore_eos": True} if self.takes_extensions else {}
@@ -93,7 +93,7 @@ class Server:
         reason = next((each for each in failures if each.status != 404), failures[0])
         raise StartupError(f"{self.url} refuses a test request: {reason}")
 
-    async def ask(self, body: Body, session: str | None, prompt_tokens: int) -> Answer:
+    async def ask(self, body: Body, session: str | None, prompt_tokens: int) -> RequestResult:
         """Raises `RequestError`. `prompt_tokens` stands in if the answer has no usage."""
         headers = {"Content-Type": "application/json"}
         headers |= {"x-session-id": session} if session else {}
@@ -120,8 +120,8 @@ class Server:
         spans_s = times_s[0] - start_s, time.perf_counter() - start_s
         if usage := scanner.usage:
             counts = usage.prompt_tokens or prompt_tokens, usage.cached_tokens, usage.output_tokens
-            return Answer(*counts, *spans_s)
-        return Answer(prompt_tokens, None, scanner.events - scanner.saw_end(), *spans_s)
+            return RequestResult(*counts, *spans_s)
+        return RequestResult(prompt_tokens, None, scanner.events - scanner.saw_end(), *spans_s)
 
 
 def _reason_in(page: bytes) -> str:

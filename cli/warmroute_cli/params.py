@@ -7,6 +7,8 @@ from typing import Any
 
 import click
 
+from warmroute_gateway.config import replica_url, service_name
+
 POSITIVE = click.IntRange(min=1)
 COUNT = click.IntRange(min=0)
 PORT = click.IntRange(1, 65535)
@@ -35,17 +37,9 @@ class Options:
         return click.Option([flag], help=help, envvar=variable, show_default=True, **settings)
 
 
-class AdapterSpec(click.ParamType[tuple[str, str]]):
-    name = "NAME=PATH"
-
-    def convert(self, value: str, param: Any, ctx: Any) -> tuple[str, str]:
-        name, _, path = value.partition("=")
-        if not (name and path):
-            self.fail(f"{value!r} is not NAME=PATH.", param, ctx)
-        return name, path
-
-
 class Parsed(click.ParamType[object]):
+    """A value that a function reads, or refuses with a `ValueError`."""
+
     def __init__(self, name: str, parse: Callable[[str], object]) -> None:
         self.name, self._parse = name, parse
 
@@ -64,11 +58,21 @@ class Number(click.FloatRange):
         return number
 
 
-class Token(click.ParamType[str]):
-    name = "TOKEN"
+def _name_and_path(value: str) -> tuple[str, str]:
+    name, _, path = value.partition("=")
+    if not (name and path):
+        raise ValueError(f"{value!r} is not NAME=PATH")
+    return name, path
 
-    def convert(self, value: str, param: Any, ctx: Any) -> str:
-        """A value that came from a file often ends with a newline."""
-        if not (value.strip().isascii() and value.strip().isprintable()):
-            self.fail("it goes in a header, so it must be printable ASCII.", param, ctx)
-        return value.strip()
+
+def _credential(value: str) -> str:
+    """A value that came from a file often ends with a newline."""
+    if not (value.strip().isascii() and value.strip().isprintable()):
+        raise ValueError("it goes in a header, so it must be printable ASCII")
+    return value.strip()
+
+
+ADAPTER = Parsed("NAME=PATH", _name_and_path)
+CREDENTIAL = Parsed("TOKEN", _credential)
+SERVICE = Parsed("[NS/]NAME[:PORT]", service_name)
+URL = Parsed("URL", replica_url)
