@@ -10,7 +10,6 @@ import runpy
 import sys
 from pathlib import Path
 
-import click
 import pytest
 from aiohttp import web
 
@@ -41,8 +40,8 @@ def test_commands_flags_and_variables(assert_kept):
     flags, variables = [], []
     for name, command in {"warmroute": main, **main.commands}.items():
         flags.append(name)
-        context = click.Context(command, **main.context_settings)
-        for param in command.get_params(context):
+        flags += [f"{name} {each}" for each in main.context_settings["help_option_names"]]
+        for param in command.params:
             if getattr(param, "hidden", False):
                 continue
             flags += [f"{name} {each}" for each in param.opts + param.secondary_opts]
