@@ -90,7 +90,7 @@ async def test_predictions_equal_vllms_own_counts(servers, vllm, monkeypatch, ha
         return {}
 
     if not has_events:
-        monkeypatch.setattr("warmroute_gateway.fleet.zmq_events._discover", discover_nothing)
+        monkeypatch.setattr("warmroute_gateway.fleet.zmq_events._find_ports", discover_nothing)
     urls, model = vllm
     replicas, talk = [Client(servers.http, url) for url in urls], Talk(model, has_events)
 

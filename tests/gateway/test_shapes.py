@@ -10,7 +10,7 @@ from warmroute_core.chat import Chat, template_tools
 from warmroute_core.scope import Scope
 from warmroute_core.tokenizer import Tokenizer
 from warmroute_gateway.api.apis import APIS
-from warmroute_gateway.fleet.dialects import SGLANG
+from warmroute_gateway.engines.sglang import Sglang
 from warmroute_gateway.prompts.hasher import PromptHasher
 from warmroute_gateway.prompts.reader import PromptReader
 from warmroute_gateway.relay.scanner import AnswerScanner
@@ -113,13 +113,13 @@ async def test_request_that_cannot_be_read_is_still_routed(reader, method, junk)
 
 def test_sglang_prints_only_the_chosen_tool_in_the_clients_order():
     tools = [{"function": {"parameters": {}, "name": name}} for name in "fg"]
-    [tool] = template_tools(Chat([], tools, {"function": {"name": "g"}}), SGLANG.rules)
+    [tool] = template_tools(Chat([], tools, {"function": {"name": "g"}}), Sglang.rules)
     assert list(tool["function"].items()) == [
         ("parameters", {}),
         ("name", "g"),
         ("description", None),
     ]
-    assert template_tools(Chat([], tools, "none"), SGLANG.rules) is None
+    assert template_tools(Chat([], tools, "none"), Sglang.rules) is None
 
 
 def test_usage_of_an_anthropic_stream_adds_up_over_its_events():

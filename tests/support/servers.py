@@ -13,7 +13,6 @@ from warmroute_cli.http_server import serving, url_of
 from warmroute_cli.servers import GatewayPorts, serving_gateway
 from warmroute_core.ports import bind
 from warmroute_gateway.config import GatewayConfig
-from warmroute_gateway.fleet.dialects import WARMROUTE
 from warmroute_loadtest.benchmarks.mock import MockReplica
 from warmroute_replica.api.server import open_replica
 from warmroute_replica.config import ReplicaConfig
@@ -170,7 +169,7 @@ class Servers(contextlib.AsyncExitStack):
         for model in gateway.fleet.models.values():
             model.router.endpoints.sort(key=client.endpoints.index)
         ours = [
-            each for each in client.replicas if each.listing and each.listing.dialect is WARMROUTE
+            each for each in client.replicas if each.listing and each.listing.dialect.streams_events
         ]
         await eventually(lambda: all(each.ranks[0].endpoint.index.follows_events for each in ours))
         return client

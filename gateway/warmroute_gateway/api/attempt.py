@@ -8,7 +8,7 @@ from aiohttp import web
 from warmroute_core.web import request_id
 from warmroute_gateway.api.apis import RESPONSES, with_fields
 from warmroute_gateway.api.call import Call
-from warmroute_gateway.fleet.dialects import DIALECTS
+from warmroute_gateway.engines.registry import DIALECTS
 from warmroute_gateway.fleet.fleet import Fleet, Place
 from warmroute_gateway.fleet.replica import Replica
 from warmroute_gateway.relay.downstream import Downstream
@@ -78,8 +78,8 @@ class Attempt:
         changes = dict(call.changes)
         if self._adds_usage:
             changes["stream_options"] = call.options_with_usage
-        if adapter and self._dialect.qualifies_adapters:
-            changes["model"] = f"{call.model.name}:{adapter}"
+        if adapter and (prefix := self._dialect.adapter_prefix(call.model.name)):
+            changes["model"] = prefix + adapter
         # By the weights that this replica has now, which an update may not have reached.
         unknown = "" if adapter in self._fleet.adapters.declared else None
         version = replica.slots.versions.get(adapter, unknown) if adapter else None

@@ -20,6 +20,7 @@ from warmroute_gateway.api.apis import (
 )
 from warmroute_gateway.api.salts import Salting
 from warmroute_gateway.api.tenants import Tenant
+from warmroute_gateway.engines.registry import DIALECTS
 from warmroute_gateway.fleet.fleet import Fleet
 from warmroute_gateway.fleet.model import ServedModel
 from warmroute_gateway.routing.endpoint import Endpoint
@@ -36,8 +37,7 @@ _UNUSUAL = (
     "prompt_logprobs",
     "truncate_prompt_tokens",
 )
-_NOT_FOR_TENANTS = ("kv_transfer_params", "lora", "lora_path", "session_params")
-"""With these, an engine would use an adapter or a cache that `model` and the salt do not name."""
+_NOT_FOR_TENANTS = sorted(name for each in DIALECTS.values() for name in each.steering_fields)
 
 
 class Call(msgspec.Struct, frozen=True):
@@ -104,9 +104,7 @@ async def read_call(
         if api is RESPONSES
         else None,
     )
-    changes, extras = {}, body.get("vllm_xargs")
-    if isinstance(extras, dict) and extras.pop("kv_cache_report_mode", None):
-        changes["vllm_xargs"] = extras  # it would announce hits as stores, with no removals
+    changes = {k: v for each in DIALECTS.values() for k, v in each.disarm(body).items()}
     is_openai_stream = ticket.streamed and api.has_choices
     return Call(
         raw,

@@ -13,7 +13,7 @@ from warmroute_core.web import as_api_error
 from warmroute_gateway.api.attempt import Attempt
 from warmroute_gateway.api.budget import RetryBudget
 from warmroute_gateway.api.call import Call
-from warmroute_gateway.fleet.dialects import WARMROUTE
+from warmroute_gateway.engines.registry import DIALECTS
 from warmroute_gateway.fleet.fleet import Fleet
 from warmroute_gateway.monitoring.request_stats import RequestStats
 from warmroute_gateway.relay.downstream import Downstream
@@ -26,7 +26,6 @@ log = logging.getLogger(__name__)
 
 MAX_STRIKES = 3
 """Errors and broken connections in a row. A request that crashes replicas must not meet all."""
-_NO_SUCH_ROUTE = (404, 405, 501)
 
 
 class Delivery:
@@ -139,9 +138,7 @@ class Delivery:
             self._broken.append(endpoint)  # the gateway may load it there again
             self._strike(endpoint, status, None)  # its answer may name other tenants' adapters
             return True
-        if status in _NO_SUCH_ROUTE or (
-            status == 400 and endpoint.replica.engine == WARMROUTE.name
-        ):
+        if status in DIALECTS[endpoint.replica.engine].unsupported_statuses:
             self._last_failure = response
             return self._turn_to_another_engine(endpoint)
         if status < 500 and status != 429:

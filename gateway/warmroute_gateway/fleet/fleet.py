@@ -13,7 +13,7 @@ from warmroute_core.errors import ApiError, quote, unavailable, unknown_model
 from warmroute_core.tokenizer import Tokenizer
 from warmroute_gateway.config import GatewayConfig, replica_name
 from warmroute_gateway.fleet.adapters import Adapters
-from warmroute_gateway.fleet.control import Control
+from warmroute_gateway.fleet.client import ControlClient
 from warmroute_gateway.fleet.kubernetes import Cluster, ServiceWatch
 from warmroute_gateway.fleet.listing import Listing
 from warmroute_gateway.fleet.model import ServedModel
@@ -167,7 +167,7 @@ class Fleet:
             self.spawn(self._see_out(replica))
         for name, url in urls.items():
             if name not in self.replicas:
-                control = Control(url, self.config, self._http)
+                control = ControlClient(url, self.config, self._http)
                 replica = Replica(name, control, self.config, self._find_model)
                 self.replicas[name], self._watchers[replica] = replica, self.spawn(replica.watch())
 
@@ -195,9 +195,7 @@ class Fleet:
             model, listing = replica.model, replica.listing
             if not (model and listing):
                 continue
-            own = (
-                name.removeprefix(f"{model.name}:") if listing.dialect.qualifies_adapters else name
-            )
+            own = name.removeprefix(listing.dialect.adapter_prefix(model.name))
             if own in listing.entries:
                 return model, own if own in listing.adapters else None
         return None

@@ -1,18 +1,17 @@
 """Follows the event stream of one of our own replicas."""
 
 import asyncio
+import contextlib
 import logging
 
-import aiohttp
-
 from warmroute_core.events import EVENTS_PATH, HEARTBEAT_S, EventDecoder
-from warmroute_gateway.fleet.control import ERRORS, Control
+from warmroute_gateway.engines.control import ERRORS, Control
 from warmroute_gateway.fleet.rank import Rank
 
 log = logging.getLogger(__name__)
 
 _RETRY_S = 1.0
-_TIMEOUT = aiohttp.ClientTimeout(sock_connect=5, sock_read=15 * HEARTBEAT_S)
+_SILENCE_S = 15 * HEARTBEAT_S
 """Generous, because the snapshot waits for the step under way."""
 
 
@@ -22,14 +21,11 @@ async def follow(control: Control, rank: Rank) -> None:
     rank.has_events = True
     while True:
         try:
-            async with control.open(EVENTS_PATH, _TIMEOUT, with_secret=True) as response:
-                if response.status == 401:
-                    raise ValueError("give the gateway and the replica the same --secret")
-                if response.status != 200:
-                    raise ValueError(f"GET {EVENTS_PATH} gave status {response.status}")
+            decoder = EventDecoder()
+            async with contextlib.aclosing(control.stream(EVENTS_PATH, _SILENCE_S)) as stream:
+                await anext(stream)
                 index.follows_events, index.saw_every_event, warned = True, True, False
-                decoder = EventDecoder()
-                async for data in response.content.iter_any():
+                async for data in stream:
                     rank.apply(decoder.feed(data))
                     if data.endswith(b"\n"):
                         rank.caught_up.set()

@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from warmroute_gateway.fleet.dialects import DIALECTS, UNKNOWN, Dialect
+from warmroute_gateway.engines.dialect import Dialect
+from warmroute_gateway.engines.registry import DIALECTS, GENERIC
 
 
 class _Entry(msgspec.Struct):
@@ -51,6 +52,6 @@ def parse_listing(body: bytes) -> Listing:
         adapters=tuple(entry.id for entry in entries if entry.parent is not None),
         root=bases[0].root,
         max_model_len=bases[0].max_model_len,
-        dialect=DIALECTS.get(bases[0].owned_by or "", UNKNOWN),
+        dialect=DIALECTS.get(bases[0].owned_by or "", GENERIC),
         entries={entry.id: raw for entry, raw in zip(entries, given, strict=True)},
     )

@@ -12,7 +12,7 @@ from warmroute_core.errors import StartupError, quote
 from warmroute_core.tokenizer import Tokenizer
 from warmroute_core.window import RollingWindow
 from warmroute_gateway.config import GatewayConfig
-from warmroute_gateway.fleet.dialects import DIALECTS, UNKNOWN
+from warmroute_gateway.engines.registry import DIALECTS, GENERIC
 from warmroute_gateway.fleet.dispatcher import Planner
 from warmroute_gateway.fleet.scrape import Counts
 from warmroute_gateway.prompts.hasher import PromptHasher
@@ -59,7 +59,7 @@ class ServedModel:
         self.reader.limit_tokens = max(
             t.replica.max_model_len or UNKNOWN_LIMIT_TOKENS for t in endpoints
         )
-        dialects = {DIALECTS.get(endpoint.replica.engine, UNKNOWN) for endpoint in endpoints}
+        dialects = {DIALECTS.get(endpoint.replica.engine, GENERIC) for endpoint in endpoints}
         self.other_rules = {each.name: each.rules for each in dialects if each.rules != VLLM_RULES}
 
     def note_departure(self, name: str, totals: Counts | None) -> None:

@@ -8,8 +8,9 @@ from collections.abc import Awaitable, Callable, Iterable
 
 from warmroute_core.errors import quote
 from warmroute_gateway.config import GatewayConfig
-from warmroute_gateway.fleet import dialects, http_events, zmq_events
-from warmroute_gateway.fleet.control import ERRORS, Control, StatusError, is_refusal, is_silence
+from warmroute_gateway.engines.control import ERRORS, Control, StatusError, is_refusal, is_silence
+from warmroute_gateway.engines.dialect import Dialect
+from warmroute_gateway.fleet import http_events, zmq_events
 from warmroute_gateway.fleet.health import Health
 from warmroute_gateway.fleet.listing import Listing, parse_listing
 from warmroute_gateway.fleet.model import ServedModel
@@ -153,7 +154,7 @@ class Replica:
             self._take_listing(listing)
             self._take_scrapes(scrapes)
             if not self.health.answers_probes:  # it may have come back as another release
-                capabilities = await dialects.find_capabilities(listing.dialect, self.control)
+                capabilities = await listing.dialect.find_capabilities(self.control)
                 for rank in self.ranks.values():
                     rank.endpoint.replica.capabilities = capabilities
         except ERRORS as error:
@@ -203,7 +204,7 @@ class Replica:
         self.listing = listing
         has_new_weights = self.slots.take_listing(listing)
         for rank in self.ranks.values():
-            endpoint, is_ours = rank.endpoint, listing.dialect is dialects.WARMROUTE
+            endpoint, is_ours = rank.endpoint, listing.dialect.streams_events
             endpoint.replica.adapters, endpoint.replica.max_model_len = (
                 listing.adapters,
                 listing.max_model_len,
@@ -253,13 +254,13 @@ class Replica:
             if rank.take_scrape(scrape):
                 self._forget_process()
                 # Our own stream ends with its process, and its next snapshot is the truth.
-                if rank.endpoint.replica.engine != dialects.WARMROUTE.name:
+                if not (self.listing and self.listing.dialect.streams_events):
                     rank.endpoint.index.clear()
                     self.eject("it has restarted")  # a new process may publish on new ports
             rank.model.router.wake()
 
-    async def _follow_events(self, dialect: dialects.Dialect) -> None:
-        if dialect is dialects.WARMROUTE:
+    async def _follow_events(self, dialect: Dialect) -> None:
+        if dialect.streams_events:
             [rank] = self.ranks.values()
             await http_events.follow(self.control, rank)
         else:

@@ -6,56 +6,26 @@ import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from warmroute_core.events import Tier
+from warmroute_gateway.engines.registry import DIALECTS
 from warmroute_gateway.routing.endpoint import Gauges
 
-_COUNTERS = {
-    "vllm:request_success_total": "requests",
-    "vllm:prompt_tokens_total": "prompt",
-    "vllm:prompt_tokens_cached_total": "cached",
-    "vllm:prefix_cache_queries_total": "queries",
-    "vllm:prefix_cache_hits_total": "hits",
-    "vllm:gpu_prefix_cache_queries_total": "block_queries",
-    "vllm:gpu_prefix_cache_hits_total": "block_hits",
-    "sglang:num_requests_total": "requests",
-    "sglang:prompt_tokens_total": "queries",
-    "sglang:cached_tokens_total": "hits",
-    "llamacpp:prompt_tokens_total": "computed",
-    "llamacpp:prompt_tokens_cached_total": "cached",
-}
-"""Added up over their labels."""
-_GAUGES = {
-    "vllm:num_requests_running": "running",
-    "vllm:num_requests_waiting": "waiting",
-    "vllm:kv_cache_usage_perc": "kv_share",
-    "vllm:gpu_cache_usage_perc": "kv_share",
-    "sglang:num_running_reqs": "running",
-    "sglang:num_queue_reqs": "waiting",
-    "sglang:token_usage": "kv_share",
-    "sglang:page_size": "block_size",
-    "sglang:max_total_num_tokens": "pool_tokens",
-    "sglang:lora_pool_slots_total": "adapter_slots",
-    "llamacpp:requests_processing": "running",
-    "llamacpp:requests_deferred": "waiting",
-    "process_start_time_seconds": "started_s",
-}
-"""Not added up: each tensor-parallel rank repeats them."""
-_BY_TIER = {
-    "vllm:prompt_tokens_cached_by_source_total": ("hits", "source"),
-    "sglang:cached_tokens_total": ("hits", "cache_source"),
-    "warmroute_engine_tier_tokens_per_second": ("speed", "tier"),
-    "warmroute_engine_tier_too_slow": ("too_slow", "tier"),
-}
-"""Each with the label that names the tier."""
+_ALL = DIALECTS.values()
+"""Every engine's names are read on every page, since other servers borrow them."""
+_COUNTERS = {name: key for each in _ALL for name, key in each.counters.items()}
+_GAUGES = {name: key for each in _ALL for name, key in each.gauges.items()}
+_GAUGES["process_start_time_seconds"] = "started_s"
+_BY_TIER = {name: how for each in _ALL for name, how in each.tier_metrics.items()}
+_INFO = {name: read for each in _ALL for name, read in each.info_metrics.items()}
+_RANK_LABELS = [each.rank_label for each in _ALL if each.rank_label]
 _TIERS = {tier.label: tier for tier in Tier} | {"storage": Tier.DISK}
-"""By a label's first word, since SGLang's `storage` is followed by the backend's name."""
-_SETTINGS, _ADAPTERS = "vllm:cache_config_info", "vllm:lora_requests_info"
-_NAMES = "|".join([*_COUNTERS, *_GAUGES, *_BY_TIER, _SETTINGS, _ADAPTERS])
-_WANTED = re.compile(rf"\n((?:{_NAMES})[{{ ].*)")
+"""By a label's first word, since `storage` may be followed by the backend's name."""
+_WANTED = re.compile(rf"\n((?:{'|'.join([*_COUNTERS, *_GAUGES, *_BY_TIER, *_INFO])})[{{ ].*)")
 """An engine's page is nearly all histograms."""
 
 
@@ -107,24 +77,19 @@ class Scrape:
 
 def parse_scrape(page: str) -> dict[int, Scrape]:
     """By rank, with at least one. Raises `ValueError` if a line that matters is malformed."""
-    ranks: defaultdict[int | None, dict[str, float]] = defaultdict(dict)
-    policy = "fcfs"
+    ranks: defaultdict[int | None, dict[str, Any]] = defaultdict(dict)
     lines = _WANTED.findall("\n" + page)
     for name, labels, value, *_ in itertools.chain.from_iterable(map(_parse_line, lines)):
-        rank = labels.get("engine") or labels.get("dp_rank") or ""
+        rank = next(filter(None, map(labels.get, _RANK_LABELS)), "")
         values = ranks[int(rank) if rank.isdecimal() else None]
-        if name == _SETTINGS:
-            values.update(_settings(labels))
-            policy = labels.get("scheduling_policy", policy)
-        elif name == _ADAPTERS:
-            if labels.get("max_lora", "").isdecimal():
-                values["adapter_slots"] = int(labels["max_lora"])
+        if name in _INFO:
+            values.update(_INFO[name](labels))
         elif math.isfinite(value) and value >= 0:
             _take_sample(name, labels, value, values)
     shared = ranks.pop(None, {})
     scrapes = {}
     for rank_number, values in sorted(ranks.items()) or [(0, {})]:
-        scrapes[rank_number or 0] = _scrape(shared | values, policy)
+        scrapes[rank_number or 0] = _scrape(shared | values)
         # What is counted for the whole server goes to its first rank alone.
         shared = {key: value for key, value in shared.items() if not _is_count(key)}
     return scrapes
@@ -155,16 +120,7 @@ def _parse_line(line: str) -> list[Sample]:
     return [each for family in text_string_to_metric_families(line) for each in family.samples]
 
 
-def _settings(labels: dict[str, str]) -> dict[str, float]:
-    settings = {"caches_prefixes": float(labels.get("enable_prefix_caching") != "False")}
-    if (size := labels.get("block_size", "")).isdecimal():
-        settings["block_size"] = int(size)
-        if (blocks := labels.get("num_gpu_blocks", "")).isdecimal():
-            settings["pool_tokens"] = int(size) * int(blocks)
-    return settings
-
-
-def _scrape(values: dict[str, float], policy: str) -> Scrape:
+def _scrape(values: dict[str, Any]) -> Scrape:
     gauges = None
     if "running" in values:
         running, waiting = int(values["running"]), int(values.get("waiting", 0))
@@ -174,10 +130,10 @@ def _scrape(values: dict[str, float], policy: str) -> Scrape:
         gauges=gauges,
         block_size=int(values.get("block_size", 0)) or None,
         pool_tokens=int(values.get("pool_tokens", 0)) or None,
-        caches_prefixes=bool(values.get("caches_prefixes", True)),
+        caches_prefixes=values.get("caches_prefixes", True),
         started_s=values.get("started_s"),
         adapter_slots=int(values.get("adapter_slots", 0)) or None,
-        scheduling_policy=policy,
+        scheduling_policy=values.get("scheduling_policy", "fcfs"),
         tier_token_s={tier: 1 / each for tier, each in _by_tier("speed", values).items() if each},
         reads_tier={tier: not is_slow for tier, is_slow in _by_tier("too_slow", values).items()},
     )

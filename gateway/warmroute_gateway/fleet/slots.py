@@ -7,14 +7,14 @@ import time
 from collections.abc import Callable
 
 from warmroute_core.errors import quote
-from warmroute_gateway.fleet.control import (
+from warmroute_gateway.engines.control import (
     ERRORS,
     PROBE_TIMEOUT_S,
     Control,
     StatusError,
     reason_for,
 )
-from warmroute_gateway.fleet.dialects import UNKNOWN, WARMROUTE
+from warmroute_gateway.engines.registry import GENERIC
 from warmroute_gateway.fleet.listing import Listing
 from warmroute_gateway.settings.schema import AdapterSettings
 
@@ -39,7 +39,7 @@ class AdapterSlots:
         self._replica = replica
         self._control = control
         self._probe_soon = probe_soon
-        self._dialect = UNKNOWN
+        self._dialect = GENERIC
         self._paths: dict[str, object] = {}
         self._refusals: dict[str, tuple[str, float, str]] = {}
         """The version that it refused, when, and why."""
@@ -112,8 +112,8 @@ class AdapterSlots:
         await self._look_again(name)
 
     async def _post(self, route: str, body: object) -> None:
-        path, is_ours = f"{self._dialect.adapter_routes}/{route}", self._dialect is WARMROUTE
-        await self._control.ask(path, body, timeout_s=_LOAD_TIMEOUT_S, with_secret=is_ours)
+        path, secret = f"{self._dialect.adapter_routes}/{route}", self._dialect.takes_secret
+        await self._control.ask(path, body, timeout_s=_LOAD_TIMEOUT_S, with_secret=secret)
 
     async def _look_again(self, name: str) -> None:
         await asyncio.wait([self._probe_soon()], timeout=4 * PROBE_TIMEOUT_S)

@@ -1,17 +1,15 @@
-"""Finds and follows the ZMQ event streams of stock vLLM and SGLang."""
+"""Follows the KV events that a stock engine publishes over ZMQ."""
 
 import asyncio
 import logging
-import re
-from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 import msgspec
 import zmq
 import zmq.asyncio
 
-from warmroute_gateway.fleet.control import ERRORS, Control, StatusError
-from warmroute_gateway.fleet.dialects import SGLANG, VLLM, Dialect
+from warmroute_gateway.engines.control import ERRORS, Control, StatusError
+from warmroute_gateway.engines.dialect import Dialect, EventPorts
 from warmroute_gateway.fleet.engine_events import EngineEventDecoder
 from warmroute_gateway.fleet.rank import Rank
 
@@ -22,82 +20,37 @@ _RETRY_S = 1.0
 _END_OF_REPLAY = b"\xff" * 8
 
 
-@dataclass(frozen=True, slots=True)
-class Source:
-    address: str
-    replay_address: str | None
-
-
-class _VllmSource(msgspec.Struct):
-    publisher: str | None = None
-    endpoint: str | None = None
-    replay_endpoint: str | None = None
-
-
-class _SglangSources(msgspec.Struct):
-    endpoint_port_base: int
-    replay_endpoint_port_base: int | None = None
-    dp_size: int = 1
-
-
-class _SglangInfo(msgspec.Struct):
-    kv_events: _SglangSources | None = None
-
-
 async def follow(control: Control, dialect: Dialect, ranks: dict[int, Rank]) -> None:
     """Until cancelled. Returns at once if the engine publishes no events."""
-    sources: dict[int, Source] | None = None if dialect in (VLLM, SGLANG) else {}
-    while sources is None:
-        try:
-            sources = await _discover(control, dialect)
-        except ERRORS as error:
-            lacks_route = isinstance(error, StatusError) and error.status < 500
-            if lacks_route or isinstance(error, msgspec.DecodeError):
-                sources = {}
-            else:
-                await asyncio.sleep(_RETRY_S)
-    if len(ranks) == len(sources) == 1:
-        sources = dict(zip(ranks, sources.values(), strict=True))
+    ports = await _find_ports(control, dialect)
+    if len(ranks) == len(ports) == 1:
+        ports = dict(zip(ranks, ports.values(), strict=True))
+    host = urlsplit(control.url).hostname or ""  # never one that the engine names
     async with asyncio.TaskGroup() as group:
         for number, rank in ranks.items():
-            rank.has_events = number in sources
+            rank.has_events = number in ports
             if rank.has_events:
-                group.create_task(Follower(sources[number], rank).follow())
+                group.create_task(Subscriber(host, ports[number], rank).follow())
             else:
                 rank.caught_up.set()
 
 
-async def _discover(control: Control, dialect: Dialect) -> dict[int, Source]:
-    """By rank. The engine gives the ports; the host is always the one that we were given."""
-    host = urlsplit(control.url).hostname or ""
-    base = f"tcp://[{host}]:" if ":" in host else f"tcp://{host}:"
-    if dialect is SGLANG:
-        info = msgspec.json.decode(await control.ask("/server_info"), type=_SglangInfo).kv_events
-        if info is None:
-            return {}
-        first, replay = info.endpoint_port_base, info.replay_endpoint_port_base
-        return {
-            rank: Source(f"{base}{first + rank}", f"{base}{replay + rank}" if replay else None)
-            for rank in range(info.dp_size)
-        }
-
-    def on_host(endpoint: str | None) -> str | None:
-        match = re.fullmatch(r"tcp://.*:(\d+)", endpoint or "")
-        return base + match[1] if match else None
-
-    given = msgspec.json.decode(await control.ask("/kv_event_sources"), type=dict[int, _VllmSource])
-    return {
-        rank: Source(endpoint, on_host(source.replay_endpoint))
-        for rank, source in given.items()
-        if source.publisher == "zmq" and (endpoint := on_host(source.endpoint))
-    }
+async def _find_ports(control: Control, dialect: Dialect) -> dict[int, EventPorts]:
+    while True:
+        try:
+            return await dialect.find_event_ports(control)
+        except ERRORS as error:
+            lacks_route = isinstance(error, StatusError) and error.status < 500
+            if lacks_route or isinstance(error, msgspec.DecodeError):
+                return {}
+        await asyncio.sleep(_RETRY_S)
 
 
-class Follower:
+class Subscriber:
     """Applies one publisher's batches in order, each once, and notices what it has missed."""
 
-    def __init__(self, source: Source, rank: Rank) -> None:
-        self._source = source
+    def __init__(self, host: str, ports: EventPorts, rank: Rank) -> None:
+        self._host, self._ports = host, ports
         self._rank = rank
         self._index = rank.endpoint.index
         self._decoder = EngineEventDecoder()
@@ -108,7 +61,7 @@ class Follower:
         """Until cancelled."""
         self._index.saw_every_event = True
         try:
-            with _connect(zmq.SUB, self._source.address) as socket:
+            with _connect(zmq.SUB, self._host, self._ports.live) as socket:
                 socket.subscribe(b"")
                 await self._replay()
                 self._rank.caught_up.set()
@@ -130,9 +83,9 @@ class Follower:
 
     async def _replay(self) -> None:
         """Take what the engine has kept, from the next batch that we need."""
-        if not self._source.replay_address:
+        if not self._ports.replay:
             return
-        with _connect(zmq.DEALER, self._source.replay_address) as socket:
+        with _connect(zmq.DEALER, self._host, self._ports.replay) as socket:
             await socket.send_multipart([b"", self._next_number.to_bytes(8)])
             while await socket.poll(int(_REPLAY_TIMEOUT_S * 1000)):
                 frames = await socket.recv_multipart()  # newer engines put a topic first
@@ -166,8 +119,8 @@ class Follower:
             )
 
 
-def _connect(kind: int, address: str) -> zmq.asyncio.Socket:
+def _connect(kind: int, host: str, port: int) -> zmq.asyncio.Socket:
     socket = zmq.asyncio.Context.instance().socket(kind)
-    socket.linger, socket.ipv6 = 0, "[" in address
-    socket.connect(address)
+    socket.linger, socket.ipv6 = 0, ":" in host
+    socket.connect(f"tcp://[{host}]:{port}" if socket.ipv6 else f"tcp://{host}:{port}")
     return socket

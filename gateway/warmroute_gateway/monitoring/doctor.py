@@ -10,8 +10,8 @@ import msgspec
 
 from warmroute_core.errors import quote
 from warmroute_core.scope import Scope
-from warmroute_gateway.fleet.control import ERRORS, reason_for
-from warmroute_gateway.fleet.dialects import DIALECTS, WARMROUTE
+from warmroute_gateway.engines.control import ERRORS, reason_for
+from warmroute_gateway.engines.registry import DIALECTS
 from warmroute_gateway.fleet.fleet import Fleet, Place
 from warmroute_gateway.fleet.replica import Replica
 from warmroute_gateway.relay.scanner import AnswerScanner, StreamMarkers
@@ -108,7 +108,7 @@ class _Examination:
         return self._lacks("Its /metrics does not show its load.", self._dialect.metrics_flag)
 
     async def _check_events(self, ours: Prompt | None) -> _Verdict:
-        index, is_ours = self._endpoint.index, self._dialect is WARMROUTE
+        index = self._endpoint.index
         if not self._place.rank.has_events:
             return self._lacks("It publishes no KV events.", self._dialect.events_flag)
         if not index.caches_prefixes:
@@ -124,8 +124,7 @@ class _Examination:
                 detail = "Its events do not show the tokens that the gateway expects."
                 return _Verdict("failed", detail, "Check --tokenizer and --chat-template.")
             else:
-                secret = "Give the gateway and the replica the same --secret."
-                remedy = secret if is_ours else "Let the gateway reach its event ports."
+                remedy = self._dialect.lost_events_remedy
                 return _Verdict("failed", "Its events do not reach the gateway.", remedy)
         if not index.saw_every_event:
             remedy = "Give --kv-events-config a replay_endpoint, and restart the replica."
@@ -160,7 +159,7 @@ class _Examination:
                 return _Verdict("failed", f"{quote(name)} was refused by {refusal}", remedy)
         names = self._endpoint.replica.adapters[:_MAX_ADAPTERS]
         for name in names:
-            asked = f"{self._model.name}:{name}" if self._dialect.qualifies_adapters else name
+            asked = self._dialect.adapter_prefix(self._model.name) + name
             try:
                 hit = (await self._ask(asked, self._salt)).cached_tokens
             except ERRORS as error:

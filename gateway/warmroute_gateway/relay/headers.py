@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from warmroute_core.web import SECRET_HEADER
+from warmroute_gateway.engines.control import RANK_HEADER
 
 _HOP_BY_HOP = frozenset(
     {
@@ -19,7 +20,6 @@ _HOP_BY_HOP = frozenset(
         "x-request-id",  # set anew in each direction
     }
 )
-RANK_HEADER = "x-data-parallel-rank"
 # The body has been read and decompressed by the time it goes on.
 _ABOUT_THE_BODY = {"accept-encoding", "content-encoding", "expect", "host"}
 _CREDENTIALS = {"api-key", "authorization", "cookie", "x-api-key", SECRET_HEADER}

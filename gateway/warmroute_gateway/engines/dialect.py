@@ -1,0 +1,105 @@
+"""What an engine's file can say about it."""
+
+import contextlib
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+
+from warmroute_core.bodies import Json
+from warmroute_core.chat import VLLM_RULES
+from warmroute_gateway.engines.control import Control, StatusError
+from warmroute_gateway.routing.endpoint import Capability
+
+Version = tuple[int, ...]
+
+
+class EventPorts(NamedTuple):
+    """Where one rank publishes its KV events over ZMQ, and where it replays them."""
+
+    live: int
+    replay: int | None
+
+
+class _Release(msgspec.Struct):
+    version: str = ""
+
+
+class Dialect:
+    """How to talk to one engine. A subclass states where its engine differs from these defaults."""
+
+    name: str
+    """What the engine puts in `owned_by`."""
+
+    # Requests
+    rules = VLLM_RULES
+    """For turning messages into text."""
+    streams_usage = True
+    """Whether it is known to take `stream_options.include_usage`."""
+    steering_fields: tuple[str, ...] = ()
+    """With these it would use an adapter or a cache that `model` and the salt do not name."""
+    unsupported_statuses: tuple[int, ...] = (404, 405, 501)
+    """Its answers to a request that another kind of engine may be able to serve."""
+    capabilities: Mapping[Capability, Version] = {
+        Capability.SALTS: (),
+        Capability.MESSAGE_SALTS: (),
+    }
+    """Each with the first release that is sure to have it."""
+
+    # Control
+    version_route: str | None = None
+    adapter_routes: str | None = None
+    """What comes before `/load_lora_adapter`, if it has that."""
+    takes_secret = False
+    """Whether its routes that change things want the deployment secret."""
+    streams_events = False
+    """Whether it has warmroute's event stream, which misses nothing and ends with its process."""
+    block_size: int | None = None
+    """Where the engine does not report one."""
+
+    # Its metrics, each with the name under which `fleet/scrape.py` reads it
+    counters: Mapping[str, str] = {}
+    """Added up over their labels."""
+    gauges: Mapping[str, str] = {}
+    """Not added up: each tensor-parallel rank repeats them."""
+    tier_metrics: Mapping[str, tuple[str, str]] = {}
+    """These also have the label that names the tier."""
+    info_metrics: Mapping[str, Callable[[dict[str, str]], dict[str, Any]]] = {}
+    """Those whose values are in their labels, each with a function that reads them."""
+    rank_label: str | None = None
+
+    # What `doctor` advises for a lack of KV events, `cached_tokens`, gauges, adapters and a cache
+    events_flag: str | None = None
+    hits_flag: str | None = None
+    metrics_flag: str | None = None
+    adapters_flag: str | None = None
+    cache_remedy = "Turn on its prefix cache."
+    lost_events_remedy = "Let the gateway reach its event ports."
+
+    def adapter_prefix(self, model: str) -> str:
+        """What must come before an adapter's name in a request's `model`."""
+        return ""
+
+    def disarm(self, body: Json) -> Json:
+        """New values for any fields with which a request would mislead the gateway."""
+        return {}
+
+    async def find_event_ports(self, control: Control) -> dict[int, EventPorts]:
+        """By rank. Empty if it publishes no events."""
+        return {}
+
+    async def reset_cache(self, control: Control, *, external: bool) -> None:
+        """Raises one of `control.ERRORS`, with the reason. `external` covers shared tiers too."""
+        raise ValueError("its engine has no route for that")
+
+    async def find_capabilities(self, control: Control) -> frozenset[Capability]:
+        """An engine that does not say which release it is counts as a recent one."""
+        version: Version = ()
+        if self.version_route:
+            with contextlib.suppress(StatusError, msgspec.DecodeError):
+                page = await control.ask(self.version_route)
+                numbers = re.findall(r"\d{1,9}", msgspec.json.decode(page, type=_Release).version)
+                version = tuple(map(int, numbers[:3]))
+        known = self.capabilities.items()
+        return frozenset(each for each, since in known if not version or version >= since)
