@@ -10,8 +10,8 @@ from transformers.models.llama import modeling_llama
 
 from tests.support import tiny
 from tests.support.engines import greedy, run, start_engine
-from warmroute_core.errors import StartupError
-from warmroute_replica.model.adapter import AdapterError, read_adapter
+from warmroute_core.errors import ApiError, StartupError
+from warmroute_replica.model.adapter import read_adapter
 
 EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
 
@@ -122,19 +122,19 @@ def test_folder_without_a_tokenizer_is_refused(tiny_model, tmp_path):
 @pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
 def test_adapter_that_would_differ_from_peft_is_refused(llama, tmp_path, settings, reason):
     folder = tiny.save_adapter(tmp_path, llama, seed=0, **settings)
-    with pytest.raises(AdapterError, match=reason):
+    with pytest.raises(ApiError, match=reason):
         read_adapter("a", folder, tiny.stock_model(llama))
 
 
 @pytest.mark.parametrize(("family", "reason"), [("qwen3", "another model"), ("gpt2", "no layer")])
 def test_adapter_for_another_model_is_refused(tiny_model, adapters, family, reason):
-    with pytest.raises(AdapterError, match=reason):
+    with pytest.raises(ApiError, match=reason):
         read_adapter(*adapters[0], tiny.stock_model(tiny_model(family)))
 
 
 def test_adapter_with_weights_that_are_not_finite_is_refused(llama, tmp_path):
     folder = tiny.save_adapter(tmp_path, llama, seed=0, strength=float("inf"))
-    with pytest.raises(AdapterError, match="not finite"):
+    with pytest.raises(ApiError, match="not finite"):
         read_adapter("a", folder, tiny.stock_model(llama))
 
 

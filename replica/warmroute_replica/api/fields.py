@@ -6,8 +6,9 @@ Each is either acted on, or known not to change the answer. Any other is refused
 import difflib
 import functools
 import json
+import sys
 from collections.abc import Collection
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta
@@ -101,6 +102,9 @@ class ResponseFormat(msgspec.Struct, forbid_unknown_fields=True):
 class GenerationFields(msgspec.Struct, kw_only=True):
     """What chat and completions share. A sampling field left at None takes the model's default."""
 
+    prompt_field: ClassVar[str] = "messages"
+    default_max_tokens: ClassVar[int] = sys.maxsize
+
     model: str | None = None
     cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
     cache_retention: CacheRetention | None = None
@@ -142,6 +146,9 @@ class ChatFields(GenerationFields, kw_only=True):
 
 
 class CompletionFields(GenerationFields, kw_only=True):
+    prompt_field = "prompt"
+    default_max_tokens = 16
+
     prompt: str | list[int | str | list[int]]
     add_special_tokens: bool = True
     logprobs: _TopCount | None = None

@@ -1,122 +1,83 @@
-"""The routes that take a prompt."""
+"""The routes that take a prompt. `_generate` is a request's way through the replica."""
 
 import asyncio
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
 from aiohttp import web
 
-from warmroute_core.bodies import read_fields
+from warmroute_core.bodies import Json, read_fields
 from warmroute_core.chat import Chat
 from warmroute_core.errors import too_busy
 from warmroute_core.web import SHUTDOWN, json_response, read_object
-from warmroute_replica.api import fields
-from warmroute_replica.api.formats import ChatFormat, CompletionFormat, Format, ToolChatFormat
-from warmroute_replica.api.message_reply import MessageReply
-from warmroute_replica.api.messages import read_messages
+from warmroute_replica.api import chat, completions, messages
+from warmroute_replica.api.fields import TokenizeFields
 from warmroute_replica.api.models import ServingModels
-from warmroute_replica.api.processor import InputProcessor
-from warmroute_replica.api.reply import Reply
-from warmroute_replica.api.tool_choice import ToolChooser
+from warmroute_replica.api.processor import DecodedRequest, InputProcessor
+from warmroute_replica.api.responder import Responder
 from warmroute_replica.config import ReplicaConfig
-from warmroute_replica.engine.generation import EngineRequest, Generation
+from warmroute_replica.engine.generation import Generation
 from warmroute_replica.engine.loop import EngineLoop
+
+Decode = Callable[[Json, InputProcessor], DecodedRequest]
+
+_APIS: dict[str, tuple[Decode, type[Responder]]] = {
+    "/v1/chat/completions": (chat.decode, chat.ChatResponder),
+    "/v1/completions": (completions.decode, completions.CompletionResponder),
+    "/v1/messages": (messages.decode, messages.MessagesResponder),
+}
 
 
 class InferenceRoutes:
     def __init__(self, config: ReplicaConfig, loop: EngineLoop, models: ServingModels) -> None:
-        self._config, self._loop, self._models = config, loop, models
-        self._vocabulary = loop.engine.vocabulary
-        self._tasks = InputProcessor(loop.engine, config)
-        self._tools = ToolChooser(self._vocabulary.tokenizer, config.tool_call_parser)
+        self._config, self._loop = config, loop
+        self._processor = InputProcessor(loop.engine, config, models)
 
     def routes(self) -> list[web.RouteDef]:
         return [
-            web.post("/v1/chat/completions", self._chat),
-            web.post("/v1/completions", self._completion),
-            web.post("/v1/messages", self._message),
+            *(web.post(path, partial(self._generate, *api)) for path, api in _APIS.items()),
             web.post("/v1/messages/count_tokens", self._count_tokens),
             web.post("/tokenize", self._tokenize),
         ]
 
-    async def _chat(self, request: web.Request) -> web.StreamResponse:
-        body = await self._read_if_room(request)
-        asked, chat = read_fields(body, fields.ChatFields), read_fields(body, Chat)
-        adapter = self._models.resolve(asked.model)
-        fields.refuse_others(body, fields.ChatFields)
-        fields.refuse_others_in_messages(body["messages"])
-        use = self._tools.read(chat, allows_several=asked.parallel_tool_calls is not False)
-        task = await asyncio.to_thread(self._tasks.for_chat, asked, chat, adapter, use)
-        format = ToolChatFormat(self._vocabulary, use) if use else ChatFormat(self._vocabulary)
-        return await self._answer(request, asked, [task], format)
-
-    async def _completion(self, request: web.Request) -> web.StreamResponse:
-        body = await self._read_if_room(request)
-        asked = read_fields(body, fields.CompletionFields)
-        adapter = self._models.resolve(asked.model)
-        fields.refuse_others(body, fields.CompletionFields)
-        tasks = await asyncio.to_thread(self._tasks.for_completion, asked, adapter)
-        return await self._answer(request, asked, tasks, CompletionFormat(self._vocabulary))
-
-    async def _answer(
-        self,
-        request: web.Request,
-        asked: fields.GenerationFields,
-        tasks: list[EngineRequest],
-        format: Format,
+    async def _generate(
+        self, decode: Decode, responder_type: type[Responder], request: web.Request
     ) -> web.StreamResponse:
-        generations = await self._prepare(tasks, asked.n)
-        reply = Reply(asked.model or self._config.name, asked, format, generations)
-        if resume := asked.warmroute_resume:
-            await asyncio.to_thread(reply.catch_up, resume.token_ids)
-        with self._loop.run([each for each in generations if not each.has_ended]) as answers:
-            return await reply.send(request, answers)
-
-    async def _message(self, request: web.Request) -> web.StreamResponse:
-        asked, chat, marks = read_messages(await self._read_if_room(request), needs_max_tokens=True)
-        adapter = self._models.resolve(asked.model)
-        use = self._tools.read(chat, allows_several=asked.parallel_tool_calls)
-        task = await asyncio.to_thread(self._tasks.for_message, asked, chat, adapter, use, marks)
-        [generation] = await self._prepare([task], 1)
-        name = asked.model or self._config.name
-        reply = MessageReply(name, generation, use, self._config.block_size, asked.max_tokens)
-        with self._loop.run([generation]) as answers:
-            return await (
-                reply.stream(request, answers) if asked.stream else reply.send_whole(answers)
-            )
-
-    async def _count_tokens(self, request: web.Request) -> web.Response:
-        asked, chat, _ = read_messages(await read_object(request), needs_max_tokens=False)
-        self._models.resolve(asked.model)
-        text = await asyncio.to_thread(self._vocabulary.tokenizer.render, chat)
-        tokens = await asyncio.to_thread(self._tasks.encode, text, False, "messages")
-        return json_response({"input_tokens": len(tokens)})
-
-    async def _prepare(self, tasks: list[EngineRequest], choices: int) -> list[Generation]:
-        engine = self._loop.engine
+        body, engine = await self._read_if_room(request), self._loop.engine
+        fields, asked = await asyncio.to_thread(decode, body, self._processor)
 
         def prepare() -> list[Generation]:
-            return [engine.prepare(task, choice) for task in tasks for choice in range(choices)]
+            return [engine.prepare(each, choice) for each in asked for choice in range(fields.n)]
 
-        is_slow = tasks[0].grammar or any(each.is_shared for each in engine.backends.values())
-        return await asyncio.to_thread(prepare) if is_slow else prepare()
+        is_slow = asked[0].grammar or any(each.is_shared for each in engine.backends.values())
+        choices = await asyncio.to_thread(prepare) if is_slow else prepare()
+        responder = responder_type(engine, fields, choices)
+        if resume := fields.warmroute_resume:
+            await asyncio.to_thread(responder.catch_up, resume.token_ids)
+        with self._loop.run([each for each in choices if not each.has_ended]) as outputs:
+            if fields.stream:
+                return await responder.stream(request, outputs)
+            return await responder.respond(outputs)
+
+    async def _count_tokens(self, request: web.Request) -> web.Response:
+        body = await read_object(request)
+        return json_response(await asyncio.to_thread(messages.count_tokens, body, self._processor))
 
     async def _tokenize(self, request: web.Request) -> web.Response:
-        body = await read_object(request)
-        asked = read_fields(body, fields.TokenizeFields)
-        self._models.resolve(asked.model)
-        engine = self._loop.engine
-        tokenizer = engine.vocabulary.tokenizer
+        body, processor = await read_object(request), self._processor
+        asked, tokenizer = read_fields(body, TokenizeFields), processor.tokenizer
+        processor.models.resolve(asked.model)
         text, special = asked.prompt, asked.add_special_tokens
         if special is None:
             special = text is not None  # a chat template writes its own
         if text is None:
             text = await asyncio.to_thread(tokenizer.render, read_fields(body, Chat))
-        tokens = await asyncio.to_thread(self._tasks.encode, text, special, "prompt")
-        result: dict[str, Any] = {"count": len(tokens), "max_model_len": engine.max_model_len}
+        tokens = await asyncio.to_thread(processor.encode, text, special, "prompt")
+        result: Json = {"count": len(tokens), "max_model_len": self._loop.engine.max_model_len}
         names = [*map(tokenizer.backend.id_to_token, tokens)] if asked.return_token_strs else None
         return json_response(result | {"tokens": tokens, "token_strs": names})
 
-    async def _read_if_room(self, request: web.Request) -> dict[str, Any]:
+    async def _read_if_room(self, request: web.Request) -> Json:
         """Those that are still being read and tokenised have a place in the queue too."""
         under_way = max(len(self._loop.live), len(request.app[SHUTDOWN].requests) - 1)
         limit = self._config.max_num_queued_reqs

@@ -7,7 +7,7 @@ from typing import Any
 from warmroute_core.errors import ApiError, quote, unknown_model
 from warmroute_replica.config import ReplicaConfig
 from warmroute_replica.engine.loop import EngineLoop
-from warmroute_replica.model.adapter import Adapter, AdapterError, read_adapter
+from warmroute_replica.model.adapter import Adapter, read_adapter
 
 
 class ServingModels:
@@ -19,12 +19,12 @@ class ServingModels:
         self._created = int(time.time())
 
     def resolve(self, name: str | None) -> Adapter | None:
-        """The adapter that a request's `model` names, or None for the base model."""
+        """The adapter that a request's `model` names, or None for the base model. On any thread."""
         if not name or name == self._config.name:
             return None
-        if name not in self._adapters:
-            raise unknown_model(name, [self._config.name, *self._adapters])
-        return self._adapters[name]
+        if adapter := self._adapters.get(name):
+            return adapter
+        raise unknown_model(name, [self._config.name, *self._adapters])
 
     async def load(self, name: str, path: str, *, replace: bool = False) -> None:
         """Requests under way finish on the weights that they started with."""
@@ -37,10 +37,7 @@ class ServingModels:
                 message = f"Adapter {quote(name)} is already loaded. `load_inplace` replaces it."
                 raise ApiError(message, "lora_name")
             engine = self._loop.engine
-            try:
-                adapter = await asyncio.to_thread(read_adapter, name, path, engine.model)
-            except AdapterError as error:
-                raise ApiError(str(error), "lora_path") from None
+            adapter = await asyncio.to_thread(read_adapter, name, path, engine.model)
             self._adapters[name] = adapter
             await self._loop.call(lambda: engine.retire_older_weights(adapter))
 

@@ -1,17 +1,17 @@
-"""Turns a checked request into the engine's tasks, or says what the model cannot do with it."""
+"""Turns a checked request into the engine's requests, or says what the model cannot do with it."""
 
 import dataclasses
 import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import msgspec
-
 from warmroute_core.chat import Chat
 from warmroute_core.errors import ApiError, quote
 from warmroute_core.resume import RESUME_FIELD
 from warmroute_core.scope import Scope
 from warmroute_replica.api.fields import ChatFields, CompletionFields, GenerationFields
+from warmroute_replica.api.models import ServingModels
+from warmroute_replica.api.tool_choice import read_tools
 from warmroute_replica.cache.retention import Lease
 from warmroute_replica.config import ReplicaConfig
 from warmroute_replica.engine.engine import Engine
@@ -19,13 +19,13 @@ from warmroute_replica.engine.generation import EngineRequest
 from warmroute_replica.engine.grammar import Grammar, GrammarCompiler
 from warmroute_replica.model.adapter import Adapter
 from warmroute_replica.model.sampler import SamplingParams
-from warmroute_replica.output.tool_formats import ToolOptions
+from warmroute_replica.output.tool_formats import CALL_FORMATS, ToolOptions, template_format
 
-MAX_SEQUENCES = 1024
-"""In one request: its prompts times `n`."""
-_DEFAULT_COMPLETION_TOKENS = 16
 _BREAKPOINT_PRIORITY = 50
 _MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+DecodedRequest = tuple[GenerationFields, list[EngineRequest]]
+"""What each API makes of a body: its fields, and a request to the engine for each prompt."""
 
 
 class CacheBreakpoint(NamedTuple):
@@ -37,122 +37,86 @@ class CacheBreakpoint(NamedTuple):
 
 
 class InputProcessor:
-    """Its methods tokenise, so they belong off the event loop."""
+    """What the APIs share in decoding. Its methods tokenise, so they belong off the event loop."""
 
-    def __init__(self, engine: Engine, config: ReplicaConfig) -> None:
+    def __init__(self, engine: Engine, config: ReplicaConfig, models: ServingModels) -> None:
+        self.models = models
         self._model_name = config.name
         self._reads_priority = config.scheduling_policy == "priority"
-        self._tokenizer = engine.vocabulary.tokenizer
+        self.tokenizer = tokenizer = engine.vocabulary.tokenizer
+        self._call_format = CALL_FORMATS.get(config.tool_call_parser) or template_format(tokenizer)
         self._max_model_len = engine.max_model_len
         self._vocabulary_size: int = engine.model.get_input_embeddings().num_embeddings
         defaults = engine.model.generation_config
         self._defaults = _given(defaults, _MODEL_DEFAULTS)
         eos = defaults.eos_token_id
-        eos_tokens = [*(eos if isinstance(eos, list) else [eos]), self._tokenizer.eos_token_id]
+        eos_tokens = [*(eos if isinstance(eos, list) else [eos]), self.tokenizer.eos_token_id]
         self._eos_tokens = frozenset(
             token for token in eos_tokens if token is not None and token < self._vocabulary_size
         )
-        self._grammars = GrammarCompiler(self._tokenizer, self._vocabulary_size, self._eos_tokens)
+        self._grammars = GrammarCompiler(self.tokenizer, self._vocabulary_size, self._eos_tokens)
 
     def for_chat(
         self,
         fields: ChatFields,
         chat: Chat,
         adapter: Adapter | None,
-        use: ToolOptions | None,
         breakpoints: Sequence[CacheBreakpoint] = (),
     ) -> EngineRequest:
+        tools = read_tools(fields, chat, self.tokenizer, self._call_format)
         if fields.top_logprobs and not fields.logprobs:
             raise ApiError("`top_logprobs` needs `logprobs` set to true.", "top_logprobs")
-        if chat.documents and "documents" not in self._tokenizer.control_text:
+        if chat.documents and "documents" not in self.tokenizer.control_text:
             raise ApiError("This model's chat template does not use `documents`.", "documents")
-        text = self._tokenizer.render(chat)
+        text = self.tokenizer.render(chat)
         prompt = self.encode(text, fields.add_special_tokens, "messages")
-        task = self._task(
-            fields,
-            prompt,
-            adapter,
-            self._grammar(fields, use),
-            param="messages",
-            default_max_tokens=self._max_model_len,
-            logprobs=fields.top_logprobs if fields.logprobs else None,
-            opens_text=not chat.continue_final_message,
-        )
+        request = self._request(fields, prompt, adapter, self._grammar(fields, tools))
         leases = [
             Lease(self._tokens_before(mark, text, len(prompt)), _BREAKPOINT_PRIORITY, mark.ttl_s)
             for mark in breakpoints
         ]
         return dataclasses.replace(
-            task,
-            leases=(*task.leases, *leases),
-            skip_special_tokens=task.skip_special_tokens and not self._has_special_marker(use),
+            request,
+            logprobs=fields.top_logprobs if fields.logprobs else None,
+            opens_text=not chat.continue_final_message,
+            tools=tools,
+            leases=(*request.leases, *leases),
+            skip_special_tokens=fields.skip_special_tokens and not self._has_special_marker(tools),
         )
 
-    def for_message(
-        self,
-        fields: ChatFields,
-        chat: Chat,
-        adapter: Adapter | None,
-        use: ToolOptions | None,
-        breakpoints: Sequence[CacheBreakpoint],
-    ) -> EngineRequest:
-        """Its `max_tokens` may exceed the room, as agents' does: the answer then ends sooner."""
-        unlimited = msgspec.structs.replace(fields, max_tokens=None)
-        task = self.for_chat(unlimited, chat, adapter, use, breakpoints)
-        max_tokens = min(task.max_tokens, fields.max_tokens or task.max_tokens)
-        return dataclasses.replace(task, max_tokens=max_tokens)
-
-    def for_completion(
-        self, fields: CompletionFields, adapter: Adapter | None
+    def for_prompts(
+        self, fields: CompletionFields, prompts: list[str | list[int]], adapter: Adapter | None
     ) -> list[EngineRequest]:
-        prompts = _each_prompt(fields.prompt)
-        if len(prompts) * fields.n > MAX_SEQUENCES:
-            raise ApiError(
-                f"{len(prompts)} prompts with `n` = {fields.n} are over the limit of "
-                f"{MAX_SEQUENCES} answers to one request.",
-                "prompt",
-            )
-        if fields.warmroute_resume and len(prompts) > 1:
-            raise _cannot_resume()
-        special, grammar = fields.add_special_tokens, self._grammar(fields, None)
-        return [
-            self._task(
-                fields,
-                self.encode(prompt, special, "prompt") if isinstance(prompt, str) else prompt,
-                adapter,
-                grammar,
-                param="prompt",
-                default_max_tokens=_DEFAULT_COMPLETION_TOKENS,
-                logprobs=fields.logprobs,
-                opens_text=False,
-            )
-            for prompt in prompts
-        ]
+        special, grammar, requests = fields.add_special_tokens, self._grammar(fields, None), []
+        for prompt in prompts:
+            tokens = self.encode(prompt, special, "prompt") if isinstance(prompt, str) else prompt
+            requests.append(self._request(fields, tokens, adapter, grammar))
+        return [dataclasses.replace(each, logprobs=fields.logprobs) for each in requests]
 
     def encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
-        if len(text) > self._max_model_len * self._tokenizer.longest_token_chars:
+        if len(text) > self._max_model_len * self.tokenizer.longest_token_chars:
             raise self._too_long(f"the prompt has {len(text)} characters", param)
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def _tokens_before(self, mark: CacheBreakpoint, text: str, tokens: int) -> int:
         """Where the prompt parts from the one that ends at the mark, to within a token."""
         try:
-            cut = self._tokenizer.render(mark.chat)
+            cut = self.tokenizer.render(mark.chat)
         except ApiError:  # the template does not allow a chat to end there
             return tokens
         chars = len(os.path.commonprefix([text, cut]))  # noqa: RUF071
         if 2 * chars < len(text):  # whichever side is less to tokenise
-            return len(self._tokenizer.encode(text[:chars], add_special_tokens=False))
-        return max(0, tokens - len(self._tokenizer.encode(text[chars:], add_special_tokens=False)))
+            return len(self.tokenizer.encode(text[:chars], add_special_tokens=False))
+        return max(0, tokens - len(self.tokenizer.encode(text[chars:], add_special_tokens=False)))
 
-    def _has_special_marker(self, use: ToolOptions | None) -> bool:
-        marker = use.format.opening if use else ""
-        tokens = self._tokenizer.encode(marker, add_special_tokens=False) if marker else []
-        return len(tokens) == 1 and not self._tokenizer.decode(tokens, skip_special_tokens=True)
+    def _has_special_marker(self, tools: ToolOptions | None) -> bool:
+        marker = tools.format.opening if tools else ""
+        tokens = self.tokenizer.encode(marker, add_special_tokens=False) if marker else []
+        return len(tokens) == 1 and not self.tokenizer.decode(tokens, skip_special_tokens=True)
 
-    def _grammar(self, fields: GenerationFields, use: ToolOptions | None) -> Grammar | None:
+    def _grammar(self, fields: GenerationFields, tools: ToolOptions | None) -> Grammar | None:
         schema = fields.response_format.as_schema() if fields.response_format else None
-        grammar = self._grammars.compile(schema, use)
+        grammar = self._grammars.compile(schema, tools)
         if grammar and fields.min_tokens:
             raise ApiError("`min_tokens` cannot be used with structured output.", "min_tokens")
         return grammar
@@ -165,29 +129,24 @@ class InputProcessor:
             raise ApiError(message, "priority")
         return fields.priority
 
-    def _task(
+    def _request(
         self,
         fields: GenerationFields,
         prompt: list[int],
         adapter: Adapter | None,
         grammar: Grammar | None,
-        *,
-        param: str,
-        default_max_tokens: int,
-        logprobs: int | None,
-        opens_text: bool,
     ) -> EngineRequest:
         if not prompt:
-            raise ApiError("The prompt is empty. Send at least one token.", param)
+            raise ApiError("The prompt is empty. Send at least one token.", fields.prompt_field)
         if fields.stream and fields.prompt_logprobs is not None:
             raise ApiError("`prompt_logprobs` cannot be used with `stream`.", "prompt_logprobs")
-        self._check_tokens(prompt, param)
+        self._check_tokens(prompt, fields.prompt_field)
         self._check_tokens(list(fields.logit_bias), "logit_bias")
         self._check_tokens(fields.stop_token_ids, "stop_token_ids")
         if fields.warmroute_resume:
             self._check_tokens(fields.warmroute_resume.token_ids, RESUME_FIELD)
             if fields.n > 1 or not fields.stream:
-                raise _cannot_resume()
+                raise cannot_resume()
         sampling = SamplingParams(
             **self._defaults | _given(fields, _MODEL_DEFAULTS),
             presence_penalty=fields.presence_penalty,
@@ -202,8 +161,9 @@ class InputProcessor:
             leases = (Lease(kept.tokens or self._max_model_len, kept.priority, kept.ttl_s),)
         return EngineRequest(
             prompt=prompt,
+            # The salt enters here, and the cache starts the hash chain from this scope.
             scope=Scope(self._model_name, name, fields.cache_salt, digest),
-            max_tokens=self._max_tokens(fields, len(prompt), default_max_tokens, param),
+            max_tokens=self._max_tokens(fields, len(prompt)),
             sampling=sampling,
             adapter=adapter,
             min_tokens=fields.min_tokens,
@@ -211,23 +171,21 @@ class InputProcessor:
             stop_tokens=eos_tokens.union(fields.stop_token_ids),
             include_stop=fields.include_stop_str_in_output,
             skip_special_tokens=fields.skip_special_tokens,
-            opens_text=opens_text,
-            logprobs=logprobs,
             prompt_logprobs=fields.prompt_logprobs,
             priority=self._priority(fields),
             leases=leases,
             grammar=grammar,
         )
 
-    def _max_tokens(self, fields: GenerationFields, length: int, default: int, param: str) -> int:
-        room = self._max_model_len - length
+    def _max_tokens(self, fields: GenerationFields, length: int) -> int:
+        room, param = self._max_model_len - length, fields.prompt_field
         if room < 1:
             raise self._too_long(f"the prompt has {length} tokens and leaves no room", param)
         asked = fields.max_completion_tokens or fields.max_tokens
         if asked and asked > room:
             name = "max_completion_tokens" if fields.max_completion_tokens else "max_tokens"
             raise self._too_long(f"the prompt has {length} tokens and `{name}` is {asked}", name)
-        max_tokens = asked or min(default, room)
+        max_tokens = asked or min(fields.default_max_tokens, room)
         if fields.min_tokens > max_tokens:
             message = f"`min_tokens` is {fields.min_tokens}, over the {max_tokens} tokens allowed."
             raise ApiError(message, "min_tokens")
@@ -250,21 +208,9 @@ class InputProcessor:
                 )
 
 
-def _cannot_resume() -> ApiError:
+def cannot_resume() -> ApiError:
     return ApiError("Only a stream with one answer can be resumed.", RESUME_FIELD)
 
 
 def _given(source: object, names: tuple[str, ...]) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(source, name)) is not None}
-
-
-def _each_prompt(prompt: str | list[Any]) -> list[str | list[int]]:
-    if isinstance(prompt, str):
-        return [prompt]
-    kinds = set(map(type, prompt))
-    if len(kinds) > 1:
-        raise ApiError(
-            "`prompt` mixes shapes. Send a string, strings, token ids or lists of token ids.",
-            "prompt",
-        )
-    return [prompt] if kinds <= {int} else prompt

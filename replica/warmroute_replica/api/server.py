@@ -10,7 +10,8 @@ from aiohttp.typedefs import Handler
 
 from warmroute_core.bodies import read_fields
 from warmroute_core.errors import ApiError, StartupError
-from warmroute_core.events import EVENTS_PATH
+from warmroute_core.event_feed import Backlog, EventFeed
+from warmroute_core.events import EVENTS_PATH, KVEvent
 from warmroute_core.web import (
     guarded,
     json_response,
@@ -21,7 +22,6 @@ from warmroute_core.web import (
     resets_external,
 )
 from warmroute_replica.api import fields
-from warmroute_replica.api.event_stream import EventStream
 from warmroute_replica.api.inference import InferenceRoutes
 from warmroute_replica.api.metrics import ReplicaMetrics
 from warmroute_replica.api.models import ServingModels
@@ -68,10 +68,13 @@ async def open_replica(config: ReplicaConfig) -> AsyncIterator[web.Application]:
 
 
 class ControlRoutes:
+    """All that takes no prompt: health, metrics, KV events, resets and adapters."""
+
     def __init__(self, config: ReplicaConfig, loop: EngineLoop) -> None:
         self._config = config
         self._loop = loop
-        self._events = EventStream(loop)
+        self._feed = EventFeed()
+        loop.on_events = self._feed.publish
         self.models = ServingModels(config, loop)
         self.metrics = ReplicaMetrics(config, loop)
 
@@ -84,7 +87,7 @@ class ControlRoutes:
                 web.get("/v1/models", self._models),
                 web.get("/health", self._health),
                 web.get("/metrics", self._metrics),
-                web.get(EVENTS_PATH, self._guarded(self._events.serve), allow_head=False),
+                web.get(EVENTS_PATH, self._guarded(self._events), allow_head=False),
                 web.post("/reset_prefix_cache", self._guarded(self._reset)),
                 web.post("/v1/load_lora_adapter", self._guarded(self._load_adapter)),
                 web.post("/v1/unload_lora_adapter", self._guarded(self._unload_adapter)),
@@ -107,6 +110,22 @@ class ControlRoutes:
 
     async def _metrics(self, _: web.Request) -> web.Response:
         return metrics_response(self.metrics.registry)
+
+    async def _events(self, request: web.Request) -> web.StreamResponse:
+        """Streams the cache's content, and then its changes, to a gateway."""
+        backlog = Backlog()
+        joined = asyncio.get_running_loop().create_future()
+
+        def join(snapshot: list[KVEvent]) -> None:
+            if not joined.cancelled():
+                self._feed.readers.add(backlog)
+                joined.set_result(snapshot)
+
+        self._loop.snapshot(join)
+        try:
+            return await self._feed.send(request, await joined, backlog)
+        finally:
+            self._feed.readers.discard(backlog)
 
     async def _reset(self, request: web.Request) -> web.Response:
         engine, is_external = self._loop.engine, resets_external(request)

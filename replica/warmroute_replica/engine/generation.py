@@ -16,11 +16,12 @@ from warmroute_replica.model.batch import BatchItem
 from warmroute_replica.model.logprobs import Logprobs, logprobs_of
 from warmroute_replica.model.sampler import SamplingInput, SamplingParams, SamplingState
 from warmroute_replica.output.detokenizer import Detokenizer, StopChecker, Vocabulary
+from warmroute_replica.output.tool_formats import ToolOptions
 
 
 @dataclass(frozen=True, slots=True)
 class EngineRequest:
-    """A prompt and how to answer it. The choices of one request share a task."""
+    """A prompt and how to answer it. The choices of one request share it."""
 
     prompt: list[int]
     scope: Scope
@@ -39,6 +40,8 @@ class EngineRequest:
     prompt_logprobs: int | None = None
     priority: int = 0
     leases: tuple[Lease, ...] = ()
+    tools: ToolOptions | None = None
+    """None if the answer is text, whatever it looks like."""
     grammar: Grammar | None = None
     """Before its first token. Each answer takes a copy."""
 

@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from warmroute_core.errors import quote
+from warmroute_core.errors import ApiError, quote
 from warmroute_replica.model.projections import is_projection, sizes_of
 
 _WEIGHT_NAME = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
@@ -29,10 +29,6 @@ _UNSUPPORTED_SETTINGS = (
     "arrow_config",
 )
 _INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
-
-
-class AdapterError(Exception):
-    """The folder is not an adapter that can be served on this model."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +52,7 @@ class Adapter:
 
 
 def read_adapter(name: str, path: str, model: Any) -> Adapter:
-    """Load an adapter for `model`, onto its device. The model is not changed."""
+    """Load an adapter for `model`, on its device, or raise `ApiError`. The model is unchanged."""
     try:
         folder = Path(path).expanduser()
         settings = json.loads((folder / "adapter_config.json").read_bytes())
@@ -74,9 +70,8 @@ def read_adapter(name: str, path: str, model: Any) -> Adapter:
             updates[layer] = LowRankUpdate(down, up, scale)
     except Exception as error:  # the folder is the user's, and can be wrong in any way
         reason = f"a setting is missing: {error}" if isinstance(error, KeyError) else error
-        raise AdapterError(
-            f"Cannot load adapter {quote(name)} from {quote(path)}: {reason}"
-        ) from error
+        message = f"Cannot load adapter {quote(name)} from {quote(path)}: {reason}"
+        raise ApiError(message, "lora_path") from error
     return Adapter(
         name, path, digest.hexdigest(), updates, max(len(u.up) for u in updates.values())
     )

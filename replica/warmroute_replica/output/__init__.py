@@ -1,1 +1,5 @@
-"""Tool calls: how models write them, and how they are read from an answer."""
+"""From generated tokens to the pieces of an answer, in one way for every API.
+
+`detokenizer.py` makes text, on the engine's thread, since a stop string ends the computing.
+`parser.py` then divides that text into pieces, on the event loop.
+"""

@@ -1,0 +1,64 @@
+"""OpenAI's Chat Completions API."""
+
+import os
+from typing import ClassVar
+
+from warmroute_core.bodies import Json, read_fields
+from warmroute_core.chat import Chat
+from warmroute_replica.api.fields import ChatFields, refuse_others, refuse_others_in_messages
+from warmroute_replica.api.openai import OpenAIResponder
+from warmroute_replica.api.processor import DecodedRequest, InputProcessor
+from warmroute_replica.api.responder import Delta
+from warmroute_replica.engine.generation import TokenOutput
+from warmroute_replica.model.logprobs import TokenLogprob
+
+
+def decode(body: Json, processor: InputProcessor) -> DecodedRequest:
+    fields, chat = read_fields(body, ChatFields), read_fields(body, Chat)
+    adapter = processor.models.resolve(fields.model)
+    refuse_others(body, ChatFields)
+    refuse_others_in_messages(body["messages"])
+    return fields, [processor.for_chat(fields, chat, adapter)]
+
+
+class ChatResponder(OpenAIResponder):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+    has_one_prompt = True
+    opening: ClassVar[Json] = {"delta": {"role": "assistant", "content": ""}}
+
+    def _content(self, delta: Delta) -> Json:
+        text, calls = "", dict[int, Json]()
+        for piece in delta.pieces:
+            if isinstance(piece, str):
+                text += piece
+                continue
+            call = calls.setdefault(piece.number, {"function": {"arguments": ""}})
+            call["function"]["arguments"] += piece.arguments
+            if piece.name is not None:
+                call |= {"id": f"call_{os.urandom(12).hex()}", "type": "function"}
+                call["function"]["name"] = piece.name
+        if not self._fields.stream:
+            message: Json = {"role": "assistant", "content": text, "refusal": None}
+            if calls:
+                message |= {"content": text or None, "tool_calls": list(calls.values())}
+            return {"message": message}
+        added: Json = {"content": text} if text or not self._choices[0].request.tools else {}
+        if calls:
+            added["tool_calls"] = [{"index": index, **call} for index, call in calls.items()]
+        return {"delta": added}
+
+    def _logprobs(self, outputs: list[TokenOutput]) -> Json:
+        content = [
+            self._describe(position.chosen)
+            | {"top_logprobs": [self._describe(candidate) for candidate in position.top]}
+            for output in outputs
+            if (position := output.logprobs)
+        ]
+        return {"content": content, "refusal": None}
+
+    def _describe(self, candidate: TokenLogprob) -> Json:
+        data = self._engine.vocabulary.bytes_of(candidate.token)
+        token = data.decode(errors="replace")
+        return {"token": token, "logprob": candidate.logprob, "bytes": list(data)}

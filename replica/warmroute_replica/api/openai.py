@@ -1,0 +1,123 @@
+"""What OpenAI's two APIs share in an answer: the envelope, its choices, and the usage."""
+
+import os
+import time
+from abc import abstractmethod
+from typing import ClassVar
+
+import msgspec
+
+from warmroute_core.bodies import Json
+from warmroute_core.errors import ApiError
+from warmroute_replica.api.fields import GenerationFields
+from warmroute_replica.api.responder import Delta, Responder
+from warmroute_replica.engine.engine import Engine
+from warmroute_replica.engine.generation import Generation, TokenOutput
+from warmroute_replica.model.logprobs import Logprobs
+
+
+class OpenAIResponder(Responder):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+    has_one_prompt: ClassVar[bool]
+    """If so, what is said of the prompt goes beside the choices and not inside each."""
+    opening: ClassVar[Json | None] = None
+    """A chunk that comes before a choice's first token. SDKs count logprobs in it twice."""
+
+    def __init__(self, engine: Engine, fields: GenerationFields, choices: list[Generation]) -> None:
+        super().__init__(engine, fields, choices)
+        self._indices = {generation: index for index, generation in enumerate(choices)}
+        resume = fields.warmroute_resume
+        self._started = set(choices if resume else ())
+        self._head: Json = {
+            "id": resume.id if resume else f"{self.id_prefix}-{os.urandom(16).hex()}",
+            "object": self.chunk_object if fields.stream else self.whole_object,
+            "created": resume.created if resume else int(time.time()),
+            "model": self._model,
+        }
+
+    @abstractmethod
+    def _content(self, delta: Delta) -> Json:
+        """The part of a choice that differs between the APIs."""
+
+    @abstractmethod
+    def _logprobs(self, outputs: list[TokenOutput]) -> Json: ...
+
+    def _whole(self, answers: list[Delta]) -> Json:
+        body: Json = {
+            **self._head,
+            "choices": [*map(self._choice, answers)],
+            "usage": self._usage(),
+        }
+        for generation, choice in zip(self._choices, body["choices"], strict=True):
+            self._describe_prompt(generation, body, choice)
+        return body
+
+    def _events(self, delta: Delta) -> bytes:
+        choices, generation = [self._choice(delta)], delta.outputs[0].generation
+        options, head = self._fields.stream_options, dict(self._head)
+        if options.include_usage:
+            head["usage"] = self._usage() if options.continuous_usage_stats else None
+        if generation in self._started:
+            return _event(head | {"choices": choices})
+        self._started.add(generation)
+        if self.opening:
+            empty: Json = {"logprobs": None, "finish_reason": None, "token_ids": []}
+            choices.insert(0, {"index": choices[0]["index"], **empty, **self.opening})
+        bodies = [head | {"choices": [choice]} for choice in choices]
+        self._describe_prompt(generation, bodies[0], choices[0])
+        return b"".join(map(_event, bodies))
+
+    def _last_events(self, error: ApiError | None) -> bytes:
+        if error:
+            return error.event()
+        usage = _event({**self._head, "choices": [], "usage": self._usage()})
+        return (usage if self._fields.stream_options.include_usage else b"") + b"data: [DONE]\n\n"
+
+    def _choice(self, delta: Delta) -> Json:
+        last = delta.outputs[-1]
+        choice: Json = {
+            "index": self._indices[last.generation],
+            "logprobs": self._logprobs(delta.outputs) if last.logprobs else None,
+            "finish_reason": last.finish_reason,
+        }
+        if last.stop_reason is not None:
+            choice["stop_reason"] = last.stop_reason
+        elif delta.has_calls and last.finish_reason == "stop":
+            choice["finish_reason"] = "tool_calls"
+        if self._fields.stream or self._fields.return_token_ids:
+            choice["token_ids"] = [output.token for output in delta.outputs]
+        return choice | self._content(delta)
+
+    def _describe_prompt(self, generation: Generation, body: Json, choice: Json) -> None:
+        target = body if self.has_one_prompt else choice
+        if self._fields.return_token_ids:
+            target["prompt_token_ids"] = generation.request.prompt
+        if self._fields.prompt_logprobs is not None and "prompt_logprobs" not in target:
+            first = self._choices[self._indices[generation] - generation.choice]
+            # The first token has nothing before it to be predicted from.
+            target["prompt_logprobs"] = [None, *map(self._in_vllm_shape, first.prompt_logprobs)]
+
+    def _in_vllm_shape(self, position: Logprobs) -> Json:
+        spell = self._engine.vocabulary.spell
+        return {
+            str(token): {"logprob": logprob, "rank": rank, "decoded_token": spell([token])}
+            for token, logprob, rank in (position.chosen, *position.top)
+        }
+
+    def _usage(self) -> Json:
+        """A prompt counts once, however many choices it has."""
+        firsts = [generation.sequence for generation in self._choices[:: self._fields.n]]
+        prompt_tokens = sum(sequence.prompt_tokens for sequence in firsts)
+        cached_tokens = sum(sequence.cached_tokens or 0 for sequence in firsts)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": self._output_tokens,
+            "total_tokens": prompt_tokens + self._output_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        }
+
+
+def _event(body: Json) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(body)
