@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
@@ -23,6 +23,8 @@ _SECONDS = [0.001 * 2**power for power in range(20)]
 
 
 class ReplicaMetrics(Collector):
+    """Counts on the event loop, from each step's report. Gauges read the engine when scraped."""
+
     def __init__(self, config: ReplicaConfig, loop: EngineLoop) -> None:
         self._config = config
         self._loop = loop
@@ -39,6 +41,10 @@ class ReplicaMetrics(Collector):
             metric = kind(f"vllm:{name}", meaning, labels, registry=self.registry, **options)
             return metric.labels(**labels)
 
+        def add_counters(name: str, meaning: str, label: str, values: Iterable[str]) -> Any:
+            family = Counter(f"vllm:{name}", meaning, [*labels, label], registry=self.registry)
+            return {value: family.labels(*labels.values(), value) for value in values}
+
         self._queries = add(Counter, "prefix_cache_queries", "Prompt tokens looked up.")
         self._hits = add(Counter, "prefix_cache_hits", "Prompt tokens found in the cache.")
         self._prompt = add(Counter, "prompt_tokens", "Prompt tokens admitted.")
@@ -53,23 +59,12 @@ class ReplicaMetrics(Collector):
                 ("e2e_request_latency", "From arrival to the last token."),
             )
         )
-        finished = Counter(
-            "vllm:request_success",
-            "Answers finished.",
-            [*labels, "finished_reason"],
-            registry=self.registry,
+        self._finished = add_counters(
+            "request_success", "Answers finished.", "finished_reason", ("stop", "length")
         )
-        self._finished = {
-            reason: finished.labels(*labels.values(), reason) for reason in ("stop", "length")
-        }
-        by_source = Counter(
-            "vllm:prompt_tokens_cached_by_source",
-            "Prompt tokens not computed, by the tier that had them.",
-            [*labels, "source"],
-            registry=self.registry,
-        )
-        tiers = [Tier.DEVICE, *loop.engine.backends]
-        self._by_tier = {tier: by_source.labels(*labels.values(), tier.label) for tier in tiers}
+        meaning = "Prompt tokens not computed, by the tier that had them."
+        tiers = [tier.label for tier in (Tier.DEVICE, *loop.engine.backends)]
+        self._by_tier = add_counters("prompt_tokens_cached_by_source", meaning, "source", tiers)
         for name, meaning, read in (
             ("num_requests_running", "Sequences in the batch.", self._running),
             ("num_requests_waiting", "Sequences not in the batch yet.", self._waiting),
@@ -143,24 +138,23 @@ class ReplicaMetrics(Collector):
                 self._cached.inc(hits)
                 self._window.add(now_s, 1, queries, hits)
                 for tier, tokens in generation.sequence.cached_by_tier.items():
-                    if tokens:
-                        self._by_tier[tier].inc(tokens)
+                    self._by_tier[tier.label].inc(tokens)
         self._preemptions.inc(report.preemptions)
         self._generated.inc(len(report.outputs))
         self._computed_since_log += report.prefill_tokens
         self._generated_since_log += len(report.outputs)
         for output in report.outputs:
-            if not (answers := self._loop.live.get(output.generation)):
+            if not (stream := self._loop.live.get(output.generation)):
                 continue
-            last_s = answers.last_token_s.get(output.generation)
-            answers.last_token_s[output.generation] = now_s
+            last_s = stream.last_token_s.get(output.generation)
+            stream.last_token_s[output.generation] = now_s
             if last_s is None:
-                self._ttft.observe(now_s - answers.arrival_s)
+                self._ttft.observe(now_s - stream.arrival_s)
             else:
                 self._token_gap.observe(now_s - last_s)
             if output.finish_reason:
                 self._finished[output.finish_reason].inc()
-                self._latency.observe(now_s - answers.arrival_s)
+                self._latency.observe(now_s - stream.arrival_s)
 
     def _running(self) -> int:
         return len(self._loop.engine.scheduler.running)

@@ -11,6 +11,8 @@ from warmroute_replica.model.adapter import Adapter, read_adapter
 
 
 class ServingModels:
+    """The base model and its adapters, by name. Only the event loop loads and unloads."""
+
     def __init__(self, config: ReplicaConfig, loop: EngineLoop) -> None:
         self._config = config
         self._loop = loop

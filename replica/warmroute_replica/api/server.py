@@ -37,7 +37,8 @@ _FLUSH_TIMEOUT_S = 5.0
 async def open_replica(config: ReplicaConfig) -> AsyncIterator[web.Application]:
     """Load the model and its adapters, and give the application that serves them."""
     log.info("Loading %s", config.model)
-    loop = await EngineLoop.start(config)
+    loop = EngineLoop(config)
+    await loop.loaded
     routes = ControlRoutes(config, loop)
     logging_task = asyncio.create_task(routes.metrics.log_while_busy())
     try:
@@ -121,7 +122,7 @@ class ControlRoutes:
                 self._feed.readers.add(backlog)
                 joined.set_result(snapshot)
 
-        self._loop.snapshot(join)
+        self._loop.submit(self._loop.engine.cache.prefixes.snapshot, join)
         try:
             return await self._feed.send(request, await joined, backlog)
         finally:

@@ -18,7 +18,6 @@ from warmroute_core.scope import Scope
 from warmroute_replica.config import DEMO_MODEL, LOAD_FORMATS, ReplicaConfig
 from warmroute_replica.engine.engine import Engine
 from warmroute_replica.engine.generation import EngineRequest
-from warmroute_replica.model.sampler import SamplingParams
 
 _AT_ONCE = 8
 _ANSWER_TOKENS = 32
@@ -44,9 +43,7 @@ def measure(config: ReplicaConfig, requests: int, tokens: int) -> dict[str, floa
         setattr(engine.scheduler, name, watch.timing(getattr(engine.scheduler, name)))
     publish = watch.timing(lambda: encode_events(engine.cache.prefixes.take_events()))
     for _ in range(requests):
-        request = EngineRequest(
-            rng.choices(range(256), k=tokens), Scope("m"), _ANSWER_TOKENS, SamplingParams()
-        )
+        request = EngineRequest(rng.choices(range(256), k=tokens), Scope("m"), _ANSWER_TOKENS)
         engine.add(engine.prepare(request))
     start_s = time.perf_counter()
     while engine.busy:

@@ -15,16 +15,12 @@ from warmroute_replica.model.runner import ModelRunner
 
 def seconds(action: Callable[[], object], device: torch.device) -> float:
     """Until the device has finished too."""
-    _wait_for(device)
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
     start_s = time.perf_counter()
     action()
-    _wait_for(device)
+    synchronize()
     return time.perf_counter() - start_s
-
-
-def _wait_for(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize()
 
 
 def median_seconds(action: Callable[[], object], device: torch.device, repeats: int = 7) -> float:

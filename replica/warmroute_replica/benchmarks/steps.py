@@ -26,7 +26,6 @@ from warmroute_replica.engine.generation import EngineRequest, Generation
 from warmroute_replica.model.attention import PlainAttention
 from warmroute_replica.model.batch import AttentionSpan, BatchItem, pack
 from warmroute_replica.model.runner import ModelRunner
-from warmroute_replica.model.sampler import SamplingParams
 from warmroute_replica.model.store import KVStore
 from warmroute_replica.shapes import SHAPES
 
@@ -41,29 +40,18 @@ class StepSize(NamedTuple):
     cached: int
     new: int
 
-    def shrunk(self, factor: int) -> "StepSize":
-        return StepSize(self.sequences, self.cached // factor // 16 * 16, -(-self.new // factor))
-
     def __str__(self) -> str:
         if self.new == 1:
             return f"decode, {self.sequences} at {self.cached:,}"
         return f"{self.new:,} new after {self.cached:,}" if self.cached else f"{self.new:,}, cold"
 
 
-_STEPS = [
-    StepSize(1, 256, 1),
-    StepSize(64, 4096, 1),
-    StepSize(1, 0, 3030),
-    StepSize(1, 3008, 22),
-    StepSize(1, 0, 8192),
-]
-_LAYERS = [
-    StepSize(1, 0, 8192),
-    StepSize(1, 30_720, 2048),
-    StepSize(1, 32_704, 64),
-    StepSize(1, 32_768, 1),
-    StepSize(64, 4096, 1),
-]
+_STEPS = [(1, 256, 1), (64, 4096, 1), (1, 0, 3030), (1, 3008, 22), (1, 0, 8192)]
+_LAYERS = [(1, 0, 8192), (1, 30_720, 2048), (1, 32_704, 64), (1, 32_768, 1), (64, 4096, 1)]
+
+
+def _shrunk(sizes: list[tuple[int, int, int]], factor: int) -> list[StepSize]:
+    return [StepSize(n, cached // factor // 16 * 16, -(-new // factor)) for n, cached, new in sizes]
 
 
 def time_step(engine: Engine, case: StepSize, rates: Roofline) -> dict[str, object]:
@@ -105,9 +93,7 @@ def _steps_due(engine: Engine, case: StepSize) -> Generator[None]:
 
     def add(prefix: list[int], new: int, answer_tokens: int) -> Generation:
         prompt = prefix + rng.choices(range(256), k=new)
-        generation = engine.prepare(
-            EngineRequest(prompt, Scope("m"), answer_tokens, SamplingParams())
-        )
+        generation = engine.prepare(EngineRequest(prompt, Scope("m"), answer_tokens))
         engine.add(generation)
         return generation
 
@@ -119,8 +105,7 @@ def _steps_due(engine: Engine, case: StepSize) -> Generator[None]:
             while True:
                 yield
         finally:
-            for stream in streams:
-                engine.remove(stream)
+            engine.remove(*streams)
     prefix = add([], case.cached, 1).request.prompt if case.cached else []
     while engine.busy:
         engine.step()
@@ -137,12 +122,8 @@ def time_attention(runner: ModelRunner, case: StepSize) -> dict[str, object]:
     store = KVStore(shape, case.sequences * blocks, 16, dtype, device)
     store.memory.normal_()
     order = array("i", random.Random(0).sample(range(store.blocks), store.blocks))
-    spans = [
-        AttentionSpan(
-            index * case.new, case.cached, end, order[index * blocks : (index + 1) * blocks]
-        )
-        for index in range(case.sequences)
-    ]
+    tables = [order[at : at + blocks] for at in range(0, len(order), blocks)]
+    spans = [AttentionSpan(n * case.new, case.cached, end, each) for n, each in enumerate(tables)]
     inputs = [
         torch.randn(case.sequences * case.new, heads, shape.head_size, dtype=dtype, device=device)
         for heads in (shape.heads, shape.kv_heads, shape.kv_heads)
@@ -159,7 +140,7 @@ def time_attention(runner: ModelRunner, case: StepSize) -> dict[str, object]:
 @click.option("--shrink", type=click.IntRange(1, 16), default=1, help="Divides every length.")
 @torch.inference_mode()
 def main(shape: str, shrink: int) -> None:
-    step_tokens = max(case.shrunk(shrink).new for case in _STEPS)
+    step_tokens = max(case.new for case in _shrunk(_STEPS, shrink))
     config = ReplicaConfig(
         shape, load_format="dummy", max_num_batched_tokens=step_tokens, gpu_memory_utilization=0.85
     )
@@ -175,8 +156,8 @@ def main(shape: str, shrink: int) -> None:
         f"and multiplies at {rates.operations_per_s / 1e9:,.0f} GFLOP/s. Times are in ms."
     )
     for rows in (
-        [time_step(engine, case.shrunk(shrink), rates) for case in _STEPS],
-        [time_attention(engine.runner, case.shrunk(shrink)) for case in _LAYERS],
+        [time_step(engine, case, rates) for case in _shrunk(_STEPS, shrink)],
+        [time_attention(engine.runner, case) for case in _shrunk(_LAYERS, shrink)],
     ):
         click.echo("\n" + tabulate(rows, headers="keys", floatfmt=".2f"))
     if off := [name for name, is_on in engine.fast_paths.items() if not is_on]:

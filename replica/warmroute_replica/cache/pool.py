@@ -12,6 +12,8 @@ _Rank = tuple[int, int, int]
 
 
 class BlockPool:
+    """Block ids and their reference counts. A free block may still be cached."""
+
     def __init__(self, size: int) -> None:
         self.size = size
         self.references = [0] * size

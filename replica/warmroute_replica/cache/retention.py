@@ -14,6 +14,8 @@ MAX_PRIORITY = 100
 
 
 class Lease(NamedTuple):
+    """A priority for a sequence's first `tokens`, which runs from when it releases them."""
+
     tokens: int
     priority: int
     ttl_s: float

@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(slots=True)
 class StepReport:
+    """What one step did, for the event loop to deliver and count."""
+
     outputs: list[TokenOutput] = field(default_factory=list)
     admitted: list[Generation] = field(default_factory=list)
     failed: list[Generation] = field(default_factory=list)
@@ -50,10 +52,9 @@ class Engine:
         self.fast_paths = ready.fast_paths
         self.vocabulary = Vocabulary(Tokenizer.load(config.source, config.chat_template))
         self._sampler = Sampler(self.runner.store.device)
-        blocks = self.runner.store.blocks
         chain = HashChain(config.block_size, BLOCK_HASHES[config.prefix_caching_hash_algo])
         self.cache = KVCacheManager(
-            blocks,
+            self.runner.store.blocks,
             chain,
             prefix_caching=config.enable_prefix_caching,
             retention_share=config.max_retention_share,
@@ -86,17 +87,19 @@ class Engine:
             self.transfer_worker.find(sequence.table, sequence.tokens)
         return generation
 
-    def add(self, generation: Generation) -> None:
-        self._generations[generation.sequence] = generation
-        self.scheduler.add(generation.sequence)
-        self._awaits_transfer = False
-
-    def remove(self, generation: Generation) -> None:
-        """Stop an answer. Does nothing if it has already ended."""
-        if self._generations.pop(generation.sequence, None):
-            self.cache.set_time(time.monotonic())
-            self.scheduler.remove(generation.sequence)
+    def add(self, *generations: Generation) -> None:
+        for generation in generations:
+            self._generations[generation.sequence] = generation
+            self.scheduler.add(generation.sequence)
             self._awaits_transfer = False
+
+    def remove(self, *generations: Generation) -> None:
+        """Stop these answers and release their blocks, unless they have already ended."""
+        for generation in generations:
+            if self._generations.pop(generation.sequence, None):
+                self.cache.set_time(time.monotonic())
+                self.scheduler.remove(generation.sequence)
+                self._awaits_transfer = False
 
     def retire_older_weights(self, adapter: Adapter) -> None:
         """Drop what other weights cached under this name: gateways know adapters by name alone."""
@@ -133,8 +136,7 @@ class Engine:
         if self.transfer_worker:
             self.transfer_worker.save()
         finished = [output.generation for output in report.outputs if output.finish_reason]
-        for generation in (*finished, *report.failed):
-            self.remove(generation)
+        self.remove(*finished, *report.failed)
         return report
 
     def _post(self, action: Callable[[], None]) -> None:

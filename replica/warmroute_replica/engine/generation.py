@@ -1,6 +1,6 @@
 """One answer in progress: what it was asked, and what each new token means for it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
@@ -26,7 +26,7 @@ class EngineRequest:
     prompt: list[int]
     scope: Scope
     max_tokens: int
-    sampling: SamplingParams
+    sampling: SamplingParams = field(default_factory=SamplingParams)
     adapter: Adapter | None = None
     min_tokens: int = 0
     stop: tuple[str, ...] = ()
@@ -60,6 +60,8 @@ class TokenOutput(NamedTuple):
 
 
 class Generation:
+    """One choice of a request: its sequence, and the state that turns tokens into text."""
+
     def __init__(self, request: EngineRequest, choice: int, vocabulary: Vocabulary) -> None:
         self.request = request
         self.choice = choice

@@ -5,7 +5,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
@@ -32,16 +32,16 @@ class _TimeBudget:
     left_s: float
 
 
+@dataclass(frozen=True, slots=True)
 class Grammar:
-    """Where one answer stands in its grammar."""
+    """What one answer must fit, and how far into that it has got."""
 
-    def __init__(self, matcher: LLMatcher, eos_tokens: frozenset[int], budget: _TimeBudget) -> None:
-        self._matcher = matcher
-        self._eos_tokens = eos_tokens
-        self._budget = budget
+    _matcher: LLMatcher
+    _eos_tokens: frozenset[int]
+    _budget: _TimeBudget
 
-    def copy(self) -> Self:
-        return type(self)(self._matcher.deep_copy(), self._eos_tokens, self._budget)
+    def copy(self) -> "Grammar":
+        return Grammar(self._matcher.deep_copy(), self._eos_tokens, self._budget)
 
     @property
     def failure(self) -> str | None:

@@ -11,7 +11,7 @@ import queue
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from typing import Self
+from typing import Any
 
 from warmroute_core.errors import ApiError
 from warmroute_core.events import KVEvent
@@ -43,28 +43,24 @@ class OutputStream:
 
 
 class EngineLoop:
+    """The event loop's side of the engine. It can be used once `loaded` has been awaited."""
+
     engine: Engine
 
-    def __init__(self) -> None:
+    def __init__(self, config: ReplicaConfig) -> None:
         self.on_step: Callable[[StepReport], None] = lambda _: None
         self.on_events: Callable[[list[KVEvent]], None] = lambda _: None
         self.live: dict[Generation, OutputStream] = {}
         """Every generation that has been submitted and has not ended."""
         self._loop = asyncio.get_running_loop()
         self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
-        self._thread: threading.Thread
-
-    @classmethod
-    async def start(cls, config: ReplicaConfig) -> Self:
-        self = cls()
         loaded: concurrent.futures.Future[None] = concurrent.futures.Future()
         loaded.set_running_or_notify_cancel()
+        self.loaded = asyncio.wrap_future(loaded)
         self._thread = threading.Thread(
             target=self._work, args=(config, loaded), name="engine", daemon=True
         )
         self._thread.start()
-        await asyncio.wrap_future(loaded)
-        return self
 
     def stop(self) -> None:
         """End the thread after its present step."""
@@ -77,53 +73,41 @@ class EngineLoop:
     @contextlib.contextmanager
     def run(self, generations: list[Generation]) -> Iterator[OutputStream]:
         """Submit generations together. Those unfinished when the block is left are aborted."""
-        answers = OutputStream(len(generations))
-        self.live.update(dict.fromkeys(generations, answers))
-        self._for_each(self.engine.add, generations)
+        stream = OutputStream(len(generations))
+        self.live.update(dict.fromkeys(generations, stream))
+        self._commands.put(lambda: self.engine.add(*generations))
         try:
-            yield answers
+            yield stream
         finally:
             unfinished = [each for each in generations if self.live.pop(each, None)]
-            self._for_each(self.engine.remove, unfinished)
+            self._commands.put(lambda: self.engine.remove(*unfinished))
 
     async def call(self, command: Command) -> None:
         """Run a command between two steps. Returns once its events have been passed on."""
         done = asyncio.Event()
-
-        def run() -> None:
-            command()
-            self._pass_on_events()
-            self._loop.call_soon_threadsafe(done.set)
-
-        self._commands.put(run)
+        self.submit(command, lambda _: done.set())
         await done.wait()
 
-    def snapshot(self, receive: Callable[[list[KVEvent]], None]) -> None:
-        """Give `receive` the cache's content. Later calls of `on_events` carry on from it."""
+    def submit(self, command: Callable[[], Any], receive: Callable[[Any], None]) -> None:
+        """As `call`. `receive` gets the result after all earlier events and before any later."""
 
         def run() -> None:
+            result = command()
             self._pass_on_events()
-            self._loop.call_soon_threadsafe(receive, self.engine.cache.prefixes.snapshot())
-
-        self._commands.put(run)
-
-    def _for_each(self, action: Callable[[Generation], None], items: list[Generation]) -> None:
-        def run() -> None:
-            for generation in items:
-                action(generation)
+            self._loop.call_soon_threadsafe(receive, result)
 
         self._commands.put(run)
 
     def _deliver(self, report: StepReport) -> None:
         self.on_step(report)
         for output in report.outputs:
-            if answers := self.live.get(output.generation):
-                answers.queue.put_nowait(output)
+            if stream := self.live.get(output.generation):
+                stream.queue.put_nowait(output)
                 if output.finish_reason:
                     del self.live[output.generation]
         for generation in report.failed:
-            if answers := self.live.pop(generation, None):
-                answers.queue.put_nowait(_error_of(generation))
+            if stream := self.live.pop(generation, None):
+                stream.queue.put_nowait(_error_of(generation))
 
     # What follows runs on the engine's thread.
 

@@ -145,7 +145,7 @@ class Scheduler:
                 if slot_awaited:
                     continue
             hit = self._look_up(sequence)
-            if sibling := self._sibling_ahead(sequence, hit, begun):
+            if sibling := self._sibling_ahead(sequence, len(hit.entries), begun):
                 serve(sibling)  # it takes this one's turn, since it does this one's work
                 continue
             if len(self.running) >= self.limits.sequences or not self._admit(sequence, hit, step):
@@ -177,12 +177,9 @@ class Scheduler:
             return PrefixHit([], {})
         return self.cache.look_up(sequence.table, sequence.tokens)
 
-    def _sibling_ahead(
-        self, new: Sequence, hit: PrefixHit, begun: list[Sequence]
-    ) -> Sequence | None:
-        """One that is about to bring into the pool the next block that `new` could hit."""
-        keys, index = new.table.keys, len(hit.entries)
-        block_end = (index + 1) * self.cache.block_size
+    def _sibling_ahead(self, new: Sequence, index: int, begun: list[Sequence]) -> Sequence | None:
+        """One that is about to bring into the pool block `index`, the next that `new` could hit."""
+        keys, block_end = new.table.keys, (index + 1) * self.cache.block_size
         if not new.reads_cache or index >= len(keys) or block_end >= len(new.tokens):
             return None
         for other in begun:

@@ -59,7 +59,7 @@ class Chunk(NamedTuple):
 
 @dataclass(slots=True)
 class SchedulerOutput:
-    """To be carried out in this order: spills, the start of each transfer, chunks."""
+    """One step's work, in this order: spills, the start of each transfer, chunks."""
 
     budget_tokens: int
     """What is left to spend."""

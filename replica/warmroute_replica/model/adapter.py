@@ -72,9 +72,8 @@ def read_adapter(name: str, path: str, model: Any) -> Adapter:
         reason = f"a setting is missing: {error}" if isinstance(error, KeyError) else error
         message = f"Cannot load adapter {quote(name)} from {quote(path)}: {reason}"
         raise ApiError(message, "lora_path") from error
-    return Adapter(
-        name, path, digest.hexdigest(), updates, max(len(u.up) for u in updates.values())
-    )
+    rank = max(len(update.up) for update in updates.values())
+    return Adapter(name, path, digest.hexdigest(), updates, rank)
 
 
 def _check_settings(settings: dict[str, Any]) -> None:

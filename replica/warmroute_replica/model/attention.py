@@ -20,15 +20,6 @@ _MAX_PADDING = 1.5
 
 
 @dataclass(frozen=True, slots=True)
-class _Member:
-    row: int
-    """Of its first new token, in the packed batch."""
-    start: int
-    slots: Tensor
-    """For each position up to its last new one."""
-
-
-@dataclass(frozen=True, slots=True)
 class _Group:
     """Sequences that attend in one call: a single prefill chunk, or many decoding one token."""
 
@@ -46,11 +37,12 @@ class PlainAttention:
     def __init__(self, store: KVStore, spans: list[AttentionSpan]) -> None:
         self._store = store
         offsets = torch.arange(store.block_size)
-        self._members = []
+        self._spans: list[tuple[AttentionSpan, Tensor]] = []
+        """Each with the slots of its positions, up to its last new one."""
         for span in spans:
             slots = torch.tensor(span.blocks)[:, None] * store.block_size + offsets
-            self._members.append(_Member(span.row, span.start, slots.view(-1)[: span.end]))
-        written = torch.cat([member.slots[member.start :] for member in self._members])
+            self._spans.append((span, slots.view(-1)[: span.end]))
+        written = torch.cat([slots[span.start :] for span, slots in self._spans])
         self._written = written.to(store.device)
         self._groups: dict[int, list[_Group]] = {}
 
@@ -80,19 +72,18 @@ class PlainAttention:
             else:
                 # With one token each, the query heads of a KV head stand in for positions.
                 asked = queries[group.rows]
-                output[group.rows] = _attention(
-                    asked, seen_keys, seen_values, group, scale, softcap
-                )
+                result = _attention(asked, seen_keys, seen_values, group, scale, softcap)
+                output[group.rows] = result
         return output.flatten(1, 2)
 
     def _make_groups(self, window: int) -> Iterator[_Group]:
         decoding = []
-        for member in self._members:
-            first_seen = max(0, member.start - window + 1) if window else 0
-            if len(member.slots) - member.start == 1:
-                decoding.append((member.row, member.slots[first_seen:]))
+        for span, slots in self._spans:
+            first_seen = max(0, span.start - window + 1) if window else 0
+            if span.end - span.start == 1:
+                decoding.append((span.row, slots[first_seen:]))
             else:
-                yield self._prefill_group(member, first_seen, window)
+                yield self._prefill_group(span, slots[first_seen:], window)
         decoding.sort(key=lambda item: len(item[1]))
         batch: list[tuple[int, Tensor]] = []
         for row, slots in decoding:
@@ -106,18 +97,18 @@ class PlainAttention:
         if batch:
             yield self._decode_group(batch)
 
-    def _prefill_group(self, member: _Member, first_seen: int, window: int) -> _Group:
-        end, device = len(member.slots), self._store.device
-        asking = torch.arange(member.start, end, device=device)[:, None]
-        seen = torch.arange(first_seen, end, device=device)
+    def _prefill_group(self, span: AttentionSpan, slots: Tensor, window: int) -> _Group:
+        (row, start, end, _), device = span, self._store.device
+        asking = torch.arange(start, end, device=device)[:, None]
+        seen = torch.arange(end - len(slots), end, device=device)
         hidden = seen > asking
         if window:
             hidden |= seen <= asking - window
         return _Group(
-            rows=slice(member.row, member.row + end - member.start),
-            slots=member.slots[None, first_seen:].to(device),
+            rows=slice(row, row + end - start),
+            slots=slots[None].to(device),
             bias=self._bias(hidden),
-            is_plain_causal=member.start == 0 and (not window or end <= window),
+            is_plain_causal=start == 0 and (not window or end <= window),
         )
 
     def _decode_group(self, batch: list[tuple[int, Tensor]]) -> _Group:

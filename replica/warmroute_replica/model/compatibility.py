@@ -1,6 +1,6 @@
 """Decides at start-up whether the engine would get a model right.
 
-A model is admitted by test, not by name. The rules cover what a short test cannot see.
+A model is accepted by test, not by name. The rules cover what a short test cannot see.
 """
 
 import inspect
@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from warmroute_replica.model.hook import IMPLEMENTATION, call_model
-from warmroute_replica.model.parity import MismatchError, ParityCheck, scratch_runner
-from warmroute_replica.model.store import AttentionShape, LayerSettings
+from warmroute_replica.model.parity import MismatchError, ParityCheck
+from warmroute_replica.model.runner import ModelRunner
+from warmroute_replica.model.store import AttentionShape, KVStore, LayerSettings
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 _UNDERSTOOD_ARGUMENTS = {"scaling", "sliding_window", "softcap", "position_ids", "use_cache"}
@@ -51,17 +52,17 @@ def position_limit(config: Any) -> int | None:
 
 
 @torch.inference_mode()
-def use_paged_attention(model: Any, parity: ParityCheck) -> AttentionShape:
+def use_paged_attention(model: Any, parity: ParityCheck) -> ModelRunner:
     """Switch a model from stock to paged attention, provided that the two agree."""
     model.set_attn_implementation(IMPLEMENTATION)
     try:
-        shape = _probe(model)
-        parity.check(scratch_runner(model, shape, block_size=1))
+        runner = ModelRunner(model, KVStore(_probe(model), 1, 1, model.dtype, model.device))
+        parity.check(runner)
     except MismatchError as error:
         raise UnsupportedModelError(f"on a paged cache in {model.dtype}, {error}") from error
     except (TypeError, ValueError, RuntimeError, AttributeError, IndexError) as error:
         raise UnsupportedModelError(f"it does not run on a paged cache ({error})") from error
-    return shape
+    return runner
 
 
 def _probe(model: Any) -> AttentionShape:

@@ -15,7 +15,7 @@ from warmroute_replica.model.cpu.linear import trying_packed_weights
 from warmroute_replica.model.cuda.adapter_bank import AdapterBank
 from warmroute_replica.model.cuda.compiled import CompiledLayers
 from warmroute_replica.model.parity import ParityCheck, check_attention, dummy_batch
-from warmroute_replica.model.runner import Forward, ModelRunner
+from warmroute_replica.model.runner import ModelRunner
 
 if TYPE_CHECKING:  # it imports triton, which only a GPU's torch brings
     from warmroute_replica.model.cuda.attention import Gpu
@@ -27,6 +27,8 @@ _MAX_BANK_COLUMNS = 256
 
 
 class FastPaths:
+    """Changes a runner, one path at a time. One that fails its check is logged and left off."""
+
     def __init__(self, runner: ModelRunner, parity: ParityCheck) -> None:
         self._runner, self._parity = runner, parity
         self.tried: dict[str, bool] = {}
@@ -50,10 +52,8 @@ class FastPaths:
             with self._trying("packed_weights"), trying_packed_weights(model, kernels):
                 self._parity.check(runner)
         if self.tried.get("packed_weights") and can_fuse(model):
-            with (
-                self._trying("fused_layers"),
-                self._replacing(FusedDecoder(runner, kernels).forward),
-            ):
+            with self._trying("fused_layers"):
+                runner.base_forward = FusedDecoder(runner, kernels).forward
                 self._parity.check(runner)
 
     def use_triton(self) -> None:
@@ -78,11 +78,11 @@ class FastPaths:
         runner = self._runner
         with self._trying("compiled_layers"):
             compiled = CompiledLayers(runner.model)
-            with self._replacing(compiled.forward):
-                # The first size is compiled exactly, the next for any size, and 1 is a case apart.
-                for tokens in (step_tokens, 48, 1):
-                    runner.run(dummy_batch(tokens, runner.store))
-                self._parity.check(runner)
+            runner.base_forward = compiled.forward
+            # The first size is compiled exactly, the next for any size, and 1 is a case apart.
+            for tokens in (step_tokens, 48, 1):
+                runner.run(dummy_batch(tokens, runner.store))
+            self._parity.check(runner)
             self._compiled = compiled
 
     def capture_graphs(self, sequences: int, context: int) -> None:
@@ -105,22 +105,14 @@ class FastPaths:
             self._compiled.stop_compiling()
 
     @contextlib.contextmanager
-    def _replacing(self, forward: Forward) -> Iterator[None]:
-        """Keep `forward` for steps with no adapter, unless the block raises."""
-        self._runner.base_forward = forward
-        try:
-            yield
-        except Exception:
-            self._runner.base_forward = self._runner.stock_forward
-            raise
-
-    @contextlib.contextmanager
     def _trying(self, name: str) -> Iterator[None]:
+        """A path is on unless the block raises. Then the runner gets its `base_forward` back."""
+        forward = self._runner.base_forward
         try:
             with torch.inference_mode():
                 yield
         except Exception as error:  # compilers, drivers and unusual models fail in any way
-            self.tried[name] = False
+            self.tried[name], self._runner.base_forward = False, forward
             reason = str(error).strip().partition("\n")[0] or type(error).__name__
             log.warning("The fast path %s is off, so steps are slower: %s", name, reason)
             log.debug("Its traceback", exc_info=True)

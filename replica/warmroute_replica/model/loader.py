@@ -1,6 +1,5 @@
 """Loads a model onto a device."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,19 +17,15 @@ from warmroute_replica.model.compatibility import (
     use_paged_attention,
 )
 from warmroute_replica.model.parity import ParityCheck
-from warmroute_replica.model.store import AttentionShape
+from warmroute_replica.model.runner import ModelRunner
 from warmroute_replica.shapes import SHAPES
 
 
-@dataclass(frozen=True, slots=True)
-class LoadedModel:
-    model: Any
-    shape: AttentionShape
-    parity: ParityCheck
+def load_model(config: ReplicaConfig) -> tuple[ModelRunner, ParityCheck]:
+    """A runner on a pool of one block, and the check that it has passed.
 
-
-def load_model(config: ReplicaConfig) -> LoadedModel:
-    """Blocks, and may download. Raises `StartupError` for a model that cannot be served."""
+    Blocks, and may download. Raises `StartupError` for a model that cannot be served.
+    """
     device = _device(config.device)
     # Several replicas share a terminal, so show the download's progress bar and no other.
     transformers.utils.logging.disable_progress_bar()
@@ -39,7 +34,7 @@ def load_model(config: ReplicaConfig) -> LoadedModel:
     try:
         model = _build(config, device).eval().requires_grad_(False)
         parity = ParityCheck(model, position_limit(model.config))
-        return LoadedModel(model, use_paged_attention(model, parity), parity)
+        return use_paged_attention(model, parity), parity
     except UnsupportedModelError as error:
         raise StartupError(
             f"{config.model} cannot be served: {error}. "

@@ -1,6 +1,5 @@
 """Log-probabilities, by the model's own distribution: before bias, penalties and temperature."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -19,8 +18,7 @@ class TokenLogprob(NamedTuple):
     rank: int
 
 
-@dataclass(frozen=True, slots=True)
-class Logprobs:
+class Logprobs(NamedTuple):
     """One position's."""
 
     chosen: TokenLogprob

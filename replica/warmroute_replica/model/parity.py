@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from array import array
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,7 @@ from warmroute_replica.model.attention import PlainAttention
 from warmroute_replica.model.batch import AttentionSpan, BatchItem
 from warmroute_replica.model.hook import Attention
 from warmroute_replica.model.runner import ModelRunner
-from warmroute_replica.model.store import AttentionShape, KVStore
+from warmroute_replica.model.store import KVStore
 
 _LOGIT_TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
 """Of the relative error. A half type's is mostly its own rounding, over many layers."""
@@ -23,11 +24,11 @@ _DUMMY_VOCABULARY = 31
 
 
 class MismatchError(Exception):
-    pass
+    """A path does not give the answer that it should."""
 
 
 class ParityCheck:
-    """Two prompts, and the logits that the stock model gives them."""
+    """Two prompts, and the logits that the stock model gives them. Any runner must agree."""
 
     @torch.inference_mode()
     def __init__(self, stock: Any, position_limit: int | None) -> None:
@@ -104,9 +105,14 @@ def check_attention(
 
 
 def dummy_batch(
-    tokens: int, store: KVStore, longest: int = 16, *, distinct: bool = False
+    tokens: int,
+    store: KVStore,
+    longest: int = 16,
+    *,
+    distinct: bool = False,
+    rows: float = math.inf,
 ) -> list[BatchItem]:
-    """A step of that many made-up tokens, in sequences that each want one row of logits.
+    """A step of that many made-up tokens, in sequences of which the first `rows` want logits.
 
     They all write to the first block, unless `distinct`: then there may be fewer, to fit the pool.
     """
@@ -122,11 +128,6 @@ def dummy_batch(
             if first_block > store.blocks:
                 break
         made_up = [(tokens + 7 * at) % _DUMMY_VOCABULARY for at in range(length)]
-        items.append(BatchItem(made_up, 0, array("i", blocks), 1))
+        items.append(BatchItem(made_up, 0, array("i", blocks), int(len(items) < rows)))
         tokens -= length
     return items
-
-
-def scratch_runner(model: Any, shape: AttentionShape, block_size: int) -> ModelRunner:
-    """On a pool of one block, for use before the real pool is sized."""
-    return ModelRunner(model, KVStore(shape, 1, block_size, model.dtype, model.device))

@@ -1,5 +1,8 @@
 """A model's linear layers, whichever class they are."""
 
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -14,6 +17,15 @@ def sizes_of(layer: nn.Module) -> tuple[int, int]:
         return layer.nx, layer.nf
     assert isinstance(layer, nn.Linear)
     return layer.in_features, layer.out_features
+
+
+@contextlib.contextmanager
+def hooked(layers: Iterable[nn.Module], hook: Callable[..., None]) -> Iterator[None]:
+    """While this lasts, `hook` is given each of these layers, its inputs and its output."""
+    with contextlib.ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_hook(hook))
+        yield
 
 
 def matrix_of(layer: nn.Linear | Conv1D) -> Tensor:

@@ -11,6 +11,7 @@ from warmroute_replica.model.adapter import Adapter
 from warmroute_replica.model.attention import PlainAttention
 from warmroute_replica.model.batch import AttentionSpan, Batch, BatchItem, pack
 from warmroute_replica.model.hook import Attention, call_model
+from warmroute_replica.model.projections import hooked
 from warmroute_replica.model.staging import to_device
 from warmroute_replica.model.store import KVStore
 
@@ -66,8 +67,7 @@ class ModelRunner:
             self.store = own
 
 
-@contextlib.contextmanager
-def _applying(adapter_rows: dict[Adapter, slice]) -> Iterator[None]:
+def _applying(adapter_rows: dict[Adapter, slice]) -> contextlib.AbstractContextManager[None]:
     """Hook the layers that the adapters change."""
 
     def add_updates(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
@@ -76,7 +76,4 @@ def _applying(adapter_rows: dict[Adapter, slice]) -> Iterator[None]:
                 change = inputs[0][..., rows, :] @ update.down @ update.up
                 output[..., rows, :].add_(change, alpha=update.scale)
 
-    with contextlib.ExitStack() as hooks:
-        for layer in {layer for adapter in adapter_rows for layer in adapter.updates}:
-            hooks.enter_context(layer.register_forward_hook(add_updates))
-        yield
+    return hooked({layer for adapter in adapter_rows for layer in adapter.updates}, add_updates)

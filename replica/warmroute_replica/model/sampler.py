@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -104,10 +104,9 @@ class Sampler:
                 repeated.append(np.array(state.distinct) + first)
                 penalties.append(np.full(len(state.distinct), params.repetition_penalty))
             if params.presence_penalty or params.frequency_penalty:
+                presence, frequency = params.presence_penalty, params.frequency_penalty
                 for token, count in state.counts.items():
-                    offsets[first + token] = (
-                        -params.presence_penalty - params.frequency_penalty * count
-                    )
+                    offsets[first + token] = -presence - frequency * count
             offsets.update((first + token, -torch.inf) for token in each.banned)
         if not (biases or repeated or offsets):
             return logits
@@ -115,26 +114,22 @@ class Sampler:
         self._add(scores, biases)
         if repeated:
             at = to_device(np.concatenate(repeated), self._device)
-            old, penalty = (
-                scores[at],
-                to_device(np.concatenate(penalties), self._device, np.float32),
-            )
-            scores.index_copy_(
-                0, at, torch.where(old > 0, old / penalty, old * penalty).nan_to_num_()
-            )
+            penalty = to_device(np.concatenate(penalties), self._device, np.float32)
+            old = scores[at]
+            new = torch.where(old > 0, old / penalty, old * penalty)
+            scores.index_copy_(0, at, new.nan_to_num_())
         self._add(scores, offsets)
         return scores.view(logits.shape)
 
     def _constrained(self, scores: Tensor, inputs: list[SamplingInput]) -> Tensor:
-        if not (rows := [row for row, each in enumerate(inputs) if each.allowed is not None]):
+        masks = {row: each.allowed for row, each in enumerate(inputs) if each.allowed is not None}
+        if not masks:
             return scores
-        masks = np.frombuffer(
-            bytearray().join(inputs[row].allowed or b"" for row in rows), np.uint8
-        )
-        bits = to_device(masks, self._device, np.uint8).view(len(rows), -1, 1)
+        joined = np.frombuffer(bytearray().join(masks.values()), np.uint8)
+        bits = to_device(joined, self._device, np.uint8).view(len(masks), -1, 1)
         places = to_device(1 << np.arange(8), self._device, np.uint8)
         is_barred = (bits & places).flatten(1)[:, : scores.shape[1]] == 0
-        at = to_device(rows, self._device)
+        at = to_device([*masks], self._device)
         return scores.index_copy(0, at, scores[at].masked_fill_(is_barred, -torch.inf))
 
     def _add(self, scores: Tensor, amounts: dict[int, float]) -> None:
@@ -145,11 +140,11 @@ class Sampler:
     def _race(self, scores: Tensor, states: list[SamplingState]) -> Tensor:
         """An exponential race: a draw from the weights that rounding in them seldom changes."""
         all_params = [state.params for state in states]
-        temperatures = self._column(all_params, lambda params: params.temperature)
+        temperatures = self._column([params.temperature for params in all_params])
         scores = scores.float()
         weights = ((scores - scores.amax(1, keepdim=True)) / temperatures).softmax(1)
         if any(params.min_p for params in all_params):
-            least = self._column(all_params, lambda params: params.min_p)
+            least = self._column([params.min_p for params in all_params])
             weights.masked_fill_(weights < least * weights.amax(1, keepdim=True), 0)
         size = weights.shape[1]
         if rows := [row for row, p in enumerate(all_params) if p.top_p < 1 or 0 < p.top_k < size]:
@@ -169,7 +164,7 @@ class Sampler:
         size = weights.shape[1]
         counts = [params.top_k if 0 < params.top_k < size else size for params in all_params]
         top_k = to_device(counts, self._device)[:, None]
-        top_p = self._column(all_params, lambda params: params.top_p)
+        top_p = self._column([params.top_p for params in all_params])
         totals, width = weights.sum(1, keepdim=True), max(counts)
         if width == size and weights.is_cpu:  # where reading a value back costs nothing
             # Weights under this floor add up to less than the part cut off, so need no sorting.
@@ -185,10 +180,8 @@ class Sampler:
         spare_ties = is_tied & (is_tied.cumsum(1) > kept - (best > last).sum(1, keepdim=True))
         return weights.masked_fill_((weights < last) | spare_ties, 0)
 
-    def _column(
-        self, all_params: list[SamplingParams], read: Callable[[SamplingParams], float]
-    ) -> Tensor:
-        return to_device([*map(read, all_params)], self._device, np.float32)[:, None]
+    def _column(self, values: list[float]) -> Tensor:
+        return to_device(values, self._device, np.float32)[:, None]
 
     def _collect(
         self, logits: Tensor, tokens: Tensor, inputs: list[SamplingInput]

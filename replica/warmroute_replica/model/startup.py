@@ -3,6 +3,7 @@
 import logging
 import timeit
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -12,8 +13,8 @@ from warmroute_replica.model.compatibility import position_limit
 from warmroute_replica.model.fast_paths import FastPaths
 from warmroute_replica.model.identity import model_identity
 from warmroute_replica.model.loader import load_model
-from warmroute_replica.model.parity import dummy_batch, scratch_runner
-from warmroute_replica.model.pool_size import pool_blocks
+from warmroute_replica.model.parity import dummy_batch
+from warmroute_replica.model.pool_size import gpu_budget_bytes, pool_blocks
 from warmroute_replica.model.runner import ModelRunner
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,8 @@ _CPU_TIMED_TOKENS = 128
 
 @dataclass(frozen=True, slots=True)
 class ReadyModel:
+    """A runner with its real pool, and the limits that were settled on the way there."""
+
     runner: ModelRunner
     step_tokens: int
     max_model_len: int
@@ -35,17 +38,16 @@ class ReadyModel:
 
 def start_model(config: ReplicaConfig) -> ReadyModel:
     """Blocks, and raises `StartupError` with the reason if it cannot."""
-    loaded = load_model(config)
+    runner, parity = load_model(config)
     identity = None
     if config.disk_cache:
-        identity = model_identity(config.source, loaded.model, config.block_size)
-    runner = scratch_runner(loaded.model, loaded.shape, config.block_size)
+        identity = model_identity(config.source, runner.model, config.block_size)
+    runner.store = runner.store.resized(1, config.block_size)  # until the real pool is sized
     on_gpu = is_gpu(runner.store.device)
-    step_tokens = config.max_num_batched_tokens or (
-        _GPU_STEP_TOKENS if on_gpu else _CPU_STEP_TOKENS
-    )
-    context = _wanted_context(config, position_limit(loaded.model.config))
-    paths = FastPaths(runner, loaded.parity)
+    usual_tokens = _GPU_STEP_TOKENS if on_gpu else _CPU_STEP_TOKENS
+    step_tokens = config.max_num_batched_tokens or usual_tokens
+    context = _wanted_context(config, position_limit(runner.model.config))
+    paths = FastPaths(runner, parity)
     captures = on_gpu and not config.enforce_eager
     if on_gpu:
         paths.use_triton()
@@ -55,8 +57,9 @@ def start_model(config: ReplicaConfig) -> ReadyModel:
         log.info("Compiling layers and capturing graphs. --enforce-eager skips this.")
         paths.compile_layers(step_tokens)
         paths.plan_graphs(step_tokens, config.max_loras)
+    profile = partial(gpu_budget_bytes, config, runner, step_tokens, paths.graph_tokens, context)
     try:
-        blocks = pool_blocks(config, runner, step_tokens, paths.graph_tokens, context)
+        blocks = pool_blocks(config, runner.store, profile)
     except torch.OutOfMemoryError as error:
         message = f"A step of {step_tokens:,} tokens does not fit. Lower --max-num-batched-tokens"
         raise StartupError(f"{message}: {error}") from error

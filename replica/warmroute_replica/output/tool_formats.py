@@ -42,11 +42,8 @@ class ToolOptions:
 
 def template_format(tokenizer: Tokenizer) -> ToolCallFormat | None:
     """How its chat template prints a call: None if in another way, and Hermes's if not at all."""
-    function = {
-        "name": "probe",
-        "description": "",
-        "parameters": {"type": "object", "properties": {}},
-    }
+    parameters = {"type": "object", "properties": {}}
+    function = {"name": "probe", "description": "", "parameters": parameters}
     call = tool_call("123456789", "probe", {"a": "xyzzy"})
     messages = [Message("user", "a"), Message("assistant", "", tool_calls=[call])]
     try:

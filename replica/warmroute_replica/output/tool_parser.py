@@ -102,9 +102,8 @@ class ToolCallParser:
         name, arguments = call.get("name"), call.get("arguments", call.get("parameters", {}))
         if not (isinstance(name, str) and self._is_tool(name) and name.isprintable()):
             return False
-        self._open(
-            name, arguments if isinstance(arguments, str) else json.dumps(arguments), is_last=True
-        )
+        written = arguments if isinstance(arguments, str) else json.dumps(arguments)
+        self._open(name, written, is_last=True)
         return True
 
     def _arguments(self) -> bool:

@@ -23,6 +23,8 @@ _ABANDONED_NS = 600 * 10**9
 
 
 class FolderLru:
+    """The only writer of a `BlockFolder` in this process. It deletes the least recently used."""
+
     def __init__(self, folder: BlockFolder, limit_bytes: int) -> None:
         self.used_bytes = 0
         """By all who share the folder, as far as this replica knows."""

@@ -34,9 +34,7 @@ class FusedDecoder:
             return self._runner.stock_forward(attention, tokens, positions, rows)
         assert isinstance(attention, CpuAttention)
         state, pool = self._body.embed_tokens(tokens), self._runner.store.memory
-        cosines, sines = (
-            each.contiguous() for each in self._body.rotary_emb(state, positions[None])
-        )
+        cosines, sines = map(Tensor.contiguous, self._body.rotary_emb(state, positions[None]))
         if cosines.shape[-1] != pool.shape[-1]:
             raise ValueError("its rotary embedding covers only part of a head")
         addresses = [each.data_ptr() for each in (state, cosines, sines, pool)]

@@ -22,10 +22,6 @@ _TYPE_FLAGS = {torch.float32: (), torch.bfloat16: ("-DBFLOAT16",)}
 DTYPES = frozenset(_TYPE_FLAGS)
 
 
-class BuildError(Exception):
-    pass
-
-
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
 
@@ -100,7 +96,7 @@ def _run(command: list[str]) -> bytes:
     try:
         return subprocess.run(command, check=True, capture_output=True).stdout
     except FileNotFoundError:
-        raise BuildError(f"there is no C compiler {command[0]!r}; install gcc, or set CC") from None
+        raise OSError(f"there is no C compiler {command[0]!r}; install gcc, or set CC") from None
     except subprocess.CalledProcessError as error:
         reason = error.stderr.decode(errors="replace").strip()[:500]
-        raise BuildError(f"{command[0]} failed: {reason}") from None
+        raise OSError(f"{command[0]} failed: {reason}") from None

@@ -4,8 +4,8 @@ Every adapter's matrices lie side by side, one column for each unit of rank. A t
 by all of them, and the columns that are not its adapter's are masked.
 """
 
-import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
+from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from warmroute_replica.model.adapter import Adapter, LowRankUpdate
 from warmroute_replica.model.parity import dummy_batch
-from warmroute_replica.model.projections import is_projection, sizes_of
+from warmroute_replica.model.projections import hooked, is_projection, sizes_of
 from warmroute_replica.model.runner import ModelRunner
 from warmroute_replica.model.staging import to_device
 
@@ -36,10 +36,8 @@ class AdapterBank:
             stacked = self._zeros(len(group), columns, sizes_of(first)[0])
             self._stacked_downs[first] = stacked.flatten(0, 1)
             for layer, down in zip(group, stacked, strict=True):
-                self._downs[layer], self._ups[layer] = (
-                    down,
-                    self._zeros(columns, sizes_of(layer)[1]),
-                )
+                self._downs[layer] = down
+                self._ups[layer] = self._zeros(columns, sizes_of(layer)[1])
 
     def place(self, adapters: Collection[Adapter]) -> dict[Adapter, int] | None:
         """Load any that are missing, and give each one's mark. None if they do not all fit."""
@@ -56,8 +54,7 @@ class AdapterBank:
             self._load(adapter)
         return self._residents
 
-    @contextlib.contextmanager
-    def applying(self, token_marks: Tensor) -> Iterator[None]:
+    def applying(self, token_marks: Tensor) -> AbstractContextManager[None]:
         """Hook the model's projections. Those that share an input share its first product."""
         is_foreign = (token_marks[:, None] != self._owners_on_device)[:, None]
         lows: dict[nn.Module, Tensor] = {}
@@ -69,10 +66,7 @@ class AdapterBank:
                 lows.update(zip(group, low.unbind(1), strict=True))
             output.view(-1, output.shape[-1]).addmm_(lows.pop(layer), self._ups[layer])
 
-        with contextlib.ExitStack() as hooks:
-            for layer in self._ups:
-                hooks.enter_context(layer.register_forward_hook(add_updates))
-            yield
+        return hooked(self._ups, add_updates)
 
     def sample_adapter(self) -> Adapter:
         """Random, of rank one, and on every projection: something to try graphs with."""
@@ -108,14 +102,12 @@ def _projections_by_input(runner: ModelRunner) -> list[list[nn.Module]]:
     tokens, head = 3, runner.model.get_output_embeddings()
     calls: list[tuple[Tensor, nn.Module]] = []
 
-    def note(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    def note(layer: nn.Module, inputs: tuple[Tensor, ...], _: Tensor) -> None:
         if inputs[0].shape[:-1].numel() == tokens:
             calls.append((inputs[0], layer))
 
-    with contextlib.ExitStack() as hooks:
-        for layer in runner.model.modules():
-            if is_projection(layer) and layer is not head:
-                hooks.enter_context(layer.register_forward_pre_hook(note))
+    layers = [each for each in runner.model.modules() if is_projection(each) and each is not head]
+    with hooked(layers, note):
         empty = Adapter("", "", "", {}, rank=0)  # compiled layers would skip the hooks
         runner.run([item._replace(adapter=empty) for item in dummy_batch(tokens, runner.store)])
     groups: dict[int, list[nn.Module]] = {}

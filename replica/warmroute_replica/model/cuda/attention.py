@@ -31,6 +31,8 @@ class TileShape(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Gpu:
+    """What the kernels must know of the device to choose their tiles."""
+
     processors: int
     shared_memory_bytes: int
     """The most that one program may have."""
@@ -108,17 +110,14 @@ class TritonAttention:
         tokens, row, width = len(query), shape.kv_heads * shape.head_size, _width(shape.head_size)
         output = torch.empty_like(query)
         kernels.store[tokens,](*pools, key, value, arrays["slots"], row, next_power_of_2(row))
+        indices = [arrays[name] for name in ("entry_rows", "entry_parts", "positions", "tables")]
         for tiles, tile in (
             (arrays["wide_tiles"], self._tiling.wide),
             (arrays["narrow_tiles"], self._tiling.narrow),
         ):
             if programs := len(tiles) // TILE_FIELDS * shape.kv_heads:
                 kernels.attend[programs,](
-                    *(output, query, *pools, *self._parts, tiles),
-                    *(
-                        arrays[name]
-                        for name in ("entry_rows", "entry_parts", "positions", "tables")
-                    ),
+                    *(output, query, *pools, *self._parts, tiles, *indices),
                     *shape.layers[layer],
                     *(shape.kv_heads, shape.group, shape.head_size, width, self._store.block_size),
                     *(tile.queries, tile.keys),

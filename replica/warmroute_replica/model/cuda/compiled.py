@@ -4,9 +4,8 @@ Attention is an opaque operator that takes only tensors. So the layers share one
 it depends neither on a step's plan nor on the pool.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -56,8 +55,12 @@ class CompiledLayers:
     def forward(
         self, attention: Attention, tokens: Tensor, positions: Tensor, rows: Tensor
     ) -> Tensor:
-        with _stepping(attention), torch.compiler.set_stance(self._stance):
-            return call_model(self._model, _attend, tokens, positions, rows)
+        token = _step_attention.set(attention)
+        try:
+            with torch.compiler.set_stance(self._stance):
+                return call_model(self._model, _attend, tokens, positions, rows)
+        finally:
+            _step_attention.reset(token)
 
     def stop_compiling(self) -> None:
         """From now on, a step that no compilation fits runs the stock code, and stalls nobody."""
@@ -67,12 +70,3 @@ class CompiledLayers:
 def _choose(compiled: Callable[..., Any], layer: nn.Module, *arguments: Any, **named: Any) -> Any:
     run = compiled if named.get("attend") is _attend else _run_layer
     return run(layer, *arguments, **named)
-
-
-@contextlib.contextmanager
-def _stepping(attention: Attention) -> Iterator[None]:
-    token = _step_attention.set(attention)
-    try:
-        yield
-    finally:
-        _step_attention.reset(token)

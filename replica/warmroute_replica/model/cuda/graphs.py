@@ -125,16 +125,14 @@ class CudaGraphs:
 
     def _check(self, bucket: _Bucket, adapter: Adapter | None) -> None:
         store = self._runner.store
-        items = dummy_batch(bucket.tokens, store, self._context, distinct=True)
+        items = dummy_batch(
+            bucket.tokens, store, self._context, distinct=True, rows=bucket.logit_rows
+        )
         earlier = min(_CHECKED_DEPTH, self._context - 1) // store.block_size
         store.memory[:, :, -store.block_size :].normal_()
         table = array("i", [store.blocks - 1] * earlier) + items[0].blocks
-        items[0] = items[0]._replace(
-            start=earlier * store.block_size, blocks=table, adapter=adapter
-        )
-        items[bucket.logit_rows :] = [
-            item._replace(logit_rows=0) for item in items[bucket.logit_rows :]
-        ]
+        start = earlier * store.block_size
+        items[0] = items[0]._replace(start=start, blocks=table, adapter=adapter)
         batch = pack(items)
         if not self._load(bucket, batch):
             raise MismatchError(f"a step of {bucket.tokens} tokens does not fit its buffers")
