@@ -19,6 +19,7 @@ def one_thread(monkeypatch):
     monkeypatch.setattr("warmroute_replica.engine.engine.usable_cores", lambda: 1)
 
 
+@pytest.mark.slow
 def test_steps_prints_every_row_of_both_tables():
     output = CliRunner().invoke(steps.main, ["tiny", "--shrink=16"], catch_exceptions=False).stdout
     _, whole, attention = (part.splitlines()[2:] for part in output.split("\n\n"))

@@ -119,7 +119,8 @@ async def test_prefix_caching_can_be_turned_off(servers, llama):
     assert await replica.metric("vllm:cache_config_info", enable_prefix_caching="False") == [1]
 
 
-async def test_event_stream_gives_a_snapshot_and_then_changes_and_heartbeats(replica):
+async def test_event_stream_gives_a_snapshot_and_then_changes_and_heartbeats(replica, monkeypatch):
+    monkeypatch.setattr("warmroute_core.event_feed.HEARTBEAT_S", 0.05)
     await replica.complete(PROMPT, model="red", cache_salt="s")
     async with replica.http.get(replica.url + EVENTS_PATH) as stream:
 
@@ -129,4 +130,6 @@ async def test_event_stream_gives_a_snapshot_and_then_changes_and_heartbeats(rep
         assert await next_events() == [BlockStored([0, 1], None, PROMPT[:32], 16, "red", "s")]
         assert await stream.content.readline() == b"\n"
         await replica.post("/reset_prefix_cache")
-        assert await next_events() == [AllBlocksCleared()]
+        while not (events := await next_events()):
+            pass  # more heartbeats
+        assert events == [AllBlocksCleared()]

@@ -26,7 +26,9 @@ BUILDS = {
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 5e-3}
 
 
-@pytest.fixture(params=BUILDS)
+@pytest.fixture(
+    params=[b if "native" in b else pytest.param(b, marks=pytest.mark.slow) for b in BUILDS]
+)
 def build(request):
     dtype, needed, target = BUILDS[request.param]
     if needed and not torch.cpu.get_capabilities().get(needed):

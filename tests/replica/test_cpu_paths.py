@@ -44,6 +44,7 @@ def test_without_a_compiler_it_says_so_and_runs_plain(
     check_answer(engine, llama)
 
 
+@pytest.mark.slow
 def test_kernels_are_compiled_once_for_later_starts(no_library_yet, tmp_path):
     library.load_library(torch.float32)
     [file] = (tmp_path / "warmroute/kernels").glob("*.so")
@@ -52,6 +53,7 @@ def test_kernels_are_compiled_once_for_later_starts(no_library_yet, tmp_path):
     assert file.stat().st_mtime_ns == built.st_mtime_ns
 
 
+@pytest.mark.slow
 def test_library_that_was_cut_short_is_built_again(no_library_yet, tmp_path):
     library.load_library(torch.float32)
     [file] = (tmp_path / "warmroute/kernels").glob("*.so")
@@ -97,6 +99,7 @@ def test_auto_is_bfloat16_if_processor_and_checkpoint_have_it(
     assert start_engine(model, dtype="auto", device="cpu").model.dtype == chosen
 
 
+@pytest.mark.slow
 @pytest.mark.real_model
 @pytest.mark.parametrize("features", [{}, {"amx_bf16": True}], ids=["vectors", "amx"])
 def test_bfloat16_logits_are_as_close_to_float32_as_the_stock_models(monkeypatch, features):

@@ -149,6 +149,7 @@ main()
 """
 
 
+@pytest.mark.slow
 async def test_kill_in_the_middle_of_a_write_leaves_whole_entries_alone(
     servers, start, llama, folder, expected, tmp_path
 ):
@@ -164,6 +165,7 @@ async def test_kill_in_the_middle_of_a_write_leaves_whole_entries_alone(
     assert not torn.exists()
 
 
+@pytest.mark.slow
 def test_limit_holds_for_all_who_share_it_and_the_oldest_tails_go(start, folder):
     limit_bytes, prompts = 200 * 8192, [tiny.tokens(801, seed) for seed in range(8)]
     engines = [start(disk_cache_gib=limit_bytes / 2**30, kv_blocks=64) for _ in range(2)]

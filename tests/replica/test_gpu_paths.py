@@ -13,6 +13,8 @@ from warmroute_replica.model import pool_size
 from warmroute_replica.model.adapter import read_adapter
 from warmroute_replica.model.cuda.graphs import CudaGraphs
 
+pytestmark = pytest.mark.slow
+
 ALL_ON = dict.fromkeys(["attention_kernel", "compiled_layers", "adapter_graphs", "graphs"], True)
 SHARED = tiny.tokens(70, seed=0)
 PROMPTS = [SHARED + tiny.tokens(9, 1), SHARED + tiny.tokens(3, 2), tiny.tokens(5, 3), [7]]

@@ -9,6 +9,7 @@ from warmroute_replica.model.adapter import read_adapter
 
 REAL_MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
 COUNT = 20
+LONG_PROMPT = tiny.tokens(1300, seed=5)
 OPENING = (
     "The lighthouse keeper wrote down the weather each morning, and then the ships that passed."
 )
@@ -33,10 +34,15 @@ class Case:
         return [greedy(prompt, COUNT, adapter) for prompt in self.prompts]
 
 
-@pytest.fixture(
-    scope="module",
-    params=[*tiny.FAMILIES, *(pytest.param(m, marks=pytest.mark.real_model) for m in REAL_MODELS)],
-)
+QUICK = ("llama", "gemma2")
+"""One has fused layers, and the other a window and a soft cap."""
+MODELS = [
+    *(pytest.param(f, marks=() if f in QUICK else pytest.mark.slow) for f in tiny.FAMILIES),
+    *(pytest.param(m, marks=[pytest.mark.real_model, pytest.mark.slow]) for m in REAL_MODELS),
+]
+
+
+@pytest.fixture(scope="module", params=MODELS)
 def case(request, tiny_model):
     if request.param in tiny.FAMILIES:
         shared = tiny.tokens(19, seed=0)
@@ -99,19 +105,26 @@ def test_adapters_mixed_in_one_batch_equal_peft(case, tmp_path):
     assert [outcome.answers[start::3] for start in range(3)] == expected
 
 
-@pytest.mark.parametrize("hash_algo", ["xxhash", "sha256"])
+@pytest.fixture(scope="module")
+def long_answer(llama):
+    return tiny.stock_greedy(tiny.stock_model(llama), LONG_PROMPT, COUNT)
+
+
+@pytest.mark.parametrize("hash_algo", ["xxhash", pytest.param("sha256", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("block_size", [1, 3, 16, 128])
-def test_second_of_two_long_identical_prompts_gives_the_same_output(llama, block_size, hash_algo):
+def test_second_of_two_long_identical_prompts_gives_the_same_output(
+    llama, long_answer, block_size, hash_algo
+):
     engine = start_engine(
         llama, block_size=block_size, kv_blocks=1500, prefix_caching_hash_algo=hash_algo
     )
-    task = greedy(tiny.tokens(1300, seed=5), COUNT)
+    task = greedy(LONG_PROMPT, COUNT)
     first, second = run(engine, [task]), run(engine, [task])
     assert second.cached == [1299 // block_size * block_size]
-    expected = tiny.stock_greedy(tiny.stock_model(llama), task.prompt, COUNT)
-    assert first.answers == second.answers == [expected]
+    assert first.answers == second.answers == [long_answer]
 
 
+@pytest.mark.slow
 def test_sequences_of_very_different_lengths_decode_together(llama):
     prompts = [tiny.tokens(length, seed=length) for length in (3, 30, 200, 260, 3000, 3100, 3200)]
     engine = start_engine(llama, kv_blocks=1024, max_num_batched_tokens=10_000)

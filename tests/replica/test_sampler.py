@@ -55,6 +55,7 @@ def draws(count, banned=(), **settings):
         ),
     ],
 )
+@pytest.mark.slow
 def test_draws_follow_the_distribution_asked_for(settings, weights):
     counts = Counter(draws(4000, **settings))
     assert set(counts) == {token for token, weight in enumerate(weights) if weight}

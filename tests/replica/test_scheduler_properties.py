@@ -13,6 +13,7 @@ HASHES = BLOCK_HASHES | {
     "ignores its parent": lambda block, parent: BLOCK_HASHES["xxhash"](block, 0),
     "constant": lambda block, parent: 0,
 }
+SLOW = pytest.mark.slow
 BOTH = [Tier.HOST, Tier.DISK]
 
 
@@ -42,14 +43,20 @@ def live(hash_name, tiers, seeds):
     return seen.keys()
 
 
-@pytest.mark.parametrize("hash_name", HASHES)
+@pytest.mark.parametrize(
+    "hash_name", [pytest.param(h, marks=SLOW if h in BLOCK_HASHES else ()) for h in HASHES]
+)
 def test_invariants_hold_whatever_the_hash(hash_name, request):
     seeds = range(12 * request.config.getoption("--fuzz"))
     seen = live(hash_name, [], seeds) | live(hash_name, BOTH, seeds)
     assert seen >= {"device hits", "preemptions", "aborts", "device evictions", "twins"}
 
 
-@pytest.mark.parametrize("tiers", [[Tier.HOST], [Tier.DISK], BOTH], ids=["host", "disk", "both"])
+@pytest.mark.parametrize(
+    "tiers",
+    [*(pytest.param([tier], marks=SLOW) for tier in BOTH), BOTH],
+    ids=["host", "disk", "both"],
+)
 def test_invariants_hold_with_tiers_retention_and_aborts_during_transfers(tiers, request):
     seen = live("xxhash", tiers, range(100, 100 + 25 * request.config.getoption("--fuzz")))
     assert seen >= {"aborts in transfer", "retained blocks given to requests", "preemptions"}

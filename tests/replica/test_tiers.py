@@ -3,7 +3,9 @@
 import asyncio
 import re
 import threading
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from tests.support.engines import greedy, run, start_engine
 from tests.support.servers import cached, eventually, token_ids
 from warmroute_core.errors import StartupError
 from warmroute_replica.cache.tiers import BlockCopy, ReadSpeed
+from warmroute_replica.engine import loop
 from warmroute_replica.model.store import AttentionShape, KVStore, LayerSettings
 from warmroute_replica.transfer import copier
 from warmroute_replica.transfer.disk import DiskBackend
@@ -37,7 +40,7 @@ async def by_source(replica):
     return {t: sum(await replica.metric(name, source=t)) for t in ("device", "host", "disk")}
 
 
-@pytest.mark.parametrize("together", [False, True])
+@pytest.mark.parametrize("together", [pytest.param(False, marks=pytest.mark.slow), True])
 async def test_working_set_of_four_pools_is_cached_by_any_tier_and_answers_are_the_same(
     servers, llama, tiers, together
 ):
@@ -135,7 +138,9 @@ async def test_disk_that_hangs_costs_only_hits_until_it_answers(
     replica = await servers.replica(llama, **tiers["disk"])
     real, may_answer = getattr(BlockFolder, call), threading.Event()
     monkeypatch.setattr(BlockFolder, call, lambda *given: may_answer.wait(60) and real(*given))
-    answers = await asyncio.gather(*map(replica.complete, PROMPTS[:3]))
+    with monkeypatch.context() as patch:
+        patch.setattr("warmroute_replica.transfer.disk._PATIENCE_S", 0.1)
+        answers = await asyncio.gather(*map(replica.complete, PROMPTS[:3]))
     assert [*map(cached, answers), *map(token_ids, answers)] == [0, 0, 0, *expected[:3]]
     assert (await replica.metric("warmroute_engine_disk_faults_total", kind="timed_out"))[0]
     may_answer.set()
@@ -149,18 +154,20 @@ async def test_disk_that_hangs_costs_only_hits_until_it_answers(
     await eventually(hits_again)
 
 
-async def test_priority_expires_on_an_idle_replica(servers, llama):
+async def test_priority_expires_on_an_idle_replica(servers, llama, monkeypatch):
+    monkeypatch.setattr(loop, "_IDLE_S", 0.02)
     replica = await servers.replica(llama)
 
     async def is_retained(expected):
         return bool((await replica.metric("warmroute_engine_retained_ratio"))[0]) == expected
 
-    await replica.complete(PROMPTS[0], cache_retention={"priority": 1, "ttl_s": 2})
+    await replica.complete(PROMPTS[0], cache_retention={"priority": 1, "ttl_s": 500})
     await eventually(lambda: is_retained(True))
+    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 501))
     await eventually(lambda: is_retained(False))
 
 
-@pytest.mark.parametrize("family", ["gemma2", "gpt2"])
+@pytest.mark.parametrize("family", [pytest.param("gemma2", marks=pytest.mark.slow), "gpt2"])
 def test_preempted_answers_come_back_from_host_memory_unchanged(tiny_model, family):
     model, prompts = tiny_model(family), [tiny.tokens(60, seed) for seed in range(6)]
     engine = start_engine(model, kv_blocks=16, host_cache_gib=0.01, max_num_batched_tokens=32)

@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import ssl
 import types
 
 import anthropic
@@ -72,8 +73,13 @@ def test_any_split_of_any_answer_reads_the_same(format):
         assert read(format, parts) == read(format, [answer]), answer
 
 
+TLS = ssl.create_default_context()
+"""Shared, since an SDK that makes its own takes longer over that than over a request."""
+
+
 async def by_openai(client, stream, **fields):
-    async with openai.AsyncOpenAI(base_url=client.url + "/v1", api_key="-") as sdk:
+    url, http = client.url + "/v1", openai.DefaultAsyncHttpxClient(verify=TLS)
+    async with openai.AsyncOpenAI(base_url=url, api_key="-", http_client=http) as sdk:
         asked = ASKED | {"tools": CHAT_TOOLS} | fields
         if stream:
             state = openai.lib.streaming.chat.ChatCompletionStreamState()
@@ -90,7 +96,8 @@ async def by_openai(client, stream, **fields):
 
 
 async def by_anthropic(client, stream, **fields):
-    async with anthropic.AsyncAnthropic(base_url=client.url, api_key="-") as sdk:
+    http = anthropic.DefaultAsyncHttpxClient(verify=TLS)
+    async with anthropic.AsyncAnthropic(base_url=client.url, api_key="-", http_client=http) as sdk:
         asked = ASKED | {"tools": MESSAGE_TOOLS} | fields
         if stream:
             async with sdk.messages.stream(**asked) as events:
@@ -139,6 +146,7 @@ async def test_call_that_is_cut_off_says_so_and_loses_nothing(servers, llama, mo
 
 
 @pytest.mark.parametrize("format", CALL_FORMATS)
+@pytest.mark.slow
 async def test_random_model_is_held_to_a_required_or_named_call(servers, llama, format):
     replica = await servers.replica(llama, chat_template=template(format))
     named = {"type": "function", "function": {"name": "weather"}}

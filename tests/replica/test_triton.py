@@ -15,6 +15,8 @@ from tests.support.steps import attention_error, random_spans
 from warmroute_replica.model.batch import AttentionSpan
 from warmroute_replica.model.store import AttentionShape, LayerSettings
 
+pytestmark = pytest.mark.slow
+
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 HALF = torch.bfloat16 if gpu.HAS_GPU else torch.float16  # the interpreter has no bfloat16
 

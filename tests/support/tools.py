@@ -1,5 +1,7 @@
 """Tools, chat templates that print them, and a model that says what it is told to."""
 
+import functools
+
 from tests.support import tiny
 from warmroute_replica.model.sampler import SampledToken, Sampler
 
@@ -44,9 +46,12 @@ def template(format):
     )
 
 
+_tokenizer = functools.cache(tiny.byte_level_tokenizer)
+
+
 def script(monkeypatch, text):
     """Every answer of a tiny model is now this text, and then the end."""
-    tokens, places = tiny.byte_level_tokenizer().encode(text + "<|end|>"), {}
+    tokens, places = _tokenizer().encode(text + "<|end|>"), {}
 
     def sample(_, logits, draws):
         said = [places.setdefault(id(d.state), (d.state, iter(tokens)))[1] for d in draws]
