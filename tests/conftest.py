@@ -71,14 +71,16 @@ def no_tokenizer(monkeypatch):
     async def find_none(*_):
         pass
 
-    monkeypatch.setattr("warmroute_gateway.fleet.model.ServedModel.find_tokenizer", find_none)
+    monkeypatch.setattr("warmroute_gateway.catalog.tokenizers.TokenizerFinder._search", find_none)
 
 
 @pytest.fixture
 def hurried(monkeypatch):
     """The gateway's probes and sweeps come ten times as often."""
-    monkeypatch.setattr("warmroute_gateway.fleet.replica.PROBE_INTERVAL_S", 0.1)
-    monkeypatch.setattr("warmroute_gateway.fleet.fleet.UPKEEP_INTERVAL_S", 0.05)
+    monkeypatch.setattr("warmroute_gateway.fleet.prober.PROBE_INTERVAL_S", 0.1)
+    monkeypatch.setattr("warmroute_gateway.fleet.prober.MIN_PROBE_INTERVAL_S", 0.01)
+    monkeypatch.setattr("warmroute_gateway.tasks.RESTART_DELAY_S", 0.1)
+    monkeypatch.setattr("warmroute_gateway.app.UPKEEP_INTERVAL_S", 0.05)
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from warmroute_cli.http_server import HttpServer, serving, url_of
 from warmroute_cli.process import until_terminated
 from warmroute_core.errors import StartupError
 from warmroute_core.ports import bind
-from warmroute_gateway.api.server import Gateway, open_gateway
+from warmroute_gateway.app import Gateway, open_gateway
 from warmroute_gateway.config import GatewayConfig
 from warmroute_replica.config import ReplicaConfig
 

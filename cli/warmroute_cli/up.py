@@ -34,7 +34,7 @@ async def run_up(values: dict[str, Any], replica: ReplicaConfig) -> None:
     children = _plan_children(values, replica)
     urls = {child.name: child.url for child in children}
     config = options.make_config(GatewayConfig, values | {"replicas": urls})
-    SettingsFile(config).read()  # so that a mistake shows before the model has loaded
+    SettingsFile(config)  # so that a mistake shows before the model has loaded
     log.info("Starting %d replica(s) of %s", len(children), replica.model)
     started: list[ReplicaProcess] = []
     restarters: list[asyncio.Task[None]] = []
@@ -45,9 +45,9 @@ async def run_up(values: dict[str, Any], replica: ReplicaConfig) -> None:
         await _wait_until_ready(children)
         restarters = [asyncio.create_task(child.keep_running()) for child in children]
         async with serving_gateway(config, ports) as (gateway, http_server):
-            chainer = gateway.fleet.models[replica.name].reader.hasher
-            can_chat = chainer is None or chainer.tokenizer.has_chat_template
-            needs_key = gateway.fleet.settings.tenants is not None
+            hasher = gateway.fleet.catalog.models[replica.name].reader.hasher
+            can_chat = hasher is None or hasher.tokenizer.has_chat_template
+            needs_key = gateway.file.settings.tenants is not None
             welcome = _welcome(ports, urls, replica.name, can_chat=can_chat, needs_key=needs_key)
             print(welcome, flush=True)
             await until_terminated()

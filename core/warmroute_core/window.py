@@ -18,7 +18,7 @@ class RollingWindow:
     """Keeps the fewest recent samples that cover `max_requests`. A sample is never split."""
 
     def __init__(self, max_requests: int = DEFAULT_WINDOW_REQUESTS) -> None:
-        self._max_requests = max_requests
+        self.max_requests = max_requests
         self._samples: deque[_Sample] = deque()
         self._requests = self._queries = self._hits = 0
 
@@ -36,7 +36,7 @@ class RollingWindow:
         self._requests += requests
         self._queries += queries
         self._hits += hits
-        while self._requests - self._samples[0].requests >= self._max_requests:
+        while self._requests - self._samples[0].requests >= self.max_requests:
             oldest = self._samples.popleft()
             self._requests -= oldest.requests
             self._queries -= oldest.queries

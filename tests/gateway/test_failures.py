@@ -22,8 +22,8 @@ from tests.support.stand_ins import (
     raw_answer,
     send_raw,
 )
-from warmroute_gateway.api.budget import RetryBudget
 from warmroute_gateway.fleet.health import Health
+from warmroute_gateway.pipeline.retry_budget import RetryBudget
 
 pytestmark = pytest.mark.usefixtures("no_tokenizer", "hurried")
 
@@ -70,7 +70,7 @@ async def test_client_errors_are_not_retried_and_eject_nobody(servers, status):
 async def test_healthy_replica_that_fails_every_request_is_ejected_and_taken_back(
     servers, monkeypatch
 ):
-    monkeypatch.setattr("warmroute_gateway.fleet.health.FIRST_REST_S", 3600)
+    monkeypatch.setattr("warmroute_gateway.fleet.health.FIRST_EJECTION_S", 3600)
     calls, is_broken = [], True
 
     async def broken(request):
@@ -80,7 +80,7 @@ async def test_healthy_replica_that_fails_every_request_is_ejected_and_taken_bac
     assert await used(gateway, 30) == {"r1"}
     await gateway.replicas[0].probe_soon()
     assert (len(calls), await gateway.admin.metric("warmroute_replica_healthy")) == (5, [0, 1])
-    is_broken, gateway.replicas[0].health._rests_until_s = False, 0
+    is_broken, gateway.replicas[0].health._ejected_until_s = False, 0
     await has_metric(gateway, "replica_healthy", 2)
     assert await used(gateway) == {"r0", "r1"}
 
@@ -109,7 +109,7 @@ def test_budget_is_ten_retries_and_a_fifth_of_recent_requests():
 
 
 async def test_overloaded_fleet_is_not_sent_everything_three_times(servers, monkeypatch):
-    monkeypatch.setattr("warmroute_gateway.api.budget._WINDOW_S", 1e9)
+    monkeypatch.setattr("warmroute_gateway.pipeline.retry_budget._WINDOW_S", 1e9)
     calls = []
     gateway = await gateway_for(servers, *[failing(429, calls)] * 3)
     assert {(await gateway.post(PATH, BODY)).status for _ in range(100)} == {429}

@@ -11,7 +11,7 @@ from msgspec.structs import astuple
 from tests.support.bench import Bench
 from tests.support.stand_ins import CHUNKED_HEAD, EVENTS, STREAM_HEAD, chunk
 from warmroute_core import events
-from warmroute_gateway.api.apis import APIS
+from warmroute_gateway.pipeline.apis import APIS
 from warmroute_gateway.relay.scanner import AnswerScanner
 from warmroute_gateway.relay.sse import EventSplitter
 from warmroute_gateway.relay.transcript import Transcript

@@ -9,7 +9,7 @@ from tests.support.bench import Bench, spread
 from tests.support.tiny import tokens
 from warmroute_core.errors import ApiError
 from warmroute_core.events import BlockStored
-from warmroute_gateway.fleet.dispatcher import Planner
+from warmroute_gateway.pipeline.plan import AsyncRouter
 from warmroute_gateway.routing.endpoint import Gauges
 from warmroute_gateway.routing.prompt import Usage
 from warmroute_gateway.routing.queue import QueueEntry
@@ -274,7 +274,7 @@ def test_nobody_starves_under_endless_overload_and_every_count_returns_to_zero(s
 def full():
     """A planner whose one replica has no room, and a way to ask it."""
     bench = Bench(replicas=1, capacity=1000)
-    running, planner = bench.send(tokens(900, 0)), Planner(bench.router)
+    running, planner = bench.send(tokens(900, 0)), AsyncRouter(bench.router)
     request = RouteRequest(bench.prompt(tokens(900, 1)), 0, size_bytes=100)
     return bench, running, planner, request
 

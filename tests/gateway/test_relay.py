@@ -29,9 +29,10 @@ from tests.support.stand_ins import (
 from warmroute_cli.http_server import serving, url_of
 from warmroute_core.errors import StartupError
 from warmroute_core.ports import bind
+from warmroute_gateway.pipeline.apis import StreamMarkers
 from warmroute_gateway.relay import upstream
-from warmroute_gateway.relay.exchange import Outgoing, relay
-from warmroute_gateway.relay.scanner import AnswerScanner, StreamMarkers
+from warmroute_gateway.relay.exchange import Outgoing, exchange
+from warmroute_gateway.relay.scanner import AnswerScanner
 from warmroute_gateway.relay.sse import EventSplitter
 
 pytestmark = pytest.mark.usefixtures("no_tokenizer")
@@ -258,6 +259,6 @@ async def test_replica_at_an_ipv6_address():
 async def relay_once(url):
     replica = upstream.Upstream(url)
     outgoing = Outgoing(replica.request_head("/x", "", 2), b"{}", {}, 60, 60)
-    response = await relay(outgoing, replica, None, AnswerScanner(None, StreamMarkers()))
+    response = await exchange(outgoing, replica, None, AnswerScanner(None, StreamMarkers()))
     replica.close()
     return json.loads(response.body)

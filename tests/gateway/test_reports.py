@@ -100,7 +100,7 @@ async def series_of(gateway):
 
 
 async def test_unknown_model_names_add_no_series(servers, llama, monkeypatch):
-    monkeypatch.setattr("warmroute_gateway.fleet.fleet._LOOK_AGAIN_WAIT_S", 0)
+    monkeypatch.setattr("warmroute_gateway.fleet.fleet._PROBE_WAIT_S", 0)
     _, gateway = await two_replicas(servers, llama)
     await gateway.admin.get("/stats")
     await gateway.post("/v1/completions", {"model": "first", "prompt": "a"})

@@ -1,7 +1,8 @@
 from pathlib import Path
 
 from warmroute_core.events import Tier
-from warmroute_gateway.fleet.scrape import Counts, Scrape, parse_scrape
+from warmroute_gateway.catalog.model import Counts
+from warmroute_gateway.fleet.scrape import Scrape, parse_scrape
 from warmroute_gateway.routing.endpoint import Gauges
 
 CAPTURES = Path(__file__).with_name("captures")

@@ -9,8 +9,8 @@ from warmroute_core.chain import HashChain
 from warmroute_core.chat import Chat, template_tools
 from warmroute_core.scope import Scope
 from warmroute_core.tokenizer import Tokenizer
-from warmroute_gateway.api.apis import APIS
 from warmroute_gateway.engines.sglang import Sglang
+from warmroute_gateway.pipeline.apis import APIS
 from warmroute_gateway.prompts.hasher import PromptHasher
 from warmroute_gateway.prompts.reader import PromptReader
 from warmroute_gateway.relay.scanner import AnswerScanner

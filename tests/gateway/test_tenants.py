@@ -11,7 +11,7 @@ from tests.support.config_file import hashed, tenants
 from tests.support.servers import cached, error_of, eventually, has_metric
 from tests.support.stand_ins import BODY, PATH, Gate, echo, failing, gateway_for
 from warmroute_core.errors import ApiError
-from warmroute_gateway.api.tenants import Tenant
+from warmroute_gateway.pipeline.admit import Tenant
 from warmroute_gateway.settings.schema import TenantSettings
 
 pytestmark = pytest.mark.usefixtures("no_tokenizer")
@@ -184,7 +184,7 @@ async def test_engine_that_ignores_salts_gets_no_tenant_unless_allowed(
     assert response.status == (200 if keeps_salts else 503)
     assert keeps_salts or "allow_unsalted_engines" in error_of(response)[1]
     config.write(tenants=tenants(a={}), allow_unsalted_engines=True)
-    await eventually(lambda: gateway.fleet.settings.allow_unsalted_engines)
+    await eventually(lambda: gateway.file.settings.allow_unsalted_engines)
     assert (await gateway.with_key("a-key").post(path, BODY)).status == 200
 
 

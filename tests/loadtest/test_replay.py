@@ -223,7 +223,7 @@ async def test_recording_of_a_prompt_too_long_to_read_still_opens(servers, llama
 
     engine = await servers.stand_in(answer, llama, "vllm")
     gateway = await servers.gateway([engine], record=str(path := tmp_path / "traffic"))
-    [model] = gateway.fleet.models.values()
+    [model] = gateway.fleet.catalog.models.values()
     model.reader.limit_tokens = 100
     await gateway.post("/v1/completions", {"prompt": tiny.words(200, 0), "stream": True})
     await gateway.stop()

@@ -1,6 +1,7 @@
 """Keeps each declared adapter loaded on its home replicas, within their adapter slots."""
 
 import asyncio
+import functools
 import logging
 import time
 from collections.abc import Collection
@@ -9,6 +10,7 @@ from warmroute_core.errors import ApiError, quote, unavailable
 from warmroute_gateway.fleet.replica import Replica
 from warmroute_gateway.routing.affinity import rendezvous_weight
 from warmroute_gateway.settings.schema import AdapterSettings
+from warmroute_gateway.tasks import Supervisor
 
 log = logging.getLogger(__name__)
 
@@ -19,10 +21,11 @@ _POLL_S = 0.05
 
 
 class Adapters:
-    def __init__(self, replicas: Collection[Replica]) -> None:
+    def __init__(self, replicas: Collection[Replica], tasks: Supervisor) -> None:
         """`replicas` is a live view of the fleet."""
         self.declared: dict[str, AdapterSettings] = {}
         self._replicas = replicas
+        self._tasks = tasks
         self._from_file: dict[str, AdapterSettings] = {}
         self._used_s: dict[str, float] = {}
 
@@ -45,7 +48,19 @@ class Adapters:
     def up_to_date(self, name: str, adapter: AdapterSettings) -> list[Replica]:
         return [each for each in self._replicas if each.slots.holds(name, adapter)]
 
-    async def tend(self, replica: Replica) -> None:
+    def reconcile_soon(self) -> list[asyncio.Task[None]]:
+        """Start on each replica that may need it."""
+        return [
+            self._tasks.start(
+                f"Loading adapters on {each.name}", functools.partial(self.reconcile, each)
+            )
+            for each in self._replicas
+            if (self.declared or each.slots.versions)
+            and each.healthy
+            and not each.slots.lock.locked()
+        ]
+
+    async def reconcile(self, replica: Replica) -> None:
         """Bring one replica's adapters in line with what is declared."""
         slots = replica.slots
         async with slots.lock:
@@ -56,20 +71,22 @@ class Adapters:
                 if not adapter or slots.holds(name, adapter):
                     continue
                 able = self._able(name, adapter)
-                homes = [each for each in able if name in each.slots.listed or each.slots.has_room]
-                if replica in homes[: adapter.copies] or (name in slots.listed and replica in able):
+                homes = [each for each in able if name in each.adapters or each.slots.has_room]
+                if replica in homes[: adapter.copies] or (
+                    name in replica.adapters and replica in able
+                ):
                     await slots.load(name, adapter)
 
-    async def bring_in(self, name: str) -> None:
+    async def ensure_loaded(self, name: str) -> None:
         """Return once a replica in service has the adapter. Another may lose its slot for that."""
         began_s = time.monotonic()
         while (adapter := self.declared.get(name)) and not self.is_loaded(name):
             waited_s = time.monotonic() - began_s
             able = self._able(name, adapter)
-            places = [(each, None) for each in able if each.slots.has_room] or self._victims(able)
-            if not places or waited_s > _GIVE_UP_S:
+            choices = [(each, None) for each in able if each.slots.has_room] or self._victims(able)
+            if not choices or waited_s > _GIVE_UP_S:
                 raise unavailable(f"The adapter {quote(name)} is not loaded: {self._why_not(name)}")
-            replica, victim = places[0]
+            replica, victim = choices[0]
             slots, is_wanted = replica.slots, victim and _is_in_use(victim, replica)
             if slots.lock.locked() or (is_wanted and waited_s < _WAIT_FOR_IDLE_S):
                 await asyncio.sleep(_POLL_S)
@@ -83,8 +100,8 @@ class Adapters:
         self._refuse_if_from_file(name)
         earlier, self.declared[name] = self.declared.get(name), adapter
         try:
-            await asyncio.gather(*map(self.tend, self._replicas))
-            await self.bring_in(name)
+            await asyncio.gather(*map(self.reconcile, self._replicas))
+            await self.ensure_loaded(name)
         except ApiError:
             pass
         if holders := [each.name for each in self.up_to_date(name, adapter)]:
@@ -98,13 +115,15 @@ class Adapters:
     async def unload(self, name: str) -> None:
         """From every replica, whoever loaded it there."""
         self._refuse_if_from_file(name)
-        holders = [each for each in self._replicas if name in each.slots.listed]
+        holders = [each for each in self._replicas if name in each.adapters]
         self._used_s.pop(name, None)
         if not (self.declared.pop(name, None) or holders):
             raise ApiError(f"The adapter {quote(name)} is not loaded.", "lora_name", status=404)
         for replica in holders:
             replica.slots.versions.setdefault(name, "")  # now ours to remove, and to try again
-        await asyncio.gather(*(self.tend(each) for each in holders if each.health.answers_probes))
+        await asyncio.gather(
+            *(self.reconcile(each) for each in holders if each.health.answers_probes)
+        )
 
     def _refuse_if_from_file(self, name: str) -> None:
         if name in self._from_file:
@@ -112,7 +131,7 @@ class Adapters:
             raise ApiError(message, "lora_name", status=409)
 
     def _holders(self, name: str) -> list[Replica]:
-        return [each for each in self._replicas if each.healthy and name in each.slots.listed]
+        return [each for each in self._replicas if each.healthy and name in each.adapters]
 
     def _able(self, name: str, adapter: AdapterSettings) -> list[Replica]:
         """The replicas that could have it, in an order that every gateway agrees on."""
@@ -137,7 +156,7 @@ class Adapters:
                 self._used_s.get(name, 0.0),
             )
             for each in replicas
-            for name in each.slots.listed
+            for name in each.adapters
             if name in self.declared
         }
         return [*sorted(ranks, key=ranks.__getitem__)]
@@ -150,7 +169,7 @@ class Adapters:
             return f"no healthy replica of its model can load adapters.{hint}"
         if not self._able(name, adapter):
             return "the replicas refuse it. The gateway's log has the cause."
-        listed = {other for each in self._able(name, adapter) for other in each.slots.listed}
+        listed = {other for each in self._able(name, adapter) for other in each.adapters}
         if others := sorted(listed - self.declared.keys()):
             log.warning("Adapter slots are taken by %s, which nobody declared", quote(others, 500))
             return "undeclared adapters take every slot. The gateway's log names those to unload."
@@ -169,7 +188,7 @@ async def _swap(replica: Replica, victim: str | None, name: str, adapter: Adapte
 
 
 def _is_in_use(name: str, replica: Replica) -> bool:
-    running = [each.prompt for rank in replica.ranks.values() for each in rank.endpoint.in_flight]
+    running = [each.prompt for own in replica.endpoints.values() for each in own.in_flight]
     held = (
         [each.request.prompt for each in replica.model.router.queue.entries]
         if replica.model

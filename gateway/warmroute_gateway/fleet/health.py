@@ -2,7 +2,7 @@
 
 _FAILED_PROBES_TO_EJECT = 2
 _FAILED_REQUESTS_TO_EJECT = 5
-FIRST_REST_S, _LONGEST_REST_S = 5.0, 60.0
+FIRST_EJECTION_S, _LONGEST_EJECTION_S = 5.0, 60.0
 
 
 class Health:
@@ -14,18 +14,18 @@ class Health:
         self.served_s = 0.0
         """When it last finished an answer."""
         self._failed_probes = self._failed_requests = 0
-        self._rest_s = FIRST_REST_S
-        self._rests_until_s: float | None = None
+        self._ejection_s = FIRST_EJECTION_S
+        self._ejected_until_s: float | None = None
 
     @property
     def in_service(self) -> bool:
-        return self.answers_probes and not self.is_drained and self._rests_until_s is None
+        return self.answers_probes and not self.is_drained and self._ejected_until_s is None
 
     def probe_passed(self, now_s: float, *, is_needed: bool) -> None:
         """`is_needed` says that no other replica of its model is in service."""
         self.answers_probes, self.is_hung, self._failed_probes = True, False, 0
-        if is_needed or now_s >= (self._rests_until_s or 0):
-            self._rests_until_s = None  # its failures still count, so one more ejects it again
+        if is_needed or now_s >= (self._ejected_until_s or 0):
+            self._ejected_until_s = None  # its failures still count, so one more ejects it again
 
     def probe_failed(self, *, is_final: bool, is_silent: bool) -> None:
         """`is_final` is for an answer that leaves no doubt."""
@@ -36,16 +36,15 @@ class Health:
             self.answers_probes = False
 
     def request_succeeded(self, now_s: float) -> None:
-        self._failed_requests, self._rest_s, self.served_s = 0, FIRST_REST_S, now_s
+        self._failed_requests, self._ejection_s, self.served_s = 0, FIRST_EJECTION_S, now_s
 
     def request_failed(self, now_s: float, *, is_needed: bool) -> None:
         """The last replica in service stays: its errors say more than ours would."""
         self._failed_requests += 1
         if self._failed_requests >= _FAILED_REQUESTS_TO_EJECT and self.in_service and not is_needed:
-            self._rests_until_s = now_s + self._rest_s
-            self._rest_s = min(_LONGEST_REST_S, 2 * self._rest_s)
+            self._ejected_until_s = now_s + self._ejection_s
+            self._ejection_s = min(_LONGEST_EJECTION_S, 2 * self._ejection_s)
 
     def process_ended(self) -> None:
-        """Whatever comes back at its address starts with a clean record."""
-        self._failed_requests, self._rest_s = 0, FIRST_REST_S
-        self._rests_until_s, self.is_drained = None, False
+        self._failed_requests, self._ejection_s = 0, FIRST_EJECTION_S
+        self._ejected_until_s, self.is_drained = None, False

@@ -5,8 +5,8 @@ import contextlib
 import logging
 
 from warmroute_core.events import EVENTS_PATH, HEARTBEAT_S, EventDecoder
-from warmroute_gateway.engines.control import ERRORS, Control
-from warmroute_gateway.fleet.rank import Rank
+from warmroute_gateway.engines.control import ERRORS
+from warmroute_gateway.fleet.replica import Replica
 
 log = logging.getLogger(__name__)
 
@@ -15,10 +15,11 @@ _SILENCE_S = 15 * HEARTBEAT_S
 """Generous, because the snapshot waits for the step under way."""
 
 
-async def follow(control: Control, rank: Rank) -> None:
+async def follow(replica: Replica) -> None:
     """Keep the announced blocks equal to the replica's cache, until cancelled."""
-    index, warned = rank.endpoint.index, False
-    rank.has_events = True
+    [endpoint], control = replica.endpoints.values(), replica.control
+    index, warned = endpoint.index, False
+    endpoint.has_events = True
     while True:
         try:
             decoder = EventDecoder()
@@ -26,22 +27,22 @@ async def follow(control: Control, rank: Rank) -> None:
                 await anext(stream)
                 index.follows_events, index.saw_every_event, warned = True, True, False
                 async for data in stream:
-                    rank.apply(decoder.feed(data))
+                    endpoint.apply_all(decoder.feed(data))
                     if data.endswith(b"\n"):
-                        rank.caught_up.set()
+                        endpoint.caught_up.set()
                     await asyncio.sleep(0)  # a large snapshot must not hold up requests
         except ERRORS as error:
-            rank.has_event_error = True
+            endpoint.has_event_error = True
             # A stream that was working and broke is tried again before anything is said.
             if not (warned or index.follows_events):
                 warned = True
                 log.warning(
                     "No KV events from %s, so its cache is inferred from our own requests: %s",
-                    rank.endpoint.name,
+                    endpoint.name,
                     str(error) or type(error).__name__,
                 )
         finally:
-            rank.caught_up.set()
+            endpoint.caught_up.set()
             index.follows_events = False
             index.announced.clear()
         await asyncio.sleep(_RETRY_S)

@@ -16,19 +16,19 @@ async def reset_cache(replica: Replica, *, external: bool) -> str | None:
     """
     if not (replica.listing and replica.health.answers_probes):
         return "it does not answer"
-    dialect, ranks = replica.listing.dialect, list(replica.ranks.values())
-    for rank in ranks:
-        rank.was_reset.clear()
+    endpoints = list(replica.endpoints.values())
+    for endpoint in endpoints:
+        endpoint.was_reset.clear()
     try:
-        await dialect.reset_cache(replica.control, external=external)
+        await replica.dialect.reset_cache(replica.control, external=external)
     except ERRORS as error:
         return str(error) or "it does not answer"
-    for rank in ranks:
-        if rank.endpoint.index.follows_events:
+    for endpoint in endpoints:
+        if endpoint.index.follows_events:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(rank.was_reset.wait(), _EVENT_WAIT_S)
-        if not rank.was_reset.is_set():
-            rank.endpoint.index.clear()
-            rank.note_reset()
+                await asyncio.wait_for(endpoint.was_reset.wait(), _EVENT_WAIT_S)
+        if not endpoint.was_reset.is_set():
+            endpoint.index.clear()
+            endpoint.note_reset()
     await asyncio.wait([replica.probe_soon()], timeout=4 * PROBE_TIMEOUT_S)
     return None

@@ -12,6 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from warmroute_core.events import Tier
+from warmroute_gateway.catalog.model import Counts
 from warmroute_gateway.engines.registry import DIALECTS
 from warmroute_gateway.routing.endpoint import Gauges
 
@@ -27,21 +28,6 @@ _TIERS = {tier.label: tier for tier in Tier} | {"storage": Tier.DISK}
 """By a label's first word, since `storage` may be followed by the backend's name."""
 _WANTED = re.compile(rf"\n((?:{'|'.join([*_COUNTERS, *_GAUGES, *_BY_TIER, *_INFO])})[{{ ].*)")
 """An engine's page is nearly all histograms."""
-
-
-@dataclass(frozen=True, slots=True)
-class Counts:
-    """In tokens, but for `requests`, which is None if the engine does not count them."""
-
-    requests: int | None = 0
-    queries: int = 0
-    hits: int = 0
-    tier_hits: dict[Tier, int] = field(default_factory=dict)
-
-    def plus_tokens(self, more: "Counts") -> "Counts":
-        summed = {tier: self.tier_hits.get(tier, 0) + n for tier, n in more.tier_hits.items()}
-        queries, hits = self.queries + more.queries, self.hits + more.hits
-        return Counts(None, queries, hits, self.tier_hits | summed)
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,19 +4,15 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from warmroute_core.errors import quote
-from warmroute_gateway.engines.control import (
-    ERRORS,
-    PROBE_TIMEOUT_S,
-    Control,
-    StatusError,
-    reason_for,
-)
-from warmroute_gateway.engines.registry import GENERIC
-from warmroute_gateway.fleet.listing import Listing
+from warmroute_gateway.catalog.listing import Listing
+from warmroute_gateway.engines.control import ERRORS, PROBE_TIMEOUT_S, StatusError, reason_for
 from warmroute_gateway.settings.schema import AdapterSettings
+
+if TYPE_CHECKING:
+    from warmroute_gateway.fleet.replica import Replica
 
 log = logging.getLogger(__name__)
 
@@ -26,34 +22,28 @@ _MAX_PATHS_KEPT = 4096
 
 
 class AdapterSlots:
-    def __init__(
-        self, replica: str, control: Control, probe_soon: Callable[[], asyncio.Future[None]]
-    ) -> None:
+    def __init__(self, replica: "Replica") -> None:
         self.size: int | None = None
         """How many adapters it can run at once, if it says."""
-        self.listed: tuple[str, ...] = ()
         self.versions: dict[str, str] = {}
         """Of those that this gateway loaded."""
         self.lock = asyncio.Lock()
         """Held around `load` and `unload`."""
         self._replica = replica
-        self._control = control
-        self._probe_soon = probe_soon
-        self._dialect = GENERIC
         self._paths: dict[str, object] = {}
         self._refusals: dict[str, tuple[str, float, str]] = {}
         """The version that it refused, when, and why."""
 
     @property
     def can_load(self) -> bool:
-        return self._dialect.adapter_routes is not None
+        return self._replica.dialect.adapter_routes is not None
 
     @property
     def has_room(self) -> bool:
-        return self.size is None or len(self.listed) < self.size
+        return self.size is None or len(self._replica.adapters) < self.size
 
     def holds(self, name: str, adapter: AdapterSettings) -> bool:
-        return name in self.listed and self.versions.get(name) == adapter.version
+        return name in self._replica.adapters and self.versions.get(name) == adapter.version
 
     def refusal(
         self, name: str, adapter: AdapterSettings, *, at_any_time: bool = False
@@ -61,11 +51,12 @@ class AdapterSlots:
         """Why it lately refused these weights, if it did."""
         version, refused_s, reason = self._refusals.get(name, ("", 0.0, ""))
         is_fresh = at_any_time or time.monotonic() - refused_s < RETRY_REFUSED_S
-        return f"{self._replica}: {reason}" if version == adapter.version and is_fresh else None
+        return (
+            f"{self._replica.name}: {reason}" if version == adapter.version and is_fresh else None
+        )
 
     def take_listing(self, listing: Listing) -> bool:
         """True if someone else has pointed an adapter's name at another path."""
-        self.listed, self._dialect = listing.adapters, listing.dialect
         paths = {name: listing.entries[name].get("root") for name in listing.adapters}
         others = paths.keys() - self.versions.keys()
         has_moved = any(self._paths.get(name, paths[name]) != paths[name] for name in others)
@@ -95,27 +86,28 @@ class AdapterSlots:
             if isinstance(error, StatusError):
                 self.versions[name] = before
                 self._refusals[name] = adapter.version, time.monotonic(), reason
-            log.warning("Cannot load adapter %s on %s: %s", quote(name), self._replica, reason)
+            log.warning("Cannot load adapter %s on %s: %s", quote(name), self._replica.name, reason)
         else:
             self.versions[name] = adapter.version
             self._refusals.pop(name, None)
-            log.info("Loaded adapter %s on %s", quote(name), self._replica)
-        await self._look_again(name)
+            log.info("Loaded adapter %s on %s", quote(name), self._replica.name)
+        await self._confirm(name)
 
     async def unload(self, name: str) -> None:
         try:
             await self._post("unload_lora_adapter", {"lora_name": name})
         except ERRORS as error:
             log.warning(
-                "Cannot unload %s from %s: %s", quote(name), self._replica, reason_for(error)
+                "Cannot unload %s from %s: %s", quote(name), self._replica.name, reason_for(error)
             )
-        await self._look_again(name)
+        await self._confirm(name)
 
     async def _post(self, route: str, body: object) -> None:
-        path, secret = f"{self._dialect.adapter_routes}/{route}", self._dialect.takes_secret
-        await self._control.ask(path, body, timeout_s=_LOAD_TIMEOUT_S, with_secret=secret)
+        dialect, ask = self._replica.dialect, self._replica.control.ask
+        path = f"{dialect.adapter_routes}/{route}"
+        await ask(path, body, timeout_s=_LOAD_TIMEOUT_S, with_secret=dialect.takes_secret)
 
-    async def _look_again(self, name: str) -> None:
-        await asyncio.wait([self._probe_soon()], timeout=4 * PROBE_TIMEOUT_S)
-        if name not in self.listed:
+    async def _confirm(self, name: str) -> None:
+        await asyncio.wait([self._replica.probe_soon()], timeout=4 * PROBE_TIMEOUT_S)
+        if name not in self._replica.adapters:
             self.versions.pop(name, None)

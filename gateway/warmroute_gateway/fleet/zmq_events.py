@@ -10,8 +10,9 @@ import zmq.asyncio
 
 from warmroute_gateway.engines.control import ERRORS, Control, StatusError
 from warmroute_gateway.engines.dialect import Dialect, EventPorts
+from warmroute_gateway.fleet.endpoint import LiveEndpoint
 from warmroute_gateway.fleet.engine_events import EngineEventDecoder
-from warmroute_gateway.fleet.rank import Rank
+from warmroute_gateway.fleet.replica import Replica
 
 log = logging.getLogger(__name__)
 
@@ -20,19 +21,20 @@ _RETRY_S = 1.0
 _END_OF_REPLAY = b"\xff" * 8
 
 
-async def follow(control: Control, dialect: Dialect, ranks: dict[int, Rank]) -> None:
+async def follow(replica: Replica) -> None:
     """Until cancelled. Returns at once if the engine publishes no events."""
-    ports = await _find_ports(control, dialect)
-    if len(ranks) == len(ports) == 1:
-        ports = dict(zip(ranks, ports.values(), strict=True))
-    host = urlsplit(control.url).hostname or ""  # never one that the engine names
+    ports = await _find_ports(replica.control, replica.dialect)
+    if len(replica.endpoints) == len(ports) == 1:
+        ports = dict(zip(replica.endpoints, ports.values(), strict=True))
+    host = urlsplit(replica.url).hostname or ""  # never one that the engine names
     async with asyncio.TaskGroup() as group:
-        for number, rank in ranks.items():
-            rank.has_events = number in ports
-            if rank.has_events:
-                group.create_task(Subscriber(host, ports[number], rank).follow())
+        for rank, endpoint in replica.endpoints.items():
+            endpoint.has_events = rank in ports
+            if endpoint.has_events:
+                group.create_task(Subscriber(host, ports[rank], endpoint).follow())
             else:
-                rank.caught_up.set()
+                endpoint.caught_up.set()
+    log.info("%s publishes no KV events. Its cache is inferred from requests.", replica.name)
 
 
 async def _find_ports(control: Control, dialect: Dialect) -> dict[int, EventPorts]:
@@ -49,10 +51,10 @@ async def _find_ports(control: Control, dialect: Dialect) -> dict[int, EventPort
 class Subscriber:
     """Applies one publisher's batches in order, each once, and notices what it has missed."""
 
-    def __init__(self, host: str, ports: EventPorts, rank: Rank) -> None:
+    def __init__(self, host: str, ports: EventPorts, endpoint: LiveEndpoint) -> None:
         self._host, self._ports = host, ports
-        self._rank = rank
-        self._index = rank.endpoint.index
+        self._endpoint = endpoint
+        self._index = endpoint.index
         self._decoder = EngineEventDecoder()
         self._next_number = 0
         self._has_warned = False
@@ -64,7 +66,7 @@ class Subscriber:
             with _connect(zmq.SUB, self._host, self._ports.live) as socket:
                 socket.subscribe(b"")
                 await self._replay()
-                self._rank.caught_up.set()
+                self._endpoint.caught_up.set()
                 last_live = -1
                 while True:
                     frames = await socket.recv_multipart()
@@ -101,7 +103,7 @@ class Subscriber:
             self._lose_track(f"{number - self._next_number} batches were missed")
         self._next_number = number + 1
         try:
-            self._rank.apply(self._decoder.decode(payload), is_starting=is_live)
+            self._endpoint.apply_all(self._decoder.decode(payload), is_starting=is_live)
         except ValueError as error:
             self._lose_track(str(error))
         self._index.events_name_scopes = self._decoder.names_scopes
@@ -114,7 +116,7 @@ class Subscriber:
             self._has_warned = True
             log.warning(
                 "The KV events of %s are incomplete (%s), so our own requests fill in for them.",
-                self._rank.endpoint.name,
+                self._endpoint.name,
                 reason,
             )
 

@@ -11,10 +11,11 @@ import msgspec
 from warmroute_core.errors import quote
 from warmroute_core.scope import Scope
 from warmroute_gateway.engines.control import ERRORS, reason_for
-from warmroute_gateway.engines.registry import DIALECTS
-from warmroute_gateway.fleet.fleet import Fleet, Place
+from warmroute_gateway.fleet.endpoint import LiveEndpoint
 from warmroute_gateway.fleet.replica import Replica
-from warmroute_gateway.relay.scanner import AnswerScanner, StreamMarkers
+from warmroute_gateway.monitoring.sources import Sources
+from warmroute_gateway.pipeline.apis import StreamMarkers
+from warmroute_gateway.relay.scanner import AnswerScanner
 from warmroute_gateway.routing.prompt import Prompt, Usage
 
 _ANSWER_WAIT_S = 60.0
@@ -43,22 +44,22 @@ class _Verdict(NamedTuple):
     remedy: str | None = None
 
 
-async def examine_fleet(fleet: Fleet) -> list[Report]:
-    replicas = [replica for _, replica in sorted(fleet.replicas.items())]
-    reports = await asyncio.gather(*(_examine(fleet, replica) for replica in replicas))
+async def examine_fleet(sources: Sources) -> list[Report]:
+    replicas = [replica for _, replica in sorted(sources.fleet.replicas.items())]
+    reports = await asyncio.gather(*(_examine(sources, replica) for replica in replicas))
     return [report for each in reports for report in each]
 
 
-async def _examine(fleet: Fleet, replica: Replica) -> list[Report]:
+async def _examine(sources: Sources, replica: Replica) -> list[Report]:
     if not (replica.listing and replica.health.answers_probes):
         detail = f"{replica.url} fails its probes."
         finding = Finding("answers", "failed", detail, "See the gateway's log and the replica's.")
         return [Report(replica.name, None, [finding])]
     reports = []
-    for place in [fleet.place_of(rank.endpoint) for rank in replica.ranks.values()]:
-        report = Report(place.rank.endpoint.name, place.rank.endpoint.replica.engine, [])
+    for endpoint in list(replica.endpoints.values()):
+        report = Report(endpoint.name, replica.engine, [])
         try:
-            async for check, verdict in _Examination(fleet, place).run():
+            async for check, verdict in _Examination(sources, endpoint).run():
                 report.findings.append(Finding(check, *verdict))
         except ERRORS as error:
             detail = f"A test request failed: {reason_for(error)}."
@@ -68,11 +69,13 @@ async def _examine(fleet: Fleet, replica: Replica) -> list[Report]:
 
 
 class _Examination:
-    def __init__(self, fleet: Fleet, place: Place) -> None:
-        self._fleet = fleet
-        self._place = place
-        self._endpoint, self._model = place.rank.endpoint, place.rank.model
-        self._dialect = DIALECTS[self._endpoint.replica.engine]
+    def __init__(self, sources: Sources, endpoint: LiveEndpoint) -> None:
+        self._sources = sources
+        self._endpoint, self._model, self._dialect = (
+            endpoint,
+            endpoint.model,
+            endpoint.replica.dialect,
+        )
         self._salt = secrets.token_hex()
         index, hasher = self._endpoint.index, self._model.reader.any_hasher
         words = 3 * max(index.block_size, index.engine_block_size) + 32
@@ -103,13 +106,13 @@ class _Examination:
         return _Verdict("failed", detail, "Give the gateway its --tokenizer and --chat-template.")
 
     def _check_metrics(self) -> _Verdict:
-        if self._place.rank.has_metrics:
+        if self._endpoint.has_metrics:
             return _Verdict("ok", "It reports its load.")
         return self._lacks("Its /metrics does not show its load.", self._dialect.metrics_flag)
 
     async def _check_events(self, ours: Prompt | None) -> _Verdict:
         index = self._endpoint.index
-        if not self._place.rank.has_events:
+        if not self._endpoint.has_events:
             return self._lacks("It publishes no KV events.", self._dialect.events_flag)
         if not index.caches_prefixes:
             return _Verdict("skipped", "Its prefix cache is off.")
@@ -146,12 +149,12 @@ class _Examination:
         if not hit:
             return _Verdict("ok", "Another salt shared nothing.")
         detail = f"It ignores `cache_salt`: another salt had {hit} tokens cached."
-        if self._dialect.capabilities or self._fleet.settings.tenants:
+        if self._dialect.capabilities or self._sources.file.settings.tenants:
             return _Verdict("failed", detail, "Upgrade the engine, or keep tenants off it.")
         return _Verdict("skipped", f"{detail} No flag changes that, and there are no tenants.")
 
     async def _check_adapters(self, repeat_hit: int | None) -> _Verdict:
-        slots, adapters = self._place.replica.slots, self._fleet.adapters
+        slots, adapters = self._endpoint.replica.slots, self._sources.fleet.adapters
         flag = self._dialect.adapters_flag
         remedy = "Check its path" + (f", and start the replica with {flag}." if flag else ".")
         for name, adapter in adapters.declared.items():
@@ -190,8 +193,8 @@ class _Examination:
     async def _ask(self, model: str, salt: str | None) -> Usage:
         path = "/v1/chat/completions" if self._is_chat else "/v1/completions"
         body = self._body | {"model": model, "max_tokens": 1, "cache_salt": salt}
-        replica, _, rank_number = self._place
-        answer = await replica.control.ask(path, body, timeout_s=_ANSWER_WAIT_S, rank=rank_number)
+        control, rank = self._endpoint.replica.control, self._endpoint.rank
+        answer = await control.ask(path, body, timeout_s=_ANSWER_WAIT_S, rank=rank)
         scanner = AnswerScanner(lambda: None, StreamMarkers())
         scanner.see_body(answer)
         if scanner.usage is None:

@@ -13,7 +13,6 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from warmroute_gateway.fleet.fleet import Fleet
 from warmroute_gateway.monitoring.model_stats import Histogram
 from warmroute_gateway.monitoring.replicas import (
     DEGRADED_MODES,
@@ -21,8 +20,7 @@ from warmroute_gateway.monitoring.replicas import (
     STATES,
     view_replicas,
 )
-from warmroute_gateway.monitoring.request_stats import RequestStats
-from warmroute_gateway.settings.file import SettingsFile
+from warmroute_gateway.monitoring.sources import Sources
 
 _Samples = Iterable[tuple[Sequence[str], float | None]]
 
@@ -57,18 +55,16 @@ _HISTOGRAMS = {
 }
 
 
-def new_registry(fleet: Fleet, file: SettingsFile, stats: RequestStats) -> CollectorRegistry:
+def new_registry(sources: Sources) -> CollectorRegistry:
     registry = CollectorRegistry()
-    registry.register(_GatewayCollector(fleet, file, stats))
+    registry.register(_GatewayCollector(sources))
     ProcessCollector(registry=registry)
     return registry
 
 
 class _GatewayCollector(Collector):
-    def __init__(self, fleet: Fleet, file: SettingsFile, stats: RequestStats) -> None:
-        self._fleet = fleet
-        self._file = file
-        self._stats = stats
+    def __init__(self, sources: Sources) -> None:
+        self._fleet, self._discovery, self._file, self._stats = sources
 
     def collect(self) -> Iterator[Metric]:
         yield from self._by_replica()
@@ -107,7 +103,7 @@ class _GatewayCollector(Collector):
         )
 
     def _by_model(self) -> Iterator[Metric]:
-        now_s, models = time.monotonic(), self._fleet.models.values()
+        now_s, models = time.monotonic(), self._fleet.catalog.models.values()
 
         def gauge(name: str, meaning: str, values: Iterable[float | None]) -> Metric:
             labels = ([model.name] for model in models)
@@ -157,7 +153,9 @@ class _GatewayCollector(Collector):
 
     def _of_requests(self) -> Iterator[Metric]:
         by_model = self._stats.by_model.items()
-        no_failures = dict.fromkeys(itertools.product(self._fleet.models, _FAILURE_KINDS), 0)
+        no_failures = dict.fromkeys(
+            itertools.product(self._fleet.catalog.models, _FAILURE_KINDS), 0
+        )
         yield _family(
             "requests_total",
             "Requests that have ended.",
@@ -212,7 +210,7 @@ class _GatewayCollector(Collector):
     ) -> dict[tuple[str, str, str], int]:
         """rate() misses the first value of a series, which could be a whole burst of errors."""
         senders = {(model, tenant) for model, tenant, _ in requests}
-        senders |= {(model, "") for model in ("", *self._fleet.models)}
+        senders |= {(model, "") for model in ("", *self._fleet.catalog.models)}
         zeros = {(*sender, status): 0 for sender in sorted(senders) for status in _USUAL_STATUSES}
         return {**zeros, **requests}
 
@@ -229,7 +227,10 @@ class _GatewayCollector(Collector):
             "discovery_current",
             "0 if the Service's pods cannot be read, and the last known ones are used.",
             "service",
-            ((["/".join(filter(None, each.service))], each.is_current) for each in fleet.services),
+            (
+                (["/".join(filter(None, each.service))], each.is_current)
+                for each in self._discovery.services
+            ),
         )
         yield _family(
             "adapter_replicas",

@@ -5,8 +5,7 @@ import time
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
-from warmroute_gateway.fleet.model import ServedModel
-from warmroute_gateway.fleet.scrape import Counts
+from warmroute_gateway.catalog.model import Counts, ServedModel
 from warmroute_gateway.monitoring.changes import ChangeDetector
 from warmroute_gateway.monitoring.outcomes import OUTCOMES
 from warmroute_gateway.monitoring.positions import FieldPosition
@@ -90,11 +89,11 @@ class ModelStats:
         self.over_tokens = (self.over_tokens or 0) + max(0, predicted - reported)
         self.under_tokens += max(0, reported - predicted)
 
-    def count_divergence(self, tenant: str, place: FieldPosition, tokens: int) -> None:
-        divergences, key = self.periods[-1].divergences, (tenant, place.field)
+    def count_divergence(self, tenant: str, position: FieldPosition, tokens: int) -> None:
+        divergences, key = self.periods[-1].divergences, (tenant, position.field)
         if key in divergences or len(divergences) < _MAX_DIVERGENCES:
             divergence = divergences.setdefault(key, Divergence(None))
-            divergence.offset = divergence.offset if place.offset is None else place.offset
+            divergence.offset = divergence.offset if position.offset is None else position.offset
             divergence.prompts += 1
             divergence.tokens += tokens
 

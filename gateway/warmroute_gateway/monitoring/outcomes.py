@@ -1,8 +1,6 @@
 """What became of each token of a prompt: served from a cache, or missed, and why."""
 
-from warmroute_gateway.routing.plan import Plan
-from warmroute_gateway.routing.prompt import Usage
-from warmroute_gateway.routing.recent import Reuse
+from warmroute_gateway.pipeline.events import Served
 
 HITS = ("cached", "assumed_cached")
 MISSES = {
@@ -35,10 +33,9 @@ MISSES = {
 OUTCOMES = (*HITS, *MISSES)
 
 
-def divide_prompt(
-    reuse: Reuse, plan: Plan, usage: Usage | None, *, is_typical: bool
-) -> dict[str, int]:
+def divide_prompt(served: Served) -> dict[str, int]:
     """In the engine's tokens. The parts add up to the prompt, and `new` has what has changed."""
+    plan, usage, reuse = served.plan, served.usage, served.request.route.reuse
     leg, length = plan.leg, plan.leg.prompt.length
     total = usage.prompt_tokens if usage and usage.prompt_tokens else length
     scale = total / length if leg.prompt.by_text else 1
@@ -55,7 +52,7 @@ def divide_prompt(
     )
     reaches = (
         ("assumed_cached", predicted) if reported is None else ("cached", reported),
-        *(causes if is_typical else ()),
+        *(causes if served.request.is_comparable else ()),
         ("new", total),
     )
     outcomes, covered = {}, 0

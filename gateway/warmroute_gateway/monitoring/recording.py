@@ -1,21 +1,19 @@
 """`--record`: a line for each prompt served, with keyed ids in the place of its text."""
 
 import asyncio
-import contextlib
 import gzip
 import hashlib
 import logging
 import os
 import secrets
 import time
-from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
 
 from warmroute_core.errors import StartupError
-from warmroute_gateway.monitoring.request_stats import Served
+from warmroute_gateway.pipeline.events import Listener, Served
 
 log = logging.getLogger(__name__)
 
@@ -40,11 +38,14 @@ class _Line(msgspec.Struct, omit_defaults=True):
     cached_tokens: int | None = None
 
 
-class Recording:
-    def __init__(self, path: Path, secret: str | None) -> None:
-        """Raises `OSError`. With no `secret`, its ids match those of no other run."""
-        self._path = path
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+class Recording(Listener):
+    def __init__(self, path: str, secret: str | None) -> None:
+        """With no `secret`, its ids match those of no other run."""
+        self._path = Path(path)
+        try:
+            self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        except OSError as error:
+            raise StartupError(f"Cannot write the recording {path}: {error.strerror}.") from None
         key = hashlib.sha256(f"recording:{secret or secrets.token_hex()}".encode()).digest()
         self._keyed = hashlib.blake2s(key=key, digest_size=8)
         self._lines: list[_Line] = []
@@ -52,19 +53,21 @@ class Recording:
         self._is_failing = False
         self._writer = ThreadPoolExecutor(1, "recording")
 
-    def add(self, served: Served) -> None:
-        prompt, usage = served.plan.leg.prompt, served.usage
+    def on_served(self, served: Served) -> None:
+        request, prompt, usage = served.request, served.plan.leg.prompt, served.usage
+        if not request.route.prompt.length:
+            return
         if self._unwritten_ids > _MAX_UNWRITTEN_IDS:
             self._lost += 1
             return
-        size, scope = served.model.chain.block_size, prompt.scope
+        size, scope = request.model.chain.block_size, prompt.scope
         # A partial block has no key, nor has a prompt too long to read. These match no others.
         rest = [secrets.randbits(64) for _ in range(-(-prompt.length // size) - len(prompt.keys))]
         line = _Line(
             FORMAT_VERSION,
-            timestamp=round(1000 * (time.time() - time.monotonic() + served.ticket.arrival_s)),
+            timestamp=round(1000 * (time.time() - time.monotonic() + request.route.arrival_s)),
             input_length=prompt.length,
-            output_length=usage.output_tokens // served.ticket.sequences if usage else 0,
+            output_length=usage.output_tokens // request.route.sequences if usage else 0,
             block_size=size,
             hash_ids=prompt.keys + rest,
             model=scope.model,
@@ -72,7 +75,12 @@ class Recording:
             tenant=served.tenant,
             salt=scope.salt,
         )
-        if usage and usage.prompt_tokens and usage.cached_tokens is not None and served.is_typical:
+        if (
+            usage
+            and usage.prompt_tokens
+            and usage.cached_tokens is not None
+            and request.is_comparable
+        ):
             line.cached_tokens = usage.cached_tokens * prompt.length // usage.prompt_tokens
         self._lines.append(line)
         self._unwritten_ids += len(line.hash_ids)
@@ -84,7 +92,13 @@ class Recording:
             self._lost = 0
         await asyncio.shield(asyncio.wrap_future(self._writer.submit(self._write, lines)))
 
-    def close(self) -> None:
+    async def keep_writing(self) -> None:
+        while True:
+            await asyncio.sleep(_WRITE_INTERVAL_S)
+            await self.flush()
+
+    async def close(self) -> None:
+        await self.flush()
         os.close(self._descriptor)
 
     def _write(self, lines: list[_Line]) -> None:
@@ -113,24 +127,3 @@ class Recording:
         digest = self._keyed.copy()
         digest.update(data)
         return int.from_bytes(digest.digest()) >> (64 - _ID_BITS)
-
-
-@contextlib.asynccontextmanager
-async def recording_to(path: str, secret: str | None) -> AsyncIterator[Recording]:
-    try:
-        recording = Recording(Path(path), secret)
-    except OSError as error:
-        raise StartupError(f"Cannot write the recording {path}: {error.strerror}.") from None
-
-    async def keep_writing() -> None:
-        while True:
-            await asyncio.sleep(_WRITE_INTERVAL_S)
-            await recording.flush()
-
-    writing = asyncio.create_task(keep_writing())
-    try:
-        yield recording
-    finally:
-        writing.cancel()
-        await recording.flush()
-        recording.close()

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import msgspec
 
 from warmroute_core.events import Tier
+from warmroute_gateway.fleet.endpoint import LiveEndpoint
 from warmroute_gateway.fleet.fleet import Fleet
-from warmroute_gateway.fleet.rank import Rank
 from warmroute_gateway.fleet.replica import Replica
 from warmroute_gateway.routing.endpoint import Capability
 
@@ -62,32 +62,32 @@ class ReplicaView(msgspec.Struct):
 
 def view_replicas(fleet: Fleet) -> Iterator[ReplicaView]:
     for name, replica in sorted(fleet.replicas.items()):
-        if not replica.ranks:
+        if not replica.endpoints:
             yield ReplicaView(name, replica.url, _state(replica))
-        for rank in replica.ranks.values():
-            yield _view(replica, rank, time.monotonic())
+        for endpoint in replica.endpoints.values():
+            yield _view(endpoint, time.monotonic())
 
 
-def _view(replica: Replica, rank: Rank, now_s: float) -> ReplicaView:
-    endpoint, gauges, router = rank.endpoint, rank.gauges, rank.model.router
+def _view(endpoint: LiveEndpoint, now_s: float) -> ReplicaView:
+    replica, gauges, router = endpoint.replica, endpoint.gauges, endpoint.model.router
     view = ReplicaView(
         endpoint.name,
         replica.url,
         _state(replica),
-        model=rank.model.name,
-        engine=endpoint.replica.engine,
-        adapters=endpoint.replica.adapters,
+        model=endpoint.model.name,
+        engine=replica.engine,
+        adapters=replica.adapters,
         requests_in_flight=len(endpoint.in_flight),
         pool_tokens=endpoint.pool_tokens,
         scheduling_policy=endpoint.prefills.policy,
-        rolling_hit_rate=rank.window.hit_rate,
-        metrics_age_s=now_s - rank.scraped_s,
-        tiers=_tiers(rank),
+        rolling_hit_rate=endpoint.window.hit_rate,
+        metrics_age_s=now_s - endpoint.scraped_s,
+        tiers=_tiers(endpoint),
     )
-    if rank.totals:
-        view.queries, view.hits = rank.totals.queries, rank.totals.hits
-    if rank.has_events:
-        view.evicted_tokens = rank.evicted_tokens
+    if endpoint.totals:
+        view.queries, view.hits = endpoint.totals.queries, endpoint.totals.hits
+    if endpoint.has_events:
+        view.evicted_tokens = endpoint.evicted_tokens
     if not replica.health.answers_probes:
         return view
     if gauges:
@@ -97,18 +97,18 @@ def _view(replica: Replica, rank: Rank, now_s: float) -> ReplicaView:
         length = max(1, int(router.traffic.prompt_tokens.value))
         seconds = router.speed.prefill_s(0, length) * endpoint.prefills.slowness(now_s)
         view.prefill_tokens_per_second = length / seconds
-    inferred = "answers" if rank.reports_hits else "requests"
+    inferred = "answers" if endpoint.reports_hits else "requests"
     view.index_source = "events" if endpoint.index.relies_on_events else inferred
-    view.degraded = _degraded(rank, now_s)
+    view.degraded = _degraded(endpoint, now_s)
     return view
 
 
-def _tiers(rank: Rank) -> dict[str, TierView]:
-    endpoint, hits = rank.endpoint, rank.totals.tier_hits if rank.totals else {}
+def _tiers(endpoint: LiveEndpoint) -> dict[str, TierView]:
+    hits = endpoint.totals.tier_hits if endpoint.totals else {}
     held = endpoint.index.tokens_by_tier() if endpoint.index.follows_events else {}
     views = {tier: TierView(hits.get(tier), held.get(tier)) for tier in Tier if tier in hits | held}
     for tier in views.keys() - {Tier.DEVICE}:
-        if rank.model.router.speed.is_known and tier in held:
+        if endpoint.model.router.speed.is_known and tier in held:
             views[tier].tokens_per_second = 1 / endpoint.tier_speed.token_s(tier)
     return {tier.label: view for tier, view in views.items()}
 
@@ -123,15 +123,15 @@ def _state(replica: Replica) -> str:
     return "unreachable" if replica.listing else "starting"
 
 
-def _degraded(rank: Rank, now_s: float) -> list[str]:
-    endpoint, index = rank.endpoint, rank.endpoint.index
+def _degraded(endpoint: LiveEndpoint, now_s: float) -> list[str]:
+    index = endpoint.index
     # An engine with no replay says nothing until its first request.
-    is_due = index.follows_events or rank.has_answered or rank.has_event_error
+    is_due = index.follows_events or endpoint.has_answered or endpoint.has_event_error
     holds = (
-        not rank.has_events,
-        rank.has_events and is_due and not index.relies_on_events,
-        now_s - rank.scraped_s > _STALE_S or not rank.has_metrics,
-        rank.reports_hits is False,
+        not endpoint.has_events,
+        endpoint.has_events and is_due and not index.relies_on_events,
+        now_s - endpoint.scraped_s > _STALE_S or not endpoint.has_metrics,
+        endpoint.reports_hits is False,
         endpoint.pool_tokens is None,
         not index.caches_prefixes,
         index.usable_share < _SMALLER_SHARE,

@@ -6,24 +6,25 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from warmroute_gateway.fleet.fleet import Fleet
-from warmroute_gateway.fleet.model import ServedModel
+from warmroute_gateway.catalog.model import ServedModel
 from warmroute_gateway.monitoring import model_stats
 from warmroute_gateway.monitoring.model_stats import ModelStats, Period
 from warmroute_gateway.monitoring.outcomes import HITS, MISSES, OUTCOMES
 from warmroute_gateway.monitoring.replicas import view_replicas
-from warmroute_gateway.monitoring.request_stats import RequestStats
-from warmroute_gateway.settings.file import SettingsFile
+from warmroute_gateway.monitoring.sources import Sources
 
 _DIVERGENCES_SHOWN = 5
 
 
-def gather_stats(fleet: Fleet, file: SettingsFile, stats: RequestStats) -> dict[str, Any]:
-    in_use_first = sorted(fleet.models.values(), key=lambda model: not model.router.endpoints)
+def gather_stats(sources: Sources) -> dict[str, Any]:
+    fleet, stats = sources.fleet, sources.stats
+    in_use_first = sorted(
+        fleet.catalog.models.values(), key=lambda model: not model.router.endpoints
+    )
     return {
         "policy": fleet.config.policy,
         "window_s": model_stats.PERIOD_S * model_stats.PERIODS_KEPT,
-        "warnings": _warnings(fleet, file),
+        "warnings": _warnings(sources),
         "models": [_of_model(each, stats.by_model[each.name]) for each in in_use_first],
         "replicas": list(view_replicas(fleet)),
     }
@@ -90,14 +91,15 @@ def _divergences(periods: Iterable[Period]) -> list[dict[str, Any]]:
     return sorted(places.values(), key=lambda place: -place["tokens"])[:_DIVERGENCES_SHOWN]
 
 
-def _warnings(fleet: Fleet, file: SettingsFile) -> list[str]:
+def _warnings(sources: Sources) -> list[str]:
+    fleet, discovery, file, _ = sources
     warnings = [] if fleet.ready else ["No replica is healthy."]
     if not file.is_valid:
         warnings.append("The config file is bad, and an earlier one is in force. See the log.")
-    for watch in fleet.services:
+    for watch in discovery.services:
         if not watch.is_current:
             warnings.append(f"The pods of {watch.service.name} cannot be read. See the log.")
-    for name, model in fleet.models.items():
+    for name, model in fleet.catalog.models.items():
         if model.reader.hasher is None:
             warnings.append(f"{name} is routed by text. Check --tokenizer and --chat-template.")
         for endpoint in model.router.endpoints:

@@ -20,6 +20,7 @@ from warmroute_core.chat import (
 )
 from warmroute_core.errors import ApiError, quote
 from warmroute_core.scope import Scope
+from warmroute_core.tokenizer import Tokenizer
 from warmroute_gateway.prompts import shapes
 from warmroute_gateway.prompts.hasher import PromptHasher, off_loop
 from warmroute_gateway.routing.prompt import MAX_TEXT_BYTES, Prompt
@@ -52,6 +53,10 @@ class PromptReader:
     def any_hasher(self) -> PromptHasher | None:
         """Its tokenizer's, whether or not that is being relied on."""
         return self.hasher or self._set_aside
+
+    def use_tokenizer(self, tokenizer: Tokenizer) -> None:
+        if not self.any_hasher:
+            self.hasher = PromptHasher(tokenizer, self._chain)
 
     async def read_chat(self, body: Json, scope: Scope, rules: Rules = VLLM_RULES) -> Prompt:
         try:

@@ -1,6 +1,7 @@
 """The client's end of a stream. It can outlast one replica's answer, and be fed by the next."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable
 
 from aiohttp import web
@@ -8,6 +9,8 @@ from aiohttp.abc import AbstractStreamWriter
 from multidict import CIMultiDict
 
 from warmroute_core.web import SHUTDOWN
+
+log = logging.getLogger(__name__)
 
 
 class Downstream:
@@ -23,7 +26,11 @@ class Downstream:
         self._transport: asyncio.Transport | None = None
         self._is_chunked = False
 
-    async def start(self, headers: CIMultiDict[str]) -> web.StreamResponse:
+    @property
+    def has_begun(self) -> bool:
+        return self.response is not None
+
+    async def start(self, headers: CIMultiDict[str]) -> None:
         """Does nothing the second time."""
         if self.response is None:
             response = self.response = web.StreamResponse(headers=headers)
@@ -33,7 +40,6 @@ class Downstream:
             self._is_chunked = "Transfer-Encoding" in response.headers
             await response.write(b"")  # makes sure that the headers have gone
             self._transport = self.request.transport
-        return self.response
 
     def write(self, data: bytes) -> bool:
         """False if the client has fallen behind, and `catch_up` is due."""
@@ -47,19 +53,16 @@ class Downstream:
         if self._writer and self.request.protocol.writing_paused:
             await self._patiently(self._writer.drain())
 
-    async def finish(self, data: bytes) -> web.StreamResponse:
+    async def finish(self, data: bytes) -> None:
         assert self.response is not None
         await self._patiently(self.response.write_eof(data))
-        return self.response
 
-    async def fail(self, event: bytes) -> web.StreamResponse:
+    async def fail(self, event: bytes) -> None:
         """End with an error event, or else in a way that cannot pass for a whole answer."""
-        assert self.response is not None
         if self.has_whole_events:
-            return await self.finish(event)
-        if self._transport:
+            await self.finish(event)
+        elif self._transport:
             self._transport.close()
-        return self.response
 
     async def _patiently(self, writing: Awaitable[None]) -> None:
         try:
@@ -68,8 +71,5 @@ class Downstream:
         except TimeoutError:
             if self._transport:
                 self._transport.abort()
-            raise SlowReaderError from None
-
-
-class SlowReaderError(ConnectionError):
-    pass
+            log.warning("The client was cut off: it read nothing for `limits.slow_reader_s`")
+            raise ConnectionError from None

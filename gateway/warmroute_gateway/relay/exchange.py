@@ -7,20 +7,14 @@ woken in between. Any other answer is collected and sent whole.
 import asyncio
 
 import msgspec
-from aiohttp import web
 from multidict import CIMultiDict
 
+from warmroute_gateway.pipeline.attempt import Reply, UnreachableError, UpstreamError
 from warmroute_gateway.relay import headers as header_rules
 from warmroute_gateway.relay.downstream import Downstream
 from warmroute_gateway.relay.scanner import AnswerScanner
 from warmroute_gateway.relay.sse import EventSplitter
-from warmroute_gateway.relay.upstream import (
-    Connection,
-    StaleConnectionError,
-    UnreachableError,
-    Upstream,
-    UpstreamError,
-)
+from warmroute_gateway.relay.upstream import Connection, StaleConnectionError, Upstream
 
 MAX_ANSWER_BYTES = 512 * 2**20
 
@@ -35,27 +29,27 @@ class Outgoing(msgspec.Struct, frozen=True):
     """How long the replica may stay silent, before its answer begins and after."""
 
 
-async def relay(
+async def exchange(
     outgoing: Outgoing, upstream: Upstream, client: Downstream, scanner: AnswerScanner
-) -> web.StreamResponse:
+) -> Reply | None:
     """Send a request and pass its answer on. Leaving early, by cancellation, hangs up on it.
 
-    Gives `client.response`, finished, or else an answer that has not been sent. Raises
+    Gives None if it has been streamed to the client, or else the answer to send. Raises
     `UpstreamError` if there was no whole answer, and leaves any stream that has begun open.
     """
     connection = upstream.take_idle() or await upstream.connect()
     while True:
-        exchange = _Exchange(outgoing, connection, client, scanner)
+        current = _Exchange(outgoing, connection, client, scanner)
         try:
-            connection.send(outgoing.head, outgoing.body, exchange)
-            return await exchange.run()
+            connection.send(outgoing.head, outgoing.body, current)
+            return await current.run()
         except StaleConnectionError:
             try:
                 connection = await upstream.connect()
             except UnreachableError as error:  # so it was not stale: the replica died on this
                 raise UpstreamError("it closed the connection") from error
         finally:
-            exchange.hang_up()
+            current.hang_up()
 
 
 class _Exchange:
@@ -75,22 +69,23 @@ class _Exchange:
         self._pending: list[bytes] = []
         self._changed = asyncio.Event()
 
-    async def run(self) -> web.StreamResponse:
+    async def run(self) -> Reply | None:
         await self._changed.wait()
         if self._failure and not (self._is_stream and self._pending):
             raise self._failure
         self._headers.update(self._outgoing.answer_headers)
         if self._is_stream:
-            return await self._stream()
+            await self._stream()
+            return None
         body = b"".join(self._pending) + (self._splitter.unfinished if self._splitter else b"")
         if self._status == 200:
             self._scanner.see_body(body)
-        return web.Response(status=self._status, headers=self._headers, body=body)
+        return Reply(self._status, self._headers, body)
 
     def hang_up(self) -> None:
         self._connection.abandon(self)
 
-    async def _stream(self) -> web.StreamResponse:
+    async def _stream(self) -> None:
         client, splitter, scanner = self._client, self._splitter, self._scanner
         client.has_whole_events = splitter is not None
         await client.start(self._headers)
@@ -107,7 +102,7 @@ class _Exchange:
             raise self._failure
         if scanner.is_cut_short(rest):
             raise UpstreamError("its stream stopped before the answer had ended")
-        return await client.finish(rest)
+        await client.finish(rest)
 
     # The upstream's callbacks
 

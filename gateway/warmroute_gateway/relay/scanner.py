@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Annotated
 
 import msgspec
 
+from warmroute_gateway.pipeline.apis import StreamMarkers
 from warmroute_gateway.routing.prompt import Usage
 
 _USAGE_MARK = b'_tokens"'
@@ -45,19 +45,6 @@ class _Answer(msgspec.Struct):
 
 
 _decoder = msgspec.json.Decoder(_Answer)
-
-
-@dataclass(frozen=True, slots=True)
-class StreamMarkers:
-    """How to tell where one API's stream stands, by searching its bytes."""
-
-    token: bytes = b""
-    """In the first token's event, if others come before it."""
-    answer: bytes | None = None
-    """In every event. Nothing is expected of a stream without it."""
-    end: re.Pattern[bytes] | None = None
-    last_words: re.Pattern[bytes] | None = None
-    """With these an answer is whole, even from a server that leaves out the end."""
 
 
 class AnswerScanner:

@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 import httptools
 
 from warmroute_core.errors import unavailable
+from warmroute_gateway.pipeline.attempt import SilenceError, UnreachableError, UpstreamError
 
 _CONNECT_TIMEOUT_S = 5.0
 _MAX_IDLE_CONNECTIONS = 256
@@ -32,19 +33,7 @@ class Receiver(Protocol):
     def on_head(self, status: int, headers: list[tuple[str, str]]) -> None: ...
     def on_data(self, data: bytes) -> None: ...
     def on_end(self, data: bytes) -> None: ...
-    def on_failure(self, error: "UpstreamError") -> None: ...
-
-
-class UpstreamError(Exception):
-    """The replica gave no whole answer."""
-
-
-class UnreachableError(UpstreamError):
-    """No connection could be made, or the replica has stopped answering its probes too."""
-
-
-class SilenceError(UpstreamError):
-    """A time limit has passed. The replica may be stuck, or the request may just be long."""
+    def on_failure(self, error: UpstreamError) -> None: ...
 
 
 class StaleConnectionError(UpstreamError):
@@ -231,10 +220,10 @@ class Upstream:
             raise UpstreamError("it closed the connection")
         return connection
 
-    def fail_silent(self, now_s: float, *, is_hung: bool) -> None:
+    def fail_silent(self, *, is_hung: bool) -> None:
         """End the exchanges that have waited too long. One sweep is cheaper than a timer each."""
         for connection in list(self._connected):
-            connection.fail_if_silent(now_s, is_hung=is_hung)
+            connection.fail_if_silent(time.monotonic(), is_hung=is_hung)
 
     def close(self) -> None:
         while connection := self.take_idle():

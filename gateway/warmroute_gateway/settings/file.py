@@ -17,26 +17,28 @@ POLL_S = 0.5
 
 class SettingsFile:
     def __init__(self, config: GatewayConfig) -> None:
+        """Raises `StartupError` if the file is bad."""
+        self.settings = Settings()
         self.is_valid = True
         """Whether the file, as it now stands, is what is in force."""
         self._path = config.config
         self._has_secret = bool(config.secret)
-        self._has_tenants = False
-        self._content: bytes | str = b""
+        self._subscribers: list[Callable[[Settings], None]] = []
+        if self._path is not None:
+            self._content = self._fetch()
+            try:
+                self.settings = self._parse(self._content)
+            except SettingsError as error:
+                raise StartupError(f"Cannot use {self._path}. {error}") from None
 
-    def read(self) -> Settings:
-        """For the start. Raises `StartupError` if the file is bad."""
-        if self._path is None:
-            return Settings()
-        self._content = self._fetch()
-        try:
-            return self._parse(self._content)
-        except SettingsError as error:
-            raise StartupError(f"Cannot use {self._path}. {error}") from None
+    def subscribe(self, apply: Callable[[Settings], None]) -> None:
+        """It is called now, and after each change."""
+        self._subscribers.append(apply)
+        apply(self.settings)
 
-    async def follow(self, apply: Callable[[Settings], None]) -> None:
+    async def follow(self) -> None:
         """Until cancelled. Its content is compared, so a swapped link or folder is noticed too."""
-        latest = self._content
+        latest = None
         while self._path:
             await asyncio.sleep(POLL_S)
             earlier, latest = latest, await asyncio.to_thread(self._fetch)
@@ -44,7 +46,9 @@ class SettingsFile:
                 continue
             self._content = latest
             try:
-                apply(await asyncio.to_thread(self._parse, latest))
+                self.settings = await asyncio.to_thread(self._parse, latest)
+                for apply in self._subscribers:
+                    apply(self.settings)
             except Exception as error:
                 self.is_valid = False
                 log.error(
@@ -68,11 +72,10 @@ class SettingsFile:
         if isinstance(content, str):
             raise SettingsError(content)
         settings = parse_settings(content)
-        if settings.tenants is None and self._has_tenants:
+        if settings.tenants is None and self.settings.tenants is not None:
             raise SettingsError(
                 "`tenants` has gone, which would let everyone in. Restart for that."
             )
         if settings.tenants is not None and not self._has_secret:
             raise SettingsError("`tenants` needs --secret, from which their salts are made.")
-        self._has_tenants = settings.tenants is not None
         return settings

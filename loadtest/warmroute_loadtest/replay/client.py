@@ -10,7 +10,7 @@ import aiohttp
 import msgspec
 
 from warmroute_core.errors import StartupError
-from warmroute_gateway.api.apis import APIS
+from warmroute_gateway.pipeline.apis import APIS
 from warmroute_gateway.relay.scanner import AnswerScanner
 from warmroute_gateway.relay.sse import EventSplitter
 from warmroute_loadtest.figures import RequestResult

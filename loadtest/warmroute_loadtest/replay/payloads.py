@@ -8,7 +8,7 @@ import random
 import secrets
 from typing import Any
 
-from warmroute_gateway.api.apis import batch_in
+from warmroute_gateway.pipeline.apis import batch_in
 from warmroute_loadtest.replay.client import ServerClient
 from warmroute_loadtest.traces.trace import ApiPath, Body, TokenSpan, TraceRequest
 from warmroute_loadtest.words import text_of

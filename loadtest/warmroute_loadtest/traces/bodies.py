@@ -10,9 +10,9 @@ from msgspec import Meta
 from warmroute_core.bodies import Json
 from warmroute_core.errors import ApiError
 from warmroute_core.scope import Scope
-from warmroute_gateway.api.apis import MAX_TOKENS_NAMES, max_tokens_in
 from warmroute_gateway.monitoring.changes import ChangeDetector
 from warmroute_gateway.monitoring.positions import locate
+from warmroute_gateway.pipeline.apis import MAX_TOKENS_NAMES, max_tokens_in
 from warmroute_gateway.routing.prompt import MAX_TEXT_BYTES, Prompt
 from warmroute_loadtest.progress import progress
 from warmroute_loadtest.traces.lines import JsonLine, Timestamp, in_seconds

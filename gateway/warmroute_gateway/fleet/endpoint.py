@@ -1,27 +1,33 @@
-"""One KV cache and its counters: a replica, or one data-parallel rank of a replica."""
+"""A real replica's endpoint: routing's view of one KV cache, with its counters and events."""
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from warmroute_core.events import AllBlocksCleared, BlockRemoved, KVEvent, Tier
 from warmroute_core.window import RollingWindow
-from warmroute_gateway.fleet.model import ServedModel
-from warmroute_gateway.fleet.scrape import Counts, Scrape
-from warmroute_gateway.routing.endpoint import Gauges
+from warmroute_gateway.catalog.model import Counts, ServedModel
+from warmroute_gateway.fleet.scrape import Scrape
+from warmroute_gateway.routing.endpoint import Endpoint, Gauges
 from warmroute_gateway.routing.prompt import Usage
 
+if TYPE_CHECKING:
+    from warmroute_gateway.fleet.replica import Replica
 
-class Rank:
-    def __init__(
-        self, name: str, model: ServedModel, window_requests: int, scrape_now: Callable[[], None]
-    ) -> None:
+
+class LiveEndpoint(Endpoint):
+    replica: "Replica"
+
+    def __init__(self, replica: "Replica", model: ServedModel, rank: int | None) -> None:
+        name = replica.name if rank is None else f"{replica.name}.{rank}"
+        super().__init__(name, replica, model.router.new_index(), model.router.traffic)
         self.model = model
-        self.endpoint = model.router.add_endpoint(name)
-        self.endpoint.replica.healthy = False
+        self.rank = rank
+        """None unless the replica has several."""
         self.totals = model.departed_totals.pop(name, None)
         """Since the gateway's first scrape. They never fall. None while nothing is counted."""
-        self.window = RollingWindow(window_requests)
+        self.window = RollingWindow(model.window.max_requests)
         self.caught_up = asyncio.Event()
         """Set once whatever could be learned of its cache at the start has been."""
         self.scraped_s = time.monotonic()
@@ -35,7 +41,6 @@ class Rank:
         """Whether a usage of its has had `cached_tokens`. None until one should have."""
         self.evicted_tokens = 0
         self.was_reset = asyncio.Event()
-        self._scrape_now = scrape_now
         self._scrape: Scrape | None = None
         self._answers_since_scrape = 0
         self._is_clearing_due = self._is_scraping_after_reset = False
@@ -44,17 +49,15 @@ class Rank:
     def has_metrics(self) -> bool:
         return self.gauges is not None
 
-    def apply(self, events: Iterable[KVEvent], *, is_starting: bool = False) -> None:
+    def apply_all(self, events: Iterable[KVEvent], *, is_starting: bool = False) -> None:
         now_s = time.monotonic()
         for event in events:
-            self.endpoint.apply(event, now_s, is_starting=is_starting)
+            self.apply(event, now_s, is_starting=is_starting)
             if isinstance(event, BlockRemoved) and event.medium is Tier.DEVICE:
-                self.evicted_tokens += (
-                    len(event.block_hashes) * self.endpoint.index.engine_block_size
-                )
+                self.evicted_tokens += len(event.block_hashes) * self.index.engine_block_size
             elif isinstance(event, AllBlocksCleared) and self.caught_up.is_set():
                 self.note_reset()
-        if self.endpoint.replica.announces_when_done:
+        if self.replica.announces_when_done:
             self.model.router.wake()
 
     def note_reset(self) -> None:
@@ -62,34 +65,31 @@ class Rank:
         self.model.losses["reset"] += 1
         self.was_reset.set()
         self._is_clearing_due = True
-        self._scrape_now()
-
-    async def wait_until_caught_up(self) -> None:
-        await self.caught_up.wait()
+        self.replica.wake_prober.set()
 
     def start_scrape(self) -> None:
-        self.endpoint.start_reading_gauges()
+        self.start_reading_gauges()
         self._is_scraping_after_reset, self._is_clearing_due = self._is_clearing_due, False
 
     def take_scrape(self, scrape: Scrape | None) -> bool:
         """None is a scrape that failed. True if this one shows that the engine has restarted."""
-        endpoint, restarted = self.endpoint, False
+        restarted = False
         if scrape:
             earlier, self._scrape = self._scrape or scrape, scrape
-            self.scraped_s, endpoint.pool_tokens = time.monotonic(), scrape.pool_tokens
-            endpoint.index.caches_prefixes = scrape.caches_prefixes
-            endpoint.index.engine_block_size = scrape.block_size or endpoint.index.engine_block_size
-            endpoint.index.reads_tier = scrape.reads_tier
-            endpoint.tier_speed.reported_s = scrape.tier_token_s
-            endpoint.prefills.policy = scrape.scheduling_policy
+            self.scraped_s, self.pool_tokens = time.monotonic(), scrape.pool_tokens
+            self.index.caches_prefixes = scrape.caches_prefixes
+            self.index.engine_block_size = scrape.block_size or self.index.engine_block_size
+            self.index.reads_tier = scrape.reads_tier
+            self.tier_speed.reported_s = scrape.tier_token_s
+            self.prefills.policy = scrape.scheduling_policy
             restarted = scrape.restarted_since(earlier)
             if scrape.counts:
-                self._count(scrape.counts_since(earlier))
+                self._count_hits(scrape.counts_since(earlier))
         if restarted:
-            endpoint.index.losses += 1
+            self.index.losses += 1
             self.model.losses["restart"] += 1
         self.gauges = scrape.gauges if scrape else None
-        endpoint.take_gauges(self.gauges)
+        self.take_gauges(self.gauges)
         if self._is_scraping_after_reset:
             self.window.clear()
             self.model.window.clear()
@@ -103,9 +103,10 @@ class Rank:
         if usage and (predicted_tokens or usage.cached_tokens is not None):
             self.reports_hits = usage.cached_tokens is not None or bool(self.reports_hits)
         if usage and usage.cached_tokens is not None and not (self._scrape and self._scrape.counts):
-            self._count(Counts(1, usage.prompt_tokens, usage.cached_tokens))
+            self._count_hits(Counts(1, usage.prompt_tokens, usage.cached_tokens))
 
-    def _count(self, counts: Counts) -> None:
+    def _count_hits(self, counts: Counts) -> None:
+        """Every hit rate that the gateway gathers from replicas is counted here."""
         requests = self._answers_since_scrape if counts.requests is None else counts.requests
         self._answers_since_scrape = 0
         self.totals = (self.totals or Counts()).plus_tokens(counts)

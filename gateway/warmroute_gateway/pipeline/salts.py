@@ -6,7 +6,9 @@ import hmac
 import msgspec
 
 
-class Salting(msgspec.Struct, frozen=True):
+class Salter(msgspec.Struct, frozen=True):
+    """Makes one request's salt. No tenant can make another's, for want of the secret."""
+
     secret: str | None
     tenant: str | None
     client_salt: str | None

@@ -1,9 +1,11 @@
-"""Gives a router a clock: requests wait here for its decision."""
+"""Plan: get a request an endpoint, which may mean waiting in its model's queue."""
 
 import asyncio
 import time
 
 from warmroute_core.errors import ApiError, too_busy
+from warmroute_gateway.fleet.fleet import Fleet
+from warmroute_gateway.pipeline.retry import Retries
 from warmroute_gateway.routing.plan import Plan
 from warmroute_gateway.routing.queue import QueueEntry
 from warmroute_gateway.routing.request import RouteRequest
@@ -12,6 +14,27 @@ from warmroute_gateway.settings.schema import Limits
 
 
 class Planner:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._routers: dict[Router, AsyncRouter] = {}
+
+    async def next_plan(self, retries: Retries, limits: Limits) -> Plan | None:
+        """None if there is to be no further attempt."""
+        if retries.are_spent:
+            return None
+        if (router := retries.router) not in self._routers:
+            self._routers[router] = AsyncRouter(router)
+        if plan := await self._routers[router].plan(retries.route, limits):
+            return plan
+        await self._fleet.probe_until(lambda: router.has_candidate(retries.route))
+        if not router.has_candidate(retries.route):
+            retries.readmit()
+        if adapter := retries.route.prompt.scope.adapter:
+            await self._fleet.adapters.ensure_loaded(adapter)
+        return await self._routers[router].plan(retries.route, limits)
+
+
+class AsyncRouter:
     """Gives one model's router a clock, and lets requests wait for its plans."""
 
     def __init__(self, router: Router) -> None:

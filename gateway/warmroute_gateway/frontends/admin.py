@@ -19,17 +19,17 @@ from warmroute_core.web import (
     read_object,
     resets_external,
 )
-from warmroute_gateway.api.explain import explain_body, explain_request
 from warmroute_gateway.config import replica_url
 from warmroute_gateway.fleet.fleet import Fleet
 from warmroute_gateway.fleet.replica import Replica
 from warmroute_gateway.fleet.reset import reset_cache
+from warmroute_gateway.frontends.explain import explain_body, explain_request
 from warmroute_gateway.monitoring.doctor import examine_fleet
 from warmroute_gateway.monitoring.metrics import new_registry
 from warmroute_gateway.monitoring.page import page_response
-from warmroute_gateway.monitoring.request_stats import RequestStats
+from warmroute_gateway.monitoring.sources import Sources
 from warmroute_gateway.monitoring.summary import gather_stats
-from warmroute_gateway.settings.file import SettingsFile
+from warmroute_gateway.pipeline.pipeline import Pipeline
 from warmroute_gateway.settings.schema import AdapterSettings
 
 
@@ -50,8 +50,8 @@ class _Load(_Unload, forbid_unknown_fields=True):
     """Unless we are told otherwise, each load may bring new weights."""
 
 
-def admin_application(fleet: Fleet, file: SettingsFile, stats: RequestStats) -> web.Application:
-    registry = new_registry(fleet, file, stats)
+def admin_application(pipeline: Pipeline, sources: Sources) -> web.Application:
+    fleet, registry = sources.fleet, new_registry(sources)
 
     async def metrics_page(_: web.Request) -> web.Response:
         return metrics_response(registry)
@@ -60,15 +60,15 @@ def admin_application(fleet: Fleet, file: SettingsFile, stats: RequestStats) -> 
         return page_response()
 
     async def summary(_: web.Request) -> web.Response:
-        return json_response(gather_stats(fleet, file, stats))
+        return json_response(gather_stats(sources))
 
     async def explain(request: web.Request) -> web.Response:
         if request.method == "POST":
-            return json_response(await explain_body(request, fleet))
-        return json_response(explain_request(request.match_info["id"], stats))
+            return json_response(await explain_body(request, pipeline))
+        return json_response(explain_request(request.match_info["id"], sources.stats))
 
     async def doctor(_: web.Request) -> web.Response:
-        return json_response({"replicas": await examine_fleet(fleet)})
+        return json_response({"replicas": await examine_fleet(sources)})
 
     async def reset(request: web.Request) -> web.Response:
         names, external = list(fleet.replicas), resets_external(request)
@@ -136,7 +136,7 @@ def _find_replica(fleet: Fleet, given: str) -> Replica:
     with contextlib.suppress(ValueError):
         url = replica_url(given)
     for replica in fleet.replicas.values():
-        names = {replica.name, *(rank.endpoint.name for rank in replica.ranks.values())}
+        names = {replica.name, *(each.name for each in replica.endpoints.values())}
         if given in names or url == replica.url:
             return replica
     known = ", ".join(f"{each.name} ({each.url})" for each in fleet.replicas.values())

@@ -1,14 +1,18 @@
-"""Who is asking, and how much they may have. Limits are counted by each gateway for itself."""
+"""Admit: who is asking, and how much they may have. Each gateway counts limits for itself."""
 
+import contextlib
 import hashlib
 import math
+from collections.abc import Iterator, Sequence
 
-from aiohttp import web
-
+from warmroute_core.bodies import Json
 from warmroute_core.errors import ApiError, quote, too_busy
-from warmroute_core.web import bearer_token
+from warmroute_gateway.catalog.catalog import Catalog
+from warmroute_gateway.engines.registry import DIALECTS
 from warmroute_gateway.routing.request import Flow
 from warmroute_gateway.settings.schema import TenantSettings
+
+_STEERING_FIELDS = sorted(name for each in DIALECTS.values() for name in each.steering_fields)
 
 
 class Tenant:
@@ -24,22 +28,6 @@ class Tenant:
 
     def may_use(self, model: str) -> bool:
         return self.settings.models is None or model in self.settings.models
-
-    def check_model(self, model: object) -> None:
-        """The refusal is the same whether the model exists or not."""
-        if (allowed := self.settings.models) is not None and model not in allowed:
-            asked = f"may not use {quote(model)}" if model else "must name a model"
-            message = f"This key {asked}. It may use: {', '.join(allowed) or 'nothing'}."
-            raise ApiError(message, "model", status=403)
-
-    def enter(self) -> None:
-        """Count a request. `leave` must follow, unless this raises."""
-        if (limit := self.settings.max_concurrent_requests) and self.requests >= limit:
-            raise too_busy(f"This tenant already has its limit of {limit} concurrent requests.", 1)
-        self.requests += 1
-
-    def leave(self) -> None:
-        self.requests -= 1
 
     def spend(self, tokens: int, now_s: float) -> None:
         """A prompt that is larger than the limit has to wait for an empty bucket."""
@@ -70,14 +58,39 @@ class Tenants:
             by_key.update(dict.fromkeys(settings.keys, tenant))
         self._by_key = None if tenants is None else by_key
 
-    def authenticate(self, request: web.Request) -> Tenant | None:
-        """None if there are no tenants. Anthropic's SDK sends `x-api-key`, and may send both."""
+    def authenticate(self, keys: Sequence[str]) -> Tenant | None:
+        """None if there are no tenants."""
         if self._by_key is None:
             return None
-        keys = list(filter(None, (bearer_token(request), request.headers.get("x-api-key"))))
         for key in keys:
             digest = hashlib.sha256(key.encode(errors="surrogateescape")).hexdigest()
             if tenant := self._by_key.get(digest):
                 return tenant
         message = "The API key is not valid." if keys else "Send an API key as a bearer token."
         raise ApiError(message, status=401, headers={"WWW-Authenticate": "Bearer"})
+
+
+@contextlib.contextmanager
+def admit(tenant: Tenant | None) -> Iterator[None]:
+    """Count a request against its tenant's concurrency for as long as the block lasts."""
+    if tenant:
+        if (limit := tenant.settings.max_concurrent_requests) and tenant.requests >= limit:
+            raise too_busy(f"This tenant already has its limit of {limit} concurrent requests.", 1)
+        tenant.requests += 1
+    try:
+        yield
+    finally:
+        if tenant:
+            tenant.requests -= 1
+
+
+def check_rights(tenant: Tenant, body: Json, catalog: Catalog) -> None:
+    """A model is refused in the same words whether it exists or not."""
+    model = body.get("model") or (next(iter(catalog.models)) if len(catalog.models) == 1 else None)
+    if (allowed := tenant.settings.models) is not None and model not in allowed:
+        asked = f"may not use {quote(model)}" if model else "must name a model"
+        message = f"This key {asked}. It may use: {', '.join(allowed) or 'nothing'}."
+        raise ApiError(message, "model", status=403)
+    for name in _STEERING_FIELDS:
+        if body.get(name):
+            raise ApiError(f"`{name}` is not allowed through this gateway.", name, status=403)

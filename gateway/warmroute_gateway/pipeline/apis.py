@@ -11,7 +11,6 @@ from warmroute_core.bodies import Json
 from warmroute_core.errors import ApiError
 from warmroute_core.scope import Scope
 from warmroute_gateway.prompts.reader import PromptReader
-from warmroute_gateway.relay.scanner import StreamMarkers
 from warmroute_gateway.routing.endpoint import Capability
 from warmroute_gateway.routing.prompt import Prompt
 
@@ -20,7 +19,22 @@ _raw_decoder = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
 @dataclass(frozen=True, slots=True)
+class StreamMarkers:
+    """How to tell where one API's stream stands, by searching its bytes."""
+
+    token: bytes = b""
+    """In the first token's event, if others come before it."""
+    answer: bytes | None = None
+    """In every event. Nothing is expected of a stream without it."""
+    end: re.Pattern[bytes] | None = None
+    last_words: re.Pattern[bytes] | None = None
+    """With these an answer is whole, even from a server that leaves out the end."""
+
+
+@dataclass(frozen=True, slots=True)
 class Api:
+    """One kind of request: how to read its prompt, and how to follow its stream."""
+
     read: Callable[[PromptReader, Json, Scope], Awaitable[Prompt]]
     markers: StreamMarkers
     has_choices: bool = False

@@ -1,26 +1,19 @@
 """One base model, with all that the gateway keeps for it."""
 
-import asyncio
-import logging
 from collections import OrderedDict
+from dataclasses import dataclass, field
 
 import xxhash
 
 from warmroute_core.chain import HashChain
 from warmroute_core.chat import VLLM_RULES, Rules
-from warmroute_core.errors import StartupError, quote
-from warmroute_core.tokenizer import Tokenizer
+from warmroute_core.events import Tier
 from warmroute_core.window import RollingWindow
 from warmroute_gateway.config import GatewayConfig
 from warmroute_gateway.engines.registry import DIALECTS, GENERIC
-from warmroute_gateway.fleet.dispatcher import Planner
-from warmroute_gateway.fleet.scrape import Counts
-from warmroute_gateway.prompts.hasher import PromptHasher
 from warmroute_gateway.prompts.reader import UNKNOWN_LIMIT_TOKENS, PromptReader
 from warmroute_gateway.routing.endpoint import Endpoint
 from warmroute_gateway.routing.router import Router
-
-log = logging.getLogger(__name__)
 
 _DEFAULT_BLOCK_SIZE = 16
 _MIN_BLOCK_SIZE = 4
@@ -28,7 +21,24 @@ _MAX_RESPONSES = 200_000
 _MAX_DEPARTED = 1000
 
 
+@dataclass(frozen=True, slots=True)
+class Counts:
+    """A prefix cache's counters, in tokens. `requests` is None if the engine counts none."""
+
+    requests: int | None = 0
+    queries: int = 0
+    hits: int = 0
+    tier_hits: dict[Tier, int] = field(default_factory=dict)
+
+    def plus_tokens(self, more: "Counts") -> "Counts":
+        summed = {tier: self.tier_hits.get(tier, 0) + n for tier, n in more.tier_hits.items()}
+        queries, hits = self.queries + more.queries, self.hits + more.hits
+        return Counts(None, queries, hits, self.tier_hits | summed)
+
+
 class ServedModel:
+    """What the replicas of one base model share: a router, a way to read prompts, and totals."""
+
     def __init__(self, name: str, engine_block_size: int | None, config: GatewayConfig) -> None:
         """Its chain has the block size of its first replica, unless that makes too many keys."""
         block_size = engine_block_size or 0
@@ -38,7 +48,6 @@ class ServedModel:
         suits = block_size >= _MIN_BLOCK_SIZE
         self.chain = HashChain(block_size if suits else _DEFAULT_BLOCK_SIZE, seed=seed)
         self.router = Router(name, self.chain, config.policy)
-        self.planner = Planner(self.router)
         self.other_rules: dict[str, Rules] = {}
         """For the dialects in its fleet that do not read a chat as vLLM does."""
         self.responses: OrderedDict[str, tuple[Endpoint | None, str | None]] = OrderedDict()
@@ -51,7 +60,6 @@ class ServedModel:
         """By name. A pod leaves its Service when it restarts, and its counters must go on."""
         self.losses = dict.fromkeys(("restart", "reset", "departure"), 0)
         """How often a replica's whole cache has gone, in each way."""
-        self._chat_template = config.chat_template
 
     def review_endpoints(self) -> None:
         """Call when one of its replicas has come or changed."""
@@ -67,34 +75,7 @@ class ServedModel:
         if len(self.departed_totals) > _MAX_DEPARTED:
             del self.departed_totals[next(iter(self.departed_totals))]
 
-    def fit_memory(self) -> None:
-        """Call now and then, since the fleet's capacity changes."""
-        if self.reader.hasher and self.router.endpoints:
-            self.reader.hasher.pieces.fit(self.router.capacity_tokens())
-
     def remember_response(self, response_id: str, endpoint: Endpoint, tenant: str | None) -> None:
         self.responses[response_id] = endpoint, tenant
         if len(self.responses) > _MAX_RESPONSES:
             self.responses.popitem(last=False)
-
-    def use_tokenizer(self, tokenizer: Tokenizer) -> None:
-        if not self.reader.any_hasher:
-            self.reader.hasher = PromptHasher(tokenizer, self.chain)
-
-    async def find_tokenizer(self, root: str | None) -> None:
-        """Try the names that its replica gives. Until one loads, prompts are routed by text."""
-        for name in dict.fromkeys(filter(None, (root, self.name))):
-            try:
-                tokenizer = await asyncio.to_thread(Tokenizer.load, name, self._chat_template)
-            except StartupError as error:
-                log.info("%s", quote(str(error), limit=300))
-            else:
-                self.use_tokenizer(tokenizer)
-                return
-        if self.reader.any_hasher:
-            return
-        log.warning(
-            "No tokenizer was found for %s, so its prompts are routed by their text. That is less "
-            "exact; --tokenizer names one.",
-            quote(self.name),
-        )

@@ -9,11 +9,12 @@ from aiohttp import web
 from warmroute_core.bodies import parse_object
 from warmroute_core.errors import ApiError, quote
 from warmroute_core.web import read_body
-from warmroute_gateway.api.apis import APIS, Api
-from warmroute_gateway.api.call import read_call
-from warmroute_gateway.api.tenants import Tenant
-from warmroute_gateway.fleet.fleet import Fleet
 from warmroute_gateway.monitoring.request_stats import REQUESTS_KEPT, RequestStats
+from warmroute_gateway.pipeline.admit import Tenant
+from warmroute_gateway.pipeline.apis import APIS, Api
+from warmroute_gateway.pipeline.pipeline import Pipeline
+from warmroute_gateway.pipeline.read import Incoming
+from warmroute_gateway.settings.schema import Settings
 
 _PATHS = {
     "messages": "/v1/chat/completions",
@@ -22,28 +23,29 @@ _PATHS = {
 }
 
 
-async def explain_body(request: web.Request, fleet: Fleet) -> dict[str, Any]:
+async def explain_body(request: web.Request, pipeline: Pipeline) -> dict[str, Any]:
     """Nothing is sent, loaded or counted."""
     raw = await read_body(request)
-    body, tenant = parse_object(raw), _tenant(request.query.get("tenant"), fleet)
+    body, tenant = parse_object(raw), _tenant(request.query.get("tenant"), pipeline.file.settings)
     name = body.get("model")
-    adapters = fleet.adapters
+    adapters = pipeline.fleet.adapters
     if isinstance(name, str) and name in adapters.declared and not adapters.is_loaded(name):
         raise ApiError(f"{quote(name)} is not loaded. A request would load it.", status=409)
     api = _api(request.query.get("path"), body)
-    call = await read_call(request, raw, time.monotonic(), api, fleet, tenant)
-    router, ticket = call.model.router, call.ticket
-    if ticket.prompt.length >= (limit := call.model.reader.limit_tokens):
+    incoming = Incoming("", "", api, time.monotonic(), session=request.headers.get("x-session-id"))
+    parsed = await pipeline.prepare(incoming, raw, tenant)
+    router, route = parsed.model.router, parsed.route
+    if route.prompt.length >= (limit := parsed.model.reader.limit_tokens):
         raise ApiError(f"No replica could take this prompt: the longest context is {limit} tokens.")
-    preview = router.preview(ticket, time.monotonic())
+    preview = router.preview(route, time.monotonic())
     is_known = router.speed.is_known  # until then, the costs are not seconds
     return {
-        "model": call.model.name,
-        "adapter": ticket.prompt.scope.adapter,
+        "model": parsed.model.name,
+        "adapter": route.prompt.scope.adapter,
         "tenant": tenant.name if tenant else None,
-        "prompt_tokens": ticket.prompt.length,
-        "by_text": ticket.prompt.by_text,
-        "seen_tokens": ticket.reuse.seen_tokens,
+        "prompt_tokens": route.prompt.length,
+        "by_text": route.prompt.by_text,
+        "seen_tokens": route.reuse.seen_tokens,
         "replica": preview.endpoint.name if preview.endpoint else None,
         "would_be_held": preview.is_held,
         "replicas": [
@@ -72,7 +74,7 @@ def explain_request(request_id: str, stats: RequestStats) -> dict[str, Any]:
             status=404,
         )
     fields = msgspec.structs.asdict(record)
-    matches = zip(fields.pop("candidates"), fields.pop("cached_tokens"), strict=True)
+    matches = fields.pop("candidates").items()
     divergence = fields.pop("divergence")
     return fields | {
         "prompt_tokens": sum(record.outcomes.values()),
@@ -90,9 +92,9 @@ def _api(path: str | None, body: dict[str, Any]) -> Api:
     return APIS[path]
 
 
-def _tenant(name: str | None, fleet: Fleet) -> Tenant | None:
+def _tenant(name: str | None, settings: Settings) -> Tenant | None:
     """A new one, so that the real one's limits are not touched."""
-    tenants = fleet.settings.tenants
+    tenants = settings.tenants
     if name is None and tenants is None:
         return None
     if not (name and tenants and name in tenants):

@@ -1,0 +1,65 @@
+"""Puts a gateway together, and starts its background work."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from typing import NamedTuple
+
+import aiohttp
+from aiohttp import web
+
+from warmroute_gateway.catalog.tokenizers import TokenizerFinder
+from warmroute_gateway.config import GatewayConfig
+from warmroute_gateway.fleet.discovery import Discovery
+from warmroute_gateway.fleet.fleet import Fleet
+from warmroute_gateway.frontends.admin import admin_application
+from warmroute_gateway.frontends.http import client_application
+from warmroute_gateway.monitoring.access_log import AccessLog
+from warmroute_gateway.monitoring.recording import Recording
+from warmroute_gateway.monitoring.request_stats import RequestStats
+from warmroute_gateway.monitoring.sources import Sources
+from warmroute_gateway.pipeline.events import Listener
+from warmroute_gateway.pipeline.pipeline import Pipeline
+from warmroute_gateway.relay.relay import Upstreams
+from warmroute_gateway.settings.file import SettingsFile
+from warmroute_gateway.tasks import Supervisor
+
+UPKEEP_INTERVAL_S = 0.5
+
+
+class Gateway(NamedTuple):
+    client_app: web.Application
+    admin_app: web.Application
+    fleet: Fleet
+    file: SettingsFile
+
+
+@contextlib.asynccontextmanager
+async def open_gateway(config: GatewayConfig) -> AsyncIterator[Gateway]:
+    """Opens once each replica has been probed, whatever the outcome."""
+    file, tasks, stats = SettingsFile(config), Supervisor(), RequestStats()
+    listeners: list[Listener] = [stats, AccessLog(logs_all=config.enable_log_requests)]
+    async with contextlib.AsyncExitStack() as stack:
+        if config.record:
+            listeners.append(recording := Recording(config.record, config.secret))
+            stack.push_async_callback(recording.close)
+            tasks.start("Recording", recording.keep_writing)
+        http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+        stack.push_async_callback(http.close)
+        upstreams = stack.enter_context(contextlib.closing(Upstreams(config.upstream_key)))
+        stack.push_async_callback(tasks.close)
+
+        fleet = Fleet(config, await asyncio.to_thread(TokenizerFinder, config, tasks), tasks)
+        discovery, pipeline = Discovery(fleet, http, tasks), Pipeline(fleet, file, listeners)
+        file.subscribe(lambda settings: pipeline.tenants.apply(settings.tenants))
+        file.subscribe(lambda settings: fleet.adapters.declare_from_file(settings.adapters))
+        file.subscribe(lambda settings: discovery.list_from_file(settings.replicas))
+        await discovery.start()
+
+        tasks.start("Following the config file", file.follow)
+        tasks.start("Keeping the live page's history", lambda: stats.keep_time(fleet.catalog))
+        tasks.repeat("Timing out silent replicas", UPKEEP_INTERVAL_S, upstreams.sweep)
+        tasks.repeat("Sizing the prompt caches", UPKEEP_INTERVAL_S, fleet.catalog.fit_caches)
+        tasks.repeat("Reconciling adapters", UPKEEP_INTERVAL_S, fleet.adapters.reconcile_soon)
+        admin_app = admin_application(pipeline, Sources(fleet, discovery, file, stats))
+        yield Gateway(client_application(pipeline, upstreams), admin_app, fleet, file)

@@ -1,0 +1,72 @@
+"""Decides which replicas are in the fleet: from flags, the config file and Kubernetes."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+
+import aiohttp
+
+from warmroute_gateway.config import replica_name
+from warmroute_gateway.fleet.client import ControlClient
+from warmroute_gateway.fleet.fleet import Fleet
+from warmroute_gateway.fleet.kubernetes import Cluster, ServiceWatch
+from warmroute_gateway.fleet.prober import Prober, probe_until_idle
+from warmroute_gateway.fleet.replica import Replica
+from warmroute_gateway.tasks import Supervisor
+
+log = logging.getLogger(__name__)
+
+_CATCH_UP_WAIT_S = 10.0
+
+
+class Discovery:
+    def __init__(self, fleet: Fleet, http: aiohttp.ClientSession, tasks: Supervisor) -> None:
+        names = fleet.config.k8s_service
+        self.services = [ServiceWatch(Cluster(http), name, self._update) for name in names]
+        self._fleet = fleet
+        self._http = http
+        self._tasks = tasks
+        self._from_file: dict[str, str] = {}
+        self._probers: dict[Replica, asyncio.Task[None]] = {}
+
+    def list_from_file(self, urls: Iterable[str]) -> None:
+        self._from_file = {replica_name(url): url for url in urls}
+        self._update()
+
+    async def start(self) -> None:
+        """Returns once each replica has been probed, whatever the outcome, and its cache read."""
+        for watch in self.services:
+            self._tasks.start(f"Following the Service {watch.service.name}", watch.follow)
+        for watch in self.services:
+            await watch.has_tried.wait()
+        replicas = list(self._fleet.replicas.values())
+        for probed in [replica.probe_soon() for replica in replicas]:
+            await asyncio.wait([probed])
+        waits = self._fleet.adapters.reconcile_soon()
+        for endpoint in [each for replica in replicas for each in replica.endpoints.values()]:
+            waits.append(self._tasks.start("Reading a cache", endpoint.caught_up.wait))
+        if waits:
+            await asyncio.wait(waits, timeout=_CATCH_UP_WAIT_S)
+
+    def _update(self) -> None:
+        urls, fleet = self._from_file, self._fleet
+        for source in (*(each.replicas for each in self.services), fleet.config.replicas):
+            taken = set(source.values())
+            urls = {name: url for name, url in urls.items() if url not in taken} | source
+        for replica in [
+            each for each in fleet.replicas.values() if urls.get(each.name) != each.url
+        ]:
+            self._remove(replica)
+        for name, url in urls.items():
+            if name not in fleet.replicas:
+                replica = Replica(name, ControlClient(url, fleet.config, self._http))
+                fleet.replicas[name], prober = replica, Prober(replica, fleet.catalog, self._tasks)
+                self._probers[replica] = self._tasks.start(f"Probing {name}", prober.run)
+
+    def _remove(self, replica: Replica) -> None:
+        """It gets no more requests, and finishes those that it has."""
+        log.info("%s (%s) has been removed", replica.name, replica.url)
+        del self._fleet.replicas[replica.name]
+        self._probers.pop(replica).cancel()
+        replica.remove()
+        self._tasks.start(f"Probing {replica.name}", lambda: probe_until_idle(replica))

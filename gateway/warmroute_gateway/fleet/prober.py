@@ -1,0 +1,131 @@
+"""Keeps one replica's state up to date: probes it, scrapes it and starts its event feed."""
+
+import asyncio
+import contextlib
+import logging
+import time
+
+from warmroute_gateway.catalog.catalog import Catalog
+from warmroute_gateway.catalog.listing import parse_listing
+from warmroute_gateway.engines.control import ERRORS, StatusError, is_refusal, is_silence
+from warmroute_gateway.fleet import http_events, zmq_events
+from warmroute_gateway.fleet.replica import Replica
+from warmroute_gateway.fleet.scrape import Scrape, parse_scrape
+from warmroute_gateway.tasks import Supervisor
+
+log = logging.getLogger(__name__)
+
+PROBE_INTERVAL_S = 1.0
+MIN_PROBE_INTERVAL_S = 0.1
+_MIN_SCRAPE_INTERVAL_S = 0.05
+
+
+class Prober:
+    def __init__(self, replica: Replica, catalog: Catalog, tasks: Supervisor) -> None:
+        self._replica = replica
+        self._catalog = catalog
+        self._tasks = tasks
+        self._has_complained = False
+
+    async def run(self) -> None:
+        """Until cancelled."""
+        replica = self._replica
+        while True:
+            probed, replica.next_probe = replica.next_probe, asyncio.Future()
+            replica.is_probe_wanted = False
+            try:
+                await self._probe()
+            except ERRORS as error:
+                self._take_failure(error)
+            finally:
+                probed.set_result(None)
+            await self._scrape_until_next_probe()
+
+    async def _probe(self) -> None:
+        replica, control = self._replica, self._replica.control
+        await control.ask("/health")
+        listing = parse_listing(await control.ask("/v1/models"))
+        dialect, scrapes = listing.dialect, await self._scrape()
+        block_size = next((each.block_size for each in scrapes.values()), None)
+        model = await self._catalog.model_for(listing, block_size or dialect.block_size)
+        if model is not replica.model or (scrapes and scrapes.keys() != replica.endpoints.keys()):
+            replica.join(model, scrapes or [0], dialect.block_size)
+        if listing != replica.listing or not replica.healthy:
+            replica.take_listing(listing)
+        self._take_scrapes(scrapes)
+        if not replica.health.answers_probes:  # it may have come back as another release
+            replica.capabilities = await dialect.find_capabilities(control)
+        replica.health.probe_passed(time.monotonic(), is_needed=replica.is_needed())
+        if not replica.event_feed:
+            follow = http_events.follow if dialect.streams_events else zmq_events.follow
+            name = f"Following the events of {replica.name}"
+            replica.event_feed = self._tasks.start(name, lambda: follow(replica))
+        replica.follow_health()
+
+    def _take_failure(self, error: Exception) -> None:
+        replica, reason = self._replica, str(error) or "it does not answer"
+        if not (replica.listing or self._has_complained):
+            self._has_complained = True
+            log.warning("%s (%s) is not serving yet: %s", replica.name, replica.url, reason)
+        is_final = is_refusal(error) or (isinstance(error, StatusError) and error.status == 503)
+        replica.health.probe_failed(is_final=is_final, is_silent=is_silence(error))
+        if is_refusal(error):
+            if replica.listing:
+                replica.take_listing(replica.listing.without(replica.slots.versions))
+            replica.forget_process()
+            for endpoint in replica.endpoints.values():
+                endpoint.index.clear()
+        replica.follow_health(reason)
+
+    async def _scrape_until_next_probe(self) -> None:
+        """Scrape when asked, and often if other gateways are sending too."""
+        replica, probed_s = self._replica, time.monotonic()
+        while not replica.is_probe_wanted:
+            interval_s = left_s = probed_s + PROBE_INTERVAL_S - time.monotonic()
+            if replica.healthy and replica.model and replica.model.router.has_foreign_load():
+                typical_s = replica.model.router.traffic.typical_prefill_s()
+                interval_s = max(_MIN_SCRAPE_INTERVAL_S, typical_s)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(min(left_s, interval_s)):
+                    await replica.wake_prober.wait()
+            is_due = replica.wake_prober.is_set() or interval_s < left_s
+            if replica.is_probe_wanted or left_s <= 0 or not is_due:
+                break
+            self._take_scrapes(await self._scrape())
+        replica.wake_prober.clear()
+        await asyncio.sleep(max(0, probed_s + MIN_PROBE_INTERVAL_S - time.monotonic()))
+
+    async def _scrape(self) -> dict[int, Scrape]:
+        """By rank. Empty if it failed."""
+        self._replica.wake_prober.clear()
+        for endpoint in self._replica.endpoints.values():
+            endpoint.start_scrape()
+        try:
+            return parse_scrape((await self._replica.control.ask("/metrics")).decode())
+        except ERRORS:
+            return {}
+
+    def _take_scrapes(self, scrapes: dict[int, Scrape]) -> None:
+        replica = self._replica
+        for rank, endpoint in replica.endpoints.items():
+            if scrape := scrapes.get(rank):
+                replica.slots.size = scrape.adapter_slots
+            if endpoint.take_scrape(scrape):
+                replica.forget_process()
+                # Our own stream ends with its process, and its next snapshot is the truth.
+                if not replica.dialect.streams_events:
+                    endpoint.index.clear()
+                    replica.eject("it has restarted")  # a new process may publish on new ports
+            endpoint.model.router.wake()
+
+
+async def probe_until_idle(replica: Replica) -> None:
+    """For one that has left the fleet. If it hangs, its last requests must still fail over."""
+    while replica.requests_in_flight:
+        is_silent = False
+        try:
+            await replica.control.ask("/health")
+        except ERRORS as error:
+            is_silent = is_silence(error)
+        replica.health.probe_failed(is_final=True, is_silent=is_silent)
+        await asyncio.sleep(PROBE_INTERVAL_S)

@@ -1,0 +1,87 @@
+"""The client port: OpenAI's and Anthropic's routes."""
+
+import time
+
+from aiohttp import web
+
+from warmroute_core.bodies import Json
+from warmroute_core.errors import unavailable, unknown_model
+from warmroute_core.web import (
+    SHUTDOWN,
+    as_api_error,
+    bearer_token,
+    json_response,
+    new_application,
+    refuse_if_stopping,
+    request_id,
+)
+from warmroute_gateway.pipeline.apis import APIS, BY_LOAD
+from warmroute_gateway.pipeline.pipeline import Pipeline
+from warmroute_gateway.pipeline.read import Incoming
+from warmroute_gateway.relay.relay import Relay, Upstreams
+
+
+def client_application(pipeline: Pipeline, upstreams: Upstreams) -> web.Application:
+    fleet = pipeline.fleet
+
+    async def forward(request: web.Request) -> web.StreamResponse:
+        path, settings = request.path, pipeline.file.settings
+        if path not in APIS and path not in settings.load_routed_paths:
+            raise web.HTTPNotFound
+        if request.method != "POST":
+            raise web.HTTPMethodNotAllowed(request.method, ["POST"])
+        api, session = APIS.get(path, BY_LOAD), request.headers.get("x-session-id")
+        incoming = Incoming(request_id.get(), path, api, time.monotonic(), _keys(request), session)
+        relay = Relay(request, upstreams, settings.limits)
+        try:
+            if reply := await pipeline.serve(incoming, relay):
+                return web.Response(status=reply.status, headers=reply.headers, body=reply.body)
+        except Exception as raised:
+            if not relay.has_begun or isinstance(raised, ConnectionError):
+                raise
+            await relay.fail(api.error_event(as_api_error(raised, request)))
+        assert relay.response is not None
+        return relay.response
+
+    def entries_for(request: web.Request) -> dict[str, Json]:
+        tenant, entries = pipeline.tenants.authenticate(_keys(request)), fleet.entries()
+        return {name: each for name, each in entries.items() if not tenant or tenant.may_use(name)}
+
+    async def models(request: web.Request) -> web.Response:
+        return json_response({"object": "list", "data": list(entries_for(request).values())})
+
+    async def model(request: web.Request) -> web.Response:
+        name, entries = request.match_info["name"], entries_for(request)
+        if name not in entries:
+            raise unknown_model(name, entries)
+        return json_response(entries[name])
+
+    async def health(_: web.Request) -> web.Response:
+        return web.Response()
+
+    async def ready(request: web.Request) -> web.Response:
+        refuse_if_stopping(request)
+        if not fleet.ready:
+            raise unavailable("No replica is healthy.")
+        return web.Response()
+
+    def stop_holding() -> None:
+        for served in fleet.catalog.models.values():
+            served.router.holds = False
+            served.router.wake()
+
+    app = new_application()
+    app[SHUTDOWN].on_begin.append(stop_holding)
+    for path in APIS:
+        app.router.add_post(path, forward)
+    app.router.add_get("/v1/models", models)
+    app.router.add_get("/v1/models/{name:.+}", model)
+    app.router.add_get("/health", health)
+    app.router.add_get("/ready", ready)
+    app.router.add_route("*", "/{path:.*}", forward)  # the config file can add paths
+    return app
+
+
+def _keys(request: web.Request) -> list[str]:
+    """Anthropic's SDK sends `x-api-key`, and may send both."""
+    return list(filter(None, (bearer_token(request), request.headers.get("x-api-key"))))

@@ -1,0 +1,15 @@
+"""Where the metrics, the live page and `doctor` read their facts."""
+
+from typing import NamedTuple
+
+from warmroute_gateway.fleet.discovery import Discovery
+from warmroute_gateway.fleet.fleet import Fleet
+from warmroute_gateway.monitoring.request_stats import RequestStats
+from warmroute_gateway.settings.file import SettingsFile
+
+
+class Sources(NamedTuple):
+    fleet: Fleet
+    discovery: Discovery
+    file: SettingsFile
+    stats: RequestStats

@@ -1,0 +1,121 @@
+"""Attempt: one try at a request, on the endpoint that its plan names."""
+
+import time
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
+
+from warmroute_core.bodies import Json
+from warmroute_core.resume import Resume
+from warmroute_gateway.fleet.adapters import Adapters
+from warmroute_gateway.fleet.endpoint import LiveEndpoint
+from warmroute_gateway.pipeline.apis import with_fields
+from warmroute_gateway.pipeline.read import ParsedRequest
+from warmroute_gateway.routing.endpoint import Capability
+from warmroute_gateway.routing.plan import Plan
+from warmroute_gateway.routing.prompt import Usage
+
+
+class UpstreamError(Exception):
+    """The replica gave no whole answer."""
+
+
+class UnreachableError(UpstreamError):
+    """No connection could be made, or the replica has stopped answering its probes too."""
+
+
+class SilenceError(UpstreamError):
+    """A time limit has passed. The replica may be stuck, or the request may just be long."""
+
+
+class Reply(NamedTuple):
+    """A replica's whole answer, which the client has not been sent."""
+
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
+
+
+class Transport(Protocol):
+    """Moves one request's bytes. Each front end has its own, and HTTP's is `relay/relay.py`."""
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the client has been sent the start of a stream."""
+
+    async def read_body(self) -> bytes: ...
+
+    async def send(self, attempt: "Attempt", body: bytes) -> Reply | None:
+        """None once the answer has been streamed whole. Raises `UpstreamError` if there is none."""
+
+    def resume_point(self) -> tuple[Resume, bool] | None:
+        """Where a broken stream stands, and whether only its last line is missing."""
+
+    async def finish(self, data: bytes) -> None:
+        """End the stream."""
+
+
+class Attempt:
+    """What is sent to one replica, and what came of it. It must be settled, whatever happens."""
+
+    def __init__(self, request: ParsedRequest, plan: Plan, upstream_id: str) -> None:
+        assert isinstance(plan.leg.endpoint, LiveEndpoint)
+        self.request, self.plan, self.upstream_id = request, plan, upstream_id
+        self.endpoint, self.replica = plan.leg.endpoint, plan.leg.endpoint.replica
+        self.adds_usage = bool(request.options_with_usage) and self.replica.dialect.streams_usage
+        """Whether we ask for a usage event that the client did not, and must not get."""
+        self.can_resume = request.may_resume and Capability.RESUME in self.replica.capabilities
+        self.began_s = time.monotonic()
+        self.first_token_s: float | None = None
+        self.was_sent = self.served = False
+        """The second says that the replica has computed the prompt."""
+        self.was_refused = False
+        """Whether it ended with an error, and not by a time limit or the client's leaving."""
+        self.failure: tuple[str, str] | None = None
+        """If that counts against the replica: the metric's `kind`, and the reason."""
+        # The transport notes what the answer said.
+        self.usage: Usage | None = None
+        self.answer_id: str | None = None
+        self.events = 0
+        self.error_status: int | None = None
+        """If the stream opened with an error event, under status 200."""
+
+    async def run(self, transport: Transport, changes: Json, adapters: Adapters) -> Reply | None:
+        changes, leg = changes | self._changes(adapters), self.plan.leg
+        try:
+            if self.endpoint.has_left:
+                raise UpstreamError("it no longer serves this model")
+            self.was_sent = True
+            reply = await transport.send(self, with_fields(self.request.raw, changes))
+        except UpstreamError as error:
+            self.was_refused = not isinstance(error, SilenceError)
+            raise
+        if reply and (reply.status != 200 or self.error_status):
+            self.was_refused, salt = True, changes.get("cache_salt")
+            # vLLM repeats a request that it refuses.
+            return (
+                reply._replace(body=reply.body.replace(salt.encode(), b"[salt]")) if salt else reply
+            )
+        self.served = True
+        if leg.prompt.length:
+            self.endpoint.note_answer(self.usage, leg.cached_tokens)
+        return reply
+
+    def on_first_token(self) -> None:
+        self.served, self.first_token_s = True, time.monotonic()
+        self.endpoint.first_token(self.plan.leg, self.first_token_s)
+        self.request.model.router.wake()
+
+    def _changes(self, adapters: Adapters) -> Json:
+        """The fields of the body to replace for this replica."""
+        request, adapter = self.request, self.plan.leg.prompt.scope.adapter
+        changes = dict(request.changes)
+        if self.adds_usage:
+            changes["stream_options"] = request.options_with_usage
+        if adapter and (prefix := self.replica.dialect.adapter_prefix(request.model.name)):
+            changes["model"] = prefix + adapter
+        # By the weights that this replica has now, which an update may not have reached.
+        unknown = "" if adapter in adapters.declared else None
+        version = self.replica.slots.versions.get(adapter, unknown) if adapter else None
+        if request.tenant or version is not None:
+            changes["cache_salt"] = request.salter.salt(version)
+        return changes

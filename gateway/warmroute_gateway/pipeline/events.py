@@ -1,0 +1,58 @@
+"""What the pipeline tells whoever listens. It knows no listener by name."""
+
+import time
+
+import msgspec
+
+from warmroute_gateway.pipeline.admit import Tenant
+from warmroute_gateway.pipeline.attempt import Attempt
+from warmroute_gateway.pipeline.read import Incoming, ParsedRequest
+from warmroute_gateway.routing.plan import Plan
+from warmroute_gateway.routing.prompt import Usage
+
+
+class RequestInfo(msgspec.Struct):
+    """What has happened to one request so far. Each step fills in its part."""
+
+    incoming: Incoming
+    tenant: Tenant | None = None
+    request: ParsedRequest | None = None
+    routed_s: float | None = None
+    """When it was first given to the router."""
+    attempts: list[Attempt] = []
+    status: int = 499
+    """Unless we learn otherwise, the client has left."""
+
+    def held_s(self) -> float | None:
+        began_s = self.attempts[0].began_s if self.attempts else time.monotonic()
+        return None if self.routed_s is None else began_s - self.routed_s
+
+
+class Served(msgspec.Struct, frozen=True):
+    """A request whose prompt a replica has computed, even if its client then left."""
+
+    info: RequestInfo
+    request: ParsedRequest
+    plan: Plan
+    usage: Usage | None
+    """These two are of the last attempt that got so far."""
+    first_token_s: float | None
+    """From its arrival. This and the next are known for streams alone."""
+    output_token_s: float | None
+
+    @property
+    def tenant(self) -> str | None:
+        return self.request.salter.tenant
+
+
+class Listener:
+    """Overrides the events that it wants. They run on the event loop, so must be brief."""
+
+    def on_failed_attempt(self, attempt: Attempt, kind: str, reason: str) -> None:
+        """A replica failed a request, whether or not another then serves it."""
+
+    def on_served(self, served: Served) -> None:
+        """Comes after the answer has been written."""
+
+    def on_end(self, info: RequestInfo) -> None:
+        """Comes exactly once for every request, however it ended."""

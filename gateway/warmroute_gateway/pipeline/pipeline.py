@@ -1,0 +1,94 @@
+"""The steps of one request, in order: admit, resolve, read, plan, attempt and settle."""
+
+import asyncio
+import os
+import time
+
+from warmroute_core.bodies import parse_object
+from warmroute_core.errors import ApiError
+from warmroute_gateway.fleet.fleet import Fleet
+from warmroute_gateway.pipeline.admit import Tenant, Tenants, admit, check_rights
+from warmroute_gateway.pipeline.attempt import Attempt, Reply, Transport, UpstreamError
+from warmroute_gateway.pipeline.events import Listener, RequestInfo
+from warmroute_gateway.pipeline.plan import Planner
+from warmroute_gateway.pipeline.read import Incoming, ParsedRequest, read
+from warmroute_gateway.pipeline.resolve import resolve
+from warmroute_gateway.pipeline.retry import Retries
+from warmroute_gateway.pipeline.retry_budget import RetryBudget
+from warmroute_gateway.pipeline.settle import settle_attempt, settle_request
+from warmroute_gateway.settings.file import SettingsFile
+
+
+class Pipeline:
+    def __init__(self, fleet: Fleet, file: SettingsFile, listeners: list[Listener]) -> None:
+        self.fleet, self.file, self.tenants = fleet, file, Tenants()
+        self._listeners = listeners
+        self._planner, self._budget = Planner(fleet), RetryBudget()
+        self._ids_in_use: set[str] = set()
+
+    async def serve(self, incoming: Incoming, transport: Transport) -> Reply | None:
+        """Gives the answer to send, or None if the transport has streamed it."""
+        info = RequestInfo(incoming)
+        try:
+            info.tenant = self.tenants.authenticate(incoming.api_keys)
+            with admit(info.tenant):
+                info.request = await self.prepare(
+                    incoming, await transport.read_body(), info.tenant
+                )
+                reply = await self._answer(info, info.request, transport)
+            info.status = reply.status if reply else 200
+            return reply
+        except Exception as error:
+            if not isinstance(error, ConnectionError):
+                info.status = error.status if isinstance(error, ApiError) else 500
+            raise
+        finally:
+            for listener in self._listeners:
+                listener.on_end(info)
+
+    async def prepare(self, incoming: Incoming, raw: bytes, tenant: Tenant | None) -> ParsedRequest:
+        """The steps before a plan. `/explain` takes these too."""
+        body, fleet, settings = parse_object(raw), self.fleet, self.file.settings
+        if tenant:
+            check_rights(tenant, body, fleet.catalog)
+            tenant.spend(0, incoming.arrival_s)  # before any adapter gives up its slot for this
+        resolved = await resolve(body.get("model"), fleet, settings)
+        return await read(incoming, raw, body, tenant, resolved, fleet, settings)
+
+    async def _answer(
+        self, info: RequestInfo, request: ParsedRequest, transport: Transport
+    ) -> Reply | None:
+        now_s, upstream_id = time.monotonic(), info.incoming.id
+        if request.tenant:
+            request.tenant.spend(request.prompt_tokens, now_s)
+        self._budget.note_request(now_s)
+        if upstream_id in self._ids_in_use:  # an engine may take two with one id for one request
+            upstream_id = f"{upstream_id[:100]}-{os.urandom(8).hex()}"
+        self._ids_in_use.add(upstream_id)
+        info.routed_s, retries = now_s, Retries(request, self._budget, transport)
+        try:
+            while plan := await self._planner.next_plan(retries, self.file.settings.limits):
+                info.attempts.append(attempt := Attempt(request, plan, upstream_id))
+                if await self._try(attempt, retries, transport):
+                    break
+            return retries.final_reply()
+        finally:
+            self._ids_in_use.remove(upstream_id)
+            if served := settle_request(info, request):
+                for listener in self._listeners:  # the answer goes first
+                    asyncio.get_running_loop().call_soon(listener.on_served, served)
+
+    async def _try(self, attempt: Attempt, retries: Retries, transport: Transport) -> bool:
+        """True if no other attempt is to follow."""
+        try:
+            try:
+                reply = await attempt.run(transport, retries.changes, self.fleet.adapters)
+            finally:
+                settle_attempt(attempt)
+            return retries.take_reply(attempt, reply)
+        except UpstreamError as error:
+            return await retries.take_error(attempt, error)
+        finally:
+            if attempt.failure:
+                for listener in self._listeners:
+                    listener.on_failed_attempt(attempt, *attempt.failure)

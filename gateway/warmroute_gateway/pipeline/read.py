@@ -1,0 +1,142 @@
+"""Read: from a request's body to its prompt's keys, and all else that later steps need of it."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from warmroute_core.bodies import Json
+from warmroute_core.errors import ApiError
+from warmroute_core.resume import RESUME_FIELD
+from warmroute_core.scope import Scope
+from warmroute_gateway.catalog.model import ServedModel
+from warmroute_gateway.engines.registry import DIALECTS
+from warmroute_gateway.fleet.fleet import Fleet
+from warmroute_gateway.pipeline import apis
+from warmroute_gateway.pipeline.admit import Tenant
+from warmroute_gateway.pipeline.salts import Salter
+from warmroute_gateway.routing.endpoint import Endpoint
+from warmroute_gateway.routing.request import RouteRequest
+from warmroute_gateway.settings.schema import Settings
+
+_MAX_SEQUENCES = 1024
+_TOKEN_TEXT_BYTES = 4
+_OVERHEAD_BYTES = 16 * 2**10
+"""What holding a request takes beside its body."""
+_UNUSUAL = (
+    "add_special_tokens",
+    "chat_template",
+    "previous_response_id",
+    "prompt_logprobs",
+    "truncate_prompt_tokens",
+)
+
+
+class Incoming(msgspec.Struct, frozen=True):
+    """What a front end knows of a request before its body is read."""
+
+    id: str
+    path: str
+    api: apis.Api
+    arrival_s: float
+    api_keys: Sequence[str] = ()
+    session: str | None = None
+
+
+class ParsedRequest(msgspec.Struct, frozen=True):
+    """What is kept of a request's body. The parsed JSON is several times larger, and is let go."""
+
+    raw: bytes
+    api: apis.Api
+    model: ServedModel
+    tenant: Tenant | None
+    route: RouteRequest
+    salter: Salter
+    changes: Json
+    """The fields to replace, whichever replica gets it."""
+    prompt_tokens: int
+    """Of all its prompts, as far as we can tell."""
+    options_with_usage: Json | None
+    """The `stream_options` that would add a usage event, if the client asked for none."""
+    is_comparable: bool
+    """Whether its usage can be compared with what we counted and predicted."""
+    may_resume: bool
+
+
+async def read(
+    incoming: Incoming,
+    raw: bytes,
+    body: Json,
+    tenant: Tenant | None,
+    resolved: tuple[ServedModel, str | None],
+    fleet: Fleet,
+    settings: Settings,
+) -> ParsedRequest:
+    api, (model, adapter), given_salt = incoming.api, resolved, body.get("cache_salt")
+    client_salt = given_salt if isinstance(given_salt, str) else None
+    salter = Salter(fleet.config.secret, tenant.name if tenant else None, client_salt)
+    # The scope is the root of the hash chain, so this is where the salt enters every key.
+    scope = Scope(model.name, adapter, salter.salt(fleet.adapters.version_in_use(adapter)))
+    if scope.salt != client_salt and given_salt != client_salt:
+        raise ApiError("`cache_salt` must be a string.", "cache_salt")
+
+    prompt, variants = await api.read(model.reader, body, scope), {}
+    for engine, rules in model.other_rules.items() if api is apis.CHAT else ():
+        variants[engine] = await model.reader.read_chat(body, scope, rules)
+    session, batch = incoming.session or body.get("prompt_cache_key"), apis.batch_in(body)
+    sequences = (apis.count_in(body, "n") or 1) * max(1, len(batch))
+    route = RouteRequest(
+        prompt,
+        incoming.arrival_s,
+        streamed=body.get("stream") is True,
+        sequences=min(sequences, _MAX_SEQUENCES),
+        max_tokens=apis.max_tokens_in(body),
+        may_end_sooner=api is apis.MESSAGES,
+        priority=priority if type(priority := body.get("priority")) is int else 0,
+        size_bytes=len(raw) + len(prompt.text) + _OVERHEAD_BYTES,
+        session=session if isinstance(session, str) else None,
+        variants=variants,
+        flow=tenant.flow if tenant else None,
+        needs=api.salts if tenant and not settings.allow_unsalted_engines else None,
+        pinned_to=_holder_of_previous(body, model, tenant) if api is apis.RESPONSES else None,
+    )
+    is_openai_stream = route.streamed and api.has_choices
+    return ParsedRequest(
+        raw,
+        api,
+        model,
+        tenant,
+        route,
+        salter,
+        changes={k: v for each in DIALECTS.values() for k, v in each.disarm(body).items()},
+        prompt_tokens=prompt.length + sum(map(_rough_tokens, batch[1:])),
+        options_with_usage=_with_usage(body.get("stream_options")) if is_openai_stream else None,
+        is_comparable=sequences == 1 and all(body.get(name) is None for name in _UNUSUAL),
+        may_resume=is_openai_stream and sequences == 1 and RESUME_FIELD not in body,
+    )
+
+
+def _with_usage(options: object) -> Json | None:
+    if not isinstance(options, dict | None) or (options and options.get("include_usage")):
+        return None
+    # That one has no effect without `include_usage`, and must not gain one.
+    kept = {
+        name: each for name, each in (options or {}).items() if name != "continuous_usage_stats"
+    }
+    return kept | {"include_usage": True}
+
+
+def _rough_tokens(prompt: object) -> int:
+    if isinstance(prompt, str):
+        return len(prompt.encode()) // _TOKEN_TEXT_BYTES
+    return len(prompt) if isinstance(prompt, list) else 0
+
+
+def _holder_of_previous(body: Json, model: ServedModel, tenant: Tenant | None) -> Endpoint | None:
+    """An engine would give any client any stored conversation, so a tenant gets only its own."""
+    if not (response_id := body.get("previous_response_id")):
+        return None
+    holder, owner = model.responses.get(str(response_id), (None, None))
+    if tenant and owner != tenant.name:
+        message = "This gateway knows of no response of yours with that `previous_response_id`."
+        raise ApiError(message, "previous_response_id", status=404)
+    return holder

@@ -1,0 +1,45 @@
+"""Settle: give back what a request has held, and take in what its answer showed."""
+
+import time
+
+from warmroute_gateway.pipeline.apis import RESPONSES
+from warmroute_gateway.pipeline.attempt import Attempt
+from warmroute_gateway.pipeline.events import RequestInfo, Served
+from warmroute_gateway.pipeline.read import ParsedRequest
+
+
+def settle_attempt(attempt: Attempt) -> None:
+    """Release its load, exactly once, however it ended."""
+    request, leg, model = attempt.request, attempt.plan.leg, attempt.request.model
+    usage = attempt.usage if request.is_comparable and leg.prompt.length else None
+    leg.endpoint.release(leg, time.monotonic(), served=attempt.served, usage=usage)
+    model.router.wake()
+    if usage and usage.prompt_tokens:
+        model.reader.check_count(leg.prompt, attempt.replica.engine, usage.prompt_tokens)
+    if attempt.answer_id and request.api is RESPONSES:
+        model.remember_response(attempt.answer_id, leg.endpoint, request.salter.tenant)
+
+
+def settle_request(info: RequestInfo, request: ParsedRequest) -> Served | None:
+    """After its last attempt. None if no replica computed its prompt."""
+    now_s, served = time.monotonic(), [each for each in info.attempts if each.served]
+    if request.tenant:  # it was charged for its prompt on arrival
+        request.tenant.adjust(_cost(request, info.attempts, served) - request.prompt_tokens, now_s)
+    if not served:
+        request.route.reuse.note_unserved()
+        return None
+    first_s, usage = served[0].first_token_s, served[-1].usage
+    later_tokens = usage.output_tokens // request.route.sequences - 1 if usage else 0
+    token_s = (now_s - first_s) / later_tokens if first_s and later_tokens > 0 else None
+    wait_s = first_s and first_s - request.route.arrival_s
+    return Served(info, request, served[-1].plan, usage, wait_s, token_s)
+
+
+def _cost(request: ParsedRequest, attempts: list[Attempt], served: list[Attempt]) -> int:
+    """In tokens, against its tenant's limit."""
+    if served and (usage := served[-1].usage) and usage.prompt_tokens:
+        return usage.prompt_tokens + usage.output_tokens
+    if not served and (not attempts or attempts[-1].was_refused):
+        return 0
+    # With no usage, as when a client leaves early, each event counts as a token.
+    return request.prompt_tokens + sum(each.events for each in attempts)
