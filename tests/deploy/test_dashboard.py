@@ -110,6 +110,7 @@ class Prometheus:
 
 
 @pytest.mark.usefixtures("hurried", "compute_speed")
+@pytest.mark.slow
 async def test_every_query_has_data_and_known_values_are_right(
     servers, llama, adapters, config, tool, tmp_path
 ):

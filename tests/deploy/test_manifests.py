@@ -12,6 +12,7 @@ from deploy.generate import ROOT
 PROGRAMS = ("kube-apiserver", "kube-controller-manager", "kubectl", "etcd", "ip")
 
 
+@pytest.mark.slow
 def test_manifests_and_discovery_on_a_real_control_plane(tool, request, tmp_path):
     path = os.pathsep.join([*os.get_exec_path(), *(str(Path(tool(p)).parent) for p in PROGRAMS)])
     apart = [tool("unshare"), "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]

@@ -17,6 +17,8 @@ from tests.support.servers import Client, eventually, has_metric
 from warmroute_gateway.config import replica_name
 from warmroute_loadtest.benchmarks.mock import answer_to, spell
 
+pytestmark = pytest.mark.slow
+
 MOCK = [sys.executable, "-m", "warmroute_loadtest.benchmarks.mock"]
 PATH, ANSWER_TOKENS = "/v1/completions", 8
 
@@ -219,17 +221,23 @@ async def test_restarting_every_replica_and_both_gateways_fails_no_request(
                 ready[:] = [each for each in ready if each is not command] + [command] * is_ready
             await asyncio.sleep(0.1)
 
+    async def restart(command):
+        command.process.terminate()
+        assert await asyncio.to_thread(command.process.wait) == 0
+        command.start()
+        await until_ready(command)
+
     servers.callback(asyncio.create_task(balance()).cancel)
     load = await greedy_load(
         servers, replicas[0], lambda: gateways[ready[next(turns) % len(ready)]]
     )
     async with load.running(clients=8):
-        for command in (*replicas, *commands):
+        for pair in zip(replicas, commands, strict=True):
             for gateway in gateways.values():
                 await has_metric(gateway, "replica_healthy", 2)
             await load.more(20)
-            command.process.terminate()
-            assert await asyncio.to_thread(command.process.wait) == 0
-            command.start()
-            await until_ready(command)
+            await asyncio.gather(*map(restart, pair))
+        await load.more(20)
     assert not any("failed this request" in command.output for command in commands)
+    for command in (*commands, *replicas):
+        command.process.send_signal(signal.SIGINT)  # which does not wait out the delay

@@ -84,6 +84,7 @@ async def test_several_models_at_once(servers, tiny_model):
     assert b"llama, gpt2" in unnamed.data
 
 
+@pytest.mark.usefixtures("hurried")
 async def test_adapter_loaded_at_run_time_is_routed_at_once(servers, llama, adapters):
     gateway, replicas = await start(servers, llama)
 
@@ -107,6 +108,7 @@ async def test_new_gateway_is_warm_from_the_snapshot(servers, llama):
     assert (answer["replica"], answer["predicted"], cached(answer)) == ("r1", 96, 96)
 
 
+@pytest.mark.slow
 async def test_counters_equal_what_clients_were_told_through_a_reset_and_a_restart(servers, llama):
     replica = await servers.replica(llama)
     await replica.complete(tiny.tokens(50, seed=9))  # before the gateway, so not its to count
@@ -145,6 +147,7 @@ async def test_counters_equal_what_clients_were_told_through_a_reset_and_a_resta
     )
 
 
+@pytest.mark.usefixtures("hurried")
 async def test_dead_replica_is_passed_over_and_taken_back(servers, llama):
     gateway, replicas = await start(servers, llama, gateway={"policy": "round-robin"})
 
@@ -163,6 +166,7 @@ async def test_dead_replica_is_passed_over_and_taken_back(servers, llama):
     assert await used() == {"r0"}
 
 
+@pytest.mark.usefixtures("hurried")
 async def test_gateway_may_start_before_its_replicas(servers, llama):
     replica = await servers.replica(llama)
     await replica.stop()

@@ -1,6 +1,7 @@
 """The project as users install it: outside the checkout, into an empty environment."""
 
 import importlib.metadata
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,12 +10,15 @@ import openai
 import pytest
 
 from tests.support.commands import Command
+from warmroute_replica.config import DEMO_MODEL
 
 pytestmark = [pytest.mark.install, pytest.mark.real_model]
 
 CHECKOUT = Path(__file__).parents[2]
 # Left to itself, pip would fetch the newest torch and gigabytes of CUDA.
 TORCH = "torch==" + importlib.metadata.version("torch").partition("+")[0]
+# Nothing comes from the checkout, and what one process has compiled is kept for the next.
+VARIABLES = {"PYTHONPATH": "", "PYTHONDONTWRITEBYTECODE": ""}
 
 
 class Environment:
@@ -25,14 +29,21 @@ class Environment:
 
     def python(self, *arguments):
         command = [self.folder / "venv/bin/python", *arguments]
-        return subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
+        env = os.environ | VARIABLES
+        return subprocess.run(command, cwd=self.folder, env=env, capture_output=True, text=True)
 
     def install(self, *requirements):
         result = self.python("-m", "pip", "install", "--no-compile", *requirements)
         assert result.returncode == 0, result.stderr
 
     def start(self, *arguments):
-        return Command(self.folder, *arguments, program=self.warmroute)
+        return Command(self.folder, *arguments, program=self.warmroute, env=VARIABLES)
+
+
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory):
+    """Empty for the first test. The next one is spared installing torch again."""
+    return Environment(tmp_path_factory.mktemp("install"))
 
 
 def check_serves(command):
@@ -48,10 +59,9 @@ def check_serves(command):
     assert raw.headers["x-warmroute-predicted-cached-tokens"] == "32"
 
 
-def test_wheel_runs_the_gateway_without_torch_and_everything_with_the_extra(tmp_path):
+def test_wheel_runs_the_gateway_without_torch_and_everything_with_the_extra(environment, tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, CHECKOUT], check=True)
     [wheel] = tmp_path.glob("*.whl")
-    environment = Environment(tmp_path)
     environment.install(str(wheel))
     assert "No module named 'torch'" in environment.python("-c", "import torch").stderr
     for command in ("analyze", "simulate"):
@@ -62,10 +72,9 @@ def test_wheel_runs_the_gateway_without_torch_and_everything_with_the_extra(tmp_
     with environment.start("up") as refused:
         assert refused.process.wait(60) == 1
         assert "`replica` extra" in refused.output
-    with Command(tmp_path, "up", "--replicas=1") as engine:
+    with Command(tmp_path, "replica", DEMO_MODEL, "--device=cpu") as engine:
         engine.wait_until_ready()
-        replica_url = engine.printed(r"  replica-0 +(\S+)\n")
-        with environment.start("gateway", replica_url) as gateway:
+        with environment.start("gateway", engine.url) as gateway:
             check_serves(gateway)
             options = "--requests=2", "--shrink=20", f"--url={gateway.url}"
             assert not environment.python(
@@ -77,8 +86,9 @@ def test_wheel_runs_the_gateway_without_torch_and_everything_with_the_extra(tmp_
         check_serves(up)
 
 
-def test_git_url_installs_the_last_commit_and_it_serves(tmp_path):
-    environment = Environment(tmp_path)
+def test_git_url_installs_the_last_commit_and_it_serves(environment):
+    environment.python("-m", "pip", "uninstall", "--yes", "warmroute")
+    assert "No module named" in environment.python("-c", "import warmroute_cli").stderr
     environment.install(f"warmroute[replica] @ git+file://localhost{CHECKOUT}", TORCH)
-    with environment.start("up") as up:
+    with environment.start("up", "--replicas=1") as up:
         check_serves(up)

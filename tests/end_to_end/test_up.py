@@ -11,8 +11,24 @@ import pytest
 
 from tests.support.commands import WARMROUTE, Command, has_ended, wait_until
 
+pytestmark = pytest.mark.slow
 
-def test_options_reach_the_replicas_and_a_dead_one_is_restarted(llama, adapters, tmp_path):
+
+def assert_signal_ends_all(up, number):
+    children = up.children()
+    up.process.send_signal(number)
+    status = up.process.wait(30)
+    if number == signal.SIGKILL:
+        wait_until(lambda: all(map(has_ended, children)), timeout_s=30)
+    else:
+        assert status == 0
+        assert all(map(has_ended, children))
+    assert "Traceback" not in up.output
+
+
+def test_options_reach_the_replicas_a_dead_one_is_restarted_and_sigterm_ends_it(
+    llama, adapters, tmp_path
+):
     template = tmp_path / "template.jinja"
     text = "{% for m in messages %}\n{{ m.content * 9 }}\n{% endfor %}\n"
     template.write_text(text, encoding="utf-8-sig", newline="\r\n")
@@ -39,31 +55,19 @@ def test_options_reach_the_replicas_and_a_dead_one_is_restarted(llama, adapters,
         assert ask() == (0, 0)
         with urllib.request.urlopen(up.url + "/v1/models") as response:
             assert len(json.load(response)["data"]) == 2
+        assert_signal_ends_all(up, signal.SIGTERM)
 
 
 @pytest.mark.parametrize(
     ("number", "when_ready"),
-    [
-        (signal.SIGINT, True),
-        (signal.SIGTERM, True),
-        (signal.SIGINT, False),
-        (signal.SIGKILL, False),
-    ],
+    [(signal.SIGINT, True), (signal.SIGINT, False), (signal.SIGKILL, False)],
 )
 def test_no_process_is_left_behind(llama, tmp_path, number, when_ready):
     with Command(tmp_path, "up", llama, "--device=cpu") as up:
         wait_until(lambda: len(up.children()) == 2)
         if when_ready:
             up.wait_until_ready()
-        children = up.children()
-        up.process.send_signal(number)
-        status = up.process.wait(30)
-        if number == signal.SIGKILL:
-            wait_until(lambda: all(map(has_ended, children)), timeout_s=30)
-        else:
-            assert status == 0
-            assert all(map(has_ended, children))
-        assert "Traceback" not in up.output
+        assert_signal_ends_all(up, number)
 
 
 def test_replica_that_cannot_start_ends_it_with_the_reason(llama, tmp_path):

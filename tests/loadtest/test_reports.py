@@ -2,6 +2,7 @@
 
 import asyncio
 
+import pytest
 from playwright.async_api import async_playwright
 
 from tests.support.traces import hashed, invoke, write
@@ -9,6 +10,7 @@ from tests.support.traces import hashed, invoke, write
 NAME = "<img src=x onerror=alert(1)> $a^$.jsonl"
 
 
+@pytest.mark.slow
 async def test_each_report_has_plots_loads_nothing_and_keeps_names_as_text(
     servers, llama, tool, tmp_path
 ):

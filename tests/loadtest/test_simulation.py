@@ -89,10 +89,12 @@ def test_tier_gives_hits_at_its_copy_time_unless_it_is_slow(tmp_path, options, h
 
 
 def test_what_cannot_be_served_is_counted_with_its_cause(tmp_path):
-    rows = [hashed(0, range(9)), *(hashed(0, [n], output=1500) for n in range(100, 200))]
-    run = simulated(tmp_path, rows, "--pool-tokens=2048")
-    assert run["answered"] + run["failed"] == 101
-    assert [each["error"][:12] for each in run["errors"]] == ["429 after a ", "The request "]
+    """One answer fills the pool for 170 s, so the fifth would be held for over ten minutes."""
+    rows = [hashed(0, range(9)), *(hashed(0, [n], output=1500) for n in range(100, 110))]
+    run = simulated(tmp_path, rows, "--pool-tokens=2048", "--step-s=0.113")
+    errors = [(each["error"][:12], each["requests"]) for each in run["errors"]]
+    assert (run["answered"], run["failed"]) == (4, 7)
+    assert errors == [("429 after a ", 6), ("The request ", 1)]
 
 
 def test_policies_and_tiers_are_compared_and_no_run_beats_the_analysis(monkeypatch):
@@ -105,6 +107,7 @@ def test_policies_and_tiers_are_compared_and_no_run_beats_the_analysis(monkeypat
     assert found_by("simulate", *arguments, *options) == found
 
 
+@pytest.mark.slow
 def test_fewest_replicas_meet_the_target_and_one_fewer_does_not():
     arguments = "simulate", "rag", "--requests=300", "--speed=4", "--policy=auto", "--host-tokens=0"
 
