@@ -34,9 +34,10 @@ class LiveEndpoint(Endpoint):
         """When its metrics were last read, or else when it joined."""
         self.gauges: Gauges | None = None
         """From the last scrape, unless that failed."""
-        self.has_events = self.has_event_error = False
-        """Whether it says that it publishes events, and whether reading them has failed."""
-        self.has_answered = False
+        self.has_events = False
+        """Whether it says that it publishes events."""
+        self.are_events_due = False
+        """Whether some should have come: an engine with no replay is silent until it is used."""
         self.reports_hits: bool | None = None
         """Whether a usage of its has had `cached_tokens`. None until one should have."""
         self.evicted_tokens = 0
@@ -46,8 +47,10 @@ class LiveEndpoint(Endpoint):
         self._is_clearing_due = self._is_scraping_after_reset = False
 
     @property
-    def has_metrics(self) -> bool:
-        return self.gauges is not None
+    def lacks_events(self) -> bool:
+        return (
+            self.are_events_due or self.index.follows_events
+        ) and not self.index.relies_on_events
 
     def apply_all(self, events: Iterable[KVEvent], *, is_starting: bool = False) -> None:
         now_s = time.monotonic()
@@ -98,7 +101,7 @@ class LiveEndpoint(Endpoint):
     def note_answer(self, usage: Usage | None, predicted_tokens: int) -> None:
         """For engines that count no requests, or no hits, our own answers stand in."""
         self._answers_since_scrape += 1
-        self.has_answered = True
+        self.are_events_due = True
         # An engine may leave out a count of zero.
         if usage and (predicted_tokens or usage.cached_tokens is not None):
             self.reports_hits = usage.cached_tokens is not None or bool(self.reports_hits)

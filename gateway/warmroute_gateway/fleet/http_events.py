@@ -32,7 +32,7 @@ async def follow(replica: Replica) -> None:
                         endpoint.caught_up.set()
                     await asyncio.sleep(0)  # a large snapshot must not hold up requests
         except ERRORS as error:
-            endpoint.has_event_error = True
+            endpoint.are_events_due = True
             # A stream that was working and broke is tried again before anything is said.
             if not (warned or index.follows_events):
                 warned = True

@@ -106,7 +106,7 @@ class _Examination:
         return _Verdict("failed", detail, "Give the gateway its --tokenizer and --chat-template.")
 
     def _check_metrics(self) -> _Verdict:
-        if self._endpoint.has_metrics:
+        if self._endpoint.gauges:
             return _Verdict("ok", "It reports its load.")
         return self._lacks("Its /metrics does not show its load.", self._dialect.metrics_flag)
 

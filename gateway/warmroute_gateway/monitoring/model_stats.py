@@ -59,12 +59,12 @@ class ModelStats:
         self.changes = ChangeDetector()
         self.prompt_tokens: dict[tuple[str, str], dict[str, int]] = {}
         """By adapter and tenant, and then by outcome."""
-        self.first_token = Histogram(0.005, 15)
+        self.time_to_first_token = Histogram(0.005, 15)
         self.hold = Histogram(0.000625, 20)
-        self.output_token = Histogram(0.001, 11)
-        self.over_tokens: int | None = None
-        self.under_tokens = 0
-        """Predicted and not cached, and the reverse. Unknown until an engine reports its hits."""
+        self.time_per_output_token = Histogram(0.001, 11)
+        self.failed_attempts: Counter[str] = Counter()
+        self.prediction_error_tokens: Counter[str] = Counter()
+        """`over` and `under`. Empty until an engine reports its hits."""
         self.saved_s: float | None = None
         self.periods = deque([Period()], PERIODS_KEPT + 1)
         """The last is still open."""
@@ -80,14 +80,14 @@ class ModelStats:
             period.outcomes[outcome] += tokens
 
     def count_first_token(self, seconds: float) -> None:
-        self.first_token.observe(seconds)
+        self.time_to_first_token.observe(seconds)
         period = self.periods[-1]
         period.first_tokens += 1
         period.first_token_s += seconds
 
     def count_prediction(self, predicted: int, reported: int) -> None:
-        self.over_tokens = (self.over_tokens or 0) + max(0, predicted - reported)
-        self.under_tokens += max(0, reported - predicted)
+        self.prediction_error_tokens["over"] += max(0, predicted - reported)
+        self.prediction_error_tokens["under"] += max(0, reported - predicted)
 
     def count_divergence(self, tenant: str, position: FieldPosition, tokens: int) -> None:
         divergences, key = self.periods[-1].divergences, (tenant, position.field)

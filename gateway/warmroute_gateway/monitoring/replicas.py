@@ -1,7 +1,7 @@
 """How each replica stands, for the metrics, the live page and `status` alike."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import msgspec
 
@@ -13,19 +13,19 @@ from warmroute_gateway.routing.endpoint import Capability
 
 STATES = ("serving", "starting", "unreachable", "resting", "drained")
 INDEX_SOURCES = ("events", "answers", "requests")
-DEGRADED_MODES = (
-    "no_events",
-    "events_lost",
-    "no_metrics",
-    "no_cached_tokens",
-    "no_pool_size",
-    "no_prefix_cache",
-    "smaller_cache",
-    "ignores_salts",
-    "slow_tier",
-)
 _STALE_S = 10.0
 _SMALLER_SHARE = 0.9
+DEGRADED_MODES: dict[str, Callable[[LiveEndpoint], bool]] = {
+    "no_events": lambda e: not e.has_events,
+    "events_lost": lambda e: e.has_events and e.lacks_events,
+    "no_metrics": lambda e: not e.gauges or time.monotonic() - e.scraped_s > _STALE_S,
+    "no_cached_tokens": lambda e: e.reports_hits is False,
+    "no_pool_size": lambda e: e.pool_tokens is None,
+    "no_prefix_cache": lambda e: not e.index.caches_prefixes,
+    "smaller_cache": lambda e: e.index.usable_share < _SMALLER_SHARE,
+    "ignores_salts": lambda e: Capability.SALTS not in e.replica.capabilities,
+    "slow_tier": lambda e: not all(e.index.reads_tier.values()),
+}
 
 
 class TierView(msgspec.Struct):
@@ -99,7 +99,7 @@ def _view(endpoint: LiveEndpoint, now_s: float) -> ReplicaView:
         view.prefill_tokens_per_second = length / seconds
     inferred = "answers" if endpoint.reports_hits else "requests"
     view.index_source = "events" if endpoint.index.relies_on_events else inferred
-    view.degraded = _degraded(endpoint, now_s)
+    view.degraded = [mode for mode, applies in DEGRADED_MODES.items() if applies(endpoint)]
     return view
 
 
@@ -121,21 +121,3 @@ def _state(replica: Replica) -> str:
     if replica.health.answers_probes:
         return "resting"
     return "unreachable" if replica.listing else "starting"
-
-
-def _degraded(endpoint: LiveEndpoint, now_s: float) -> list[str]:
-    index = endpoint.index
-    # An engine with no replay says nothing until its first request.
-    is_due = index.follows_events or endpoint.has_answered or endpoint.has_event_error
-    holds = (
-        not endpoint.has_events,
-        endpoint.has_events and is_due and not index.relies_on_events,
-        now_s - endpoint.scraped_s > _STALE_S or not endpoint.has_metrics,
-        endpoint.reports_hits is False,
-        endpoint.pool_tokens is None,
-        not index.caches_prefixes,
-        index.usable_share < _SMALLER_SHARE,
-        Capability.SALTS not in endpoint.replica.capabilities,
-        not all(index.reads_tier.values()),
-    )
-    return [mode for mode, is_on in zip(DEGRADED_MODES, holds, strict=True) if is_on]

@@ -44,8 +44,6 @@ class RequestStats(Listener):
         self.by_model: defaultdict[str, ModelStats] = defaultdict(ModelStats)
         self.requests: Counter[tuple[str, str, str]] = Counter()
         """By model, tenant and status."""
-        self.failed_attempts: Counter[tuple[str, str]] = Counter()
-        """By model and kind."""
         self.records: OrderedDict[str, RequestRecord] = OrderedDict()
 
     async def keep_time(self, catalog: Catalog) -> None:
@@ -57,7 +55,7 @@ class RequestStats(Listener):
             await asyncio.sleep(began_s + model_stats.PERIOD_S - time.monotonic())
 
     def on_failed_attempt(self, attempt: Attempt, kind: str, reason: str) -> None:
-        self.failed_attempts[attempt.request.model.name, kind] += 1
+        self.by_model[attempt.request.model.name].failed_attempts[kind] += 1
 
     def on_end(self, info: RequestInfo) -> None:
         model = info.request.model.name if info.request else ""
@@ -71,7 +69,7 @@ class RequestStats(Listener):
         if served.first_token_s is not None:
             stats.count_first_token(served.first_token_s)
         if served.output_token_s is not None:
-            stats.output_token.observe(served.output_token_s)
+            stats.time_per_output_token.observe(served.output_token_s)
         if not request.route.prompt.length:
             return
         outcomes = divide_prompt(served)

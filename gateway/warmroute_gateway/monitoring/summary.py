@@ -36,7 +36,7 @@ def _of_model(model: ServedModel, stats: ModelStats) -> dict[str, Any]:
     for period in periods:
         outcomes.update(period.outcomes)
     tokens, hits = outcomes.total(), sum(outcomes[each] for each in HITS)
-    streams, gaps = sum(each.first_tokens for each in periods), stats.output_token
+    streams, gaps = sum(each.first_tokens for each in periods), stats.time_per_output_token
     return {
         "model": model.name,
         "rolling_hit_rate": model.window.hit_rate,

@@ -35,7 +35,7 @@ class Job:
         return self.leg.prompt.length + self.output_tokens // 2
 
 
-class Engine:
+class SimulatedEngine:
     """A request holds KV for its whole answer from the start, so none is ever preempted."""
 
     def __init__(self, hardware: Hardware, cache: Cache, block_size: int) -> None:

@@ -18,7 +18,7 @@ from warmroute_gateway.routing.router import Router
 from warmroute_gateway.settings.schema import Limits
 from warmroute_loadtest.figures import RequestResult, RunResult
 from warmroute_loadtest.simulation.cache import Cache, KeyChain
-from warmroute_loadtest.simulation.engine import Engine, Job
+from warmroute_loadtest.simulation.engine import Job, SimulatedEngine
 from warmroute_loadtest.simulation.hardware import Hardware
 from warmroute_loadtest.traces.trace import TokenSpan, Trace
 
@@ -32,7 +32,7 @@ class Arrival(NamedTuple):
     """The number of the turn whose answer it waits for."""
 
 
-class Traffic(NamedTuple):
+class BlockTrace(NamedTuple):
     """A trace, cut into blocks. It is flat, so that it can go to another process."""
 
     arrivals: list[Arrival]
@@ -47,7 +47,7 @@ class Scenario:
     disk_tokens: int = 0
 
 
-def cut_into_blocks(trace: Trace, block_size: int) -> Traffic:
+def cut_into_blocks(trace: Trace, block_size: int) -> BlockTrace:
     keys_of: dict[TokenSpan, list[int]] = {}
     numbers, latest, arrivals = itertools.count(), dict[object, int](), []
     for number, request in enumerate(trace.requests):
@@ -64,13 +64,13 @@ def cut_into_blocks(trace: Trace, block_size: int) -> Traffic:
         arrivals.append(
             Arrival(request.time_s, prompt, request.output_tokens, request.tenant, follows)
         )
-    return Traffic(arrivals, block_size)
+    return BlockTrace(arrivals, block_size)
 
 
-class Fleet:
+class SimulatedFleet:
     """For one run. Every request is streamed, and every replica has every adapter."""
 
-    def __init__(self, traffic: Traffic, hardware: Hardware, scenario: Scenario) -> None:
+    def __init__(self, traffic: BlockTrace, hardware: Hardware, scenario: Scenario) -> None:
         self._arrivals, size = traffic
         self._router = Router("", KeyChain(size), scenario.policy)
         self._now_s = 0.0
@@ -82,7 +82,7 @@ class Fleet:
         }
         self._most_tokens = sizes[Tier.DEVICE] * size
         adapters = {each.prompt.scope.adapter: None for each in self._arrivals}
-        self._engines: dict[Endpoint, Engine] = {}
+        self._engines: dict[Endpoint, SimulatedEngine] = {}
         for number in range(scenario.replicas):
             endpoint = self._router.add_endpoint(f"replica-{number}")
             endpoint.replica.adapters = tuple(filter(None, adapters))
@@ -92,7 +92,7 @@ class Fleet:
         self._next_turns = {each.follows: at for at, each in enumerate(self._arrivals)}
         self._due = [(e.time_s, at) for at, e in enumerate(self._arrivals) if e.follows is None]
         self._held: OrderedDict[QueueEntry, int] = OrderedDict()
-        self._touched: dict[Engine, None] = {}
+        self._touched: dict[SimulatedEngine, None] = {}
         self._answers: list[RequestResult] = []
         self._errors: Counter[str] = Counter()
         self._late = 0
@@ -104,7 +104,7 @@ class Fleet:
     def run(self, target_s: float = math.inf, most_late: float = math.inf) -> RunResult | None:
         """None as soon as more than `most_late` have failed or missed `target_s`."""
         self._target_s, review_s = target_s, math.inf
-        steps: list[tuple[float, int, Engine]] = []
+        steps: list[tuple[float, int, SimulatedEngine]] = []
         order = itertools.count()
         while self._due or steps or self._held:
             step_s, arrival_s = (each[0][0] if each else math.inf for each in (steps, self._due))
@@ -128,7 +128,7 @@ class Fleet:
 
     def _new_engine(
         self, endpoint: Endpoint, hardware: Hardware, sizes: dict[Tier, int], block_size: int
-    ) -> Engine:
+    ) -> SimulatedEngine:
         """The endpoint is told what the gateway would scrape."""
         endpoint.index.follows_events = True
         endpoint.index.reads_tier = {tier: True for tier in LOWER_TIERS if tier in sizes}
@@ -136,7 +136,7 @@ class Fleet:
         endpoint.prefills.policy = hardware.scheduling_policy
         endpoint.take_gauges(None)
         cache = Cache(sizes, lambda event: endpoint.apply(event, self._now_s))
-        return Engine(hardware, cache, block_size)
+        return SimulatedEngine(hardware, cache, block_size)
 
     def _arrive(self, number: int) -> bool:
         """True if it is held."""
@@ -175,7 +175,7 @@ class Fleet:
         engine.add(Job(number, plan.leg, request.arrival_s, output_tokens), self._now_s)
         self._touched[engine] = None
 
-    def _finish_steps(self, engine: Engine) -> bool:
+    def _finish_steps(self, engine: SimulatedEngine) -> bool:
         """True if the gateway would notice."""
         (firsts, ended), now_s = engine.finish(), self._now_s
         self._touched[engine] = None

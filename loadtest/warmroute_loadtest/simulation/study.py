@@ -13,7 +13,12 @@ from warmroute_core.host import usable_cores
 from warmroute_gateway.routing.policies import POLICIES
 from warmroute_loadtest.figures import RunResult, figures_of
 from warmroute_loadtest.progress import progress
-from warmroute_loadtest.simulation.fleet import Fleet, Scenario, Traffic, cut_into_blocks
+from warmroute_loadtest.simulation.fleet import (
+    BlockTrace,
+    Scenario,
+    SimulatedFleet,
+    cut_into_blocks,
+)
 from warmroute_loadtest.simulation.hardware import Hardware
 from warmroute_loadtest.traces.trace import Trace
 
@@ -108,14 +113,14 @@ def _caveats(trace: Trace, hardware: Hardware, runs: list[Json]) -> Iterator[str
         )
 
 
-def _study(job: tuple[Traffic, Hardware, Scenario, StudyConfig, int]) -> Json:
+def _study(job: tuple[BlockTrace, Hardware, Scenario, StudyConfig, int]) -> Json:
     traffic, hardware, scenario, config, most = job
     requests, target_s = len(traffic.arrivals), config.ttft_target
 
-    def figures(fleet: Fleet, run: RunResult) -> Json:
+    def figures(fleet: SimulatedFleet, run: RunResult) -> Json:
         return figures_of(run) | {"wind_down_share": fleet.sent_in_wind_down / requests}
 
-    run = (fleet := Fleet(traffic, hardware, scenario)).run()
+    run = (fleet := SimulatedFleet(traffic, hardware, scenario)).run()
     assert run
     by_size = {scenario.replicas: figures(fleet, run)}
     result = dataclasses.asdict(scenario) | by_size[scenario.replicas]
@@ -124,7 +129,7 @@ def _study(job: tuple[Traffic, Hardware, Scenario, StudyConfig, int]) -> Json:
     most_late = round(requests * (1 - config.percentile / 100), 6)
 
     def is_enough(replicas: int) -> bool:
-        fleet = Fleet(traffic, hardware, dataclasses.replace(scenario, replicas=replicas))
+        fleet = SimulatedFleet(traffic, hardware, dataclasses.replace(scenario, replicas=replicas))
         if run := fleet.run(target_s, most_late):
             by_size[replicas] = figures(fleet, run)
         return run is not None
