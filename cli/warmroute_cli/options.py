@@ -71,7 +71,7 @@ GATEWAY = [
     *ADMIN,
     option(
         "--config",
-        "A YAML file of tenants, adapters, replicas and limits. ChangeDetector apply at once.",
+        "A YAML file of tenants, adapters, replicas and limits. Changes apply at once.",
         type=click.Path(exists=True, dir_okay=False),
     ),
     option("--upstream-key", "A bearer token for every request to a replica.", type=CREDENTIAL),

@@ -1,10 +1,10 @@
 import pytest
 
-from warmroute_loadtest.benchmarks.decisions import Fleet, measure_size, measure_stall
+from warmroute_loadtest.benchmarks.decisions import WarmFleet, measure_size, measure_stall
 
 
 def test_benchmark_routes_turns_to_their_caches():
-    fleet = Fleet(replicas=3, prompt_tokens=12_000, pool_tokens=40_000)
+    fleet = WarmFleet(replicas=3, prompt_tokens=12_000, pool_tokens=40_000)
     assert fleet.router.route(fleet.next_turn(), 0).leg.cached_tokens == 12_000
 
 

@@ -10,7 +10,7 @@ from warmroute_gateway.engines.dialect import Dialect
 from warmroute_gateway.engines.registry import DIALECTS, GENERIC
 
 
-class _Entry(msgspec.Struct):
+class _ModelCard(msgspec.Struct):
     id: str
     root: str | None = None
     parent: str | None = None
@@ -18,7 +18,7 @@ class _Entry(msgspec.Struct):
     max_model_len: int | None = None
 
 
-class _Page(msgspec.Struct):
+class _ModelList(msgspec.Struct):
     data: list[dict[str, Any]]
 
 
@@ -42,8 +42,8 @@ class Listing:
 
 def parse_listing(body: bytes) -> Listing:
     """Raises `ValueError` if it is not a list with a base model in it."""
-    given = msgspec.json.decode(body, type=_Page).data
-    entries = msgspec.convert(given, list[_Entry])
+    given = msgspec.json.decode(body, type=_ModelList).data
+    entries = msgspec.convert(given, list[_ModelCard])
     bases = [entry for entry in entries if entry.parent is None]
     if not bases:
         raise ValueError("/v1/models lists no base model")

@@ -10,7 +10,7 @@ from warmroute_core.chat import VLLM_RULES, Rules
 from warmroute_core.events import Tier
 from warmroute_core.window import RollingWindow
 from warmroute_gateway.config import GatewayConfig
-from warmroute_gateway.engines.registry import DIALECTS, GENERIC
+from warmroute_gateway.engines.registry import DIALECTS
 from warmroute_gateway.prompts.reader import UNKNOWN_LIMIT_TOKENS, PromptReader
 from warmroute_gateway.routing.endpoint import Endpoint
 from warmroute_gateway.routing.router import Router
@@ -63,11 +63,9 @@ class ServedModel:
 
     def review_endpoints(self) -> None:
         """Call when one of its replicas has come or changed."""
-        endpoints = self.router.endpoints
-        self.reader.limit_tokens = max(
-            t.replica.max_model_len or UNKNOWN_LIMIT_TOKENS for t in endpoints
-        )
-        dialects = {DIALECTS.get(endpoint.replica.engine, GENERIC) for endpoint in endpoints}
+        replicas = {each.replica for each in self.router.endpoints}
+        self.reader.limit_tokens = max(r.max_model_len or UNKNOWN_LIMIT_TOKENS for r in replicas)
+        dialects = {DIALECTS[each.engine] for each in replicas}
         self.other_rules = {each.name: each.rules for each in dialects if each.rules != VLLM_RULES}
 
     def note_departure(self, name: str, totals: Counts | None) -> None:

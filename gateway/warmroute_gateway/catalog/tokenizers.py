@@ -38,9 +38,8 @@ class TokenizerFinder:
     async def _search(self, model: ServedModel, root: str | None) -> None:
         for name in dict.fromkeys(filter(None, (root, model.name))):
             try:
-                model.reader.use_tokenizer(
-                    await asyncio.to_thread(Tokenizer.load, name, self._template)
-                )
+                tokenizer = await asyncio.to_thread(Tokenizer.load, name, self._template)
+                model.reader.use_tokenizer(tokenizer)
                 return
             except StartupError as error:
                 log.info("%s", quote(str(error), limit=300))

@@ -1,10 +1,11 @@
 """Keeps each declared adapter loaded on its home replicas, within their adapter slots."""
 
 import asyncio
-import functools
+import contextlib
 import logging
 import time
 from collections.abc import Collection
+from functools import partial
 
 from warmroute_core.errors import ApiError, quote, unavailable
 from warmroute_gateway.fleet.replica import Replica
@@ -50,15 +51,9 @@ class Adapters:
 
     def reconcile_soon(self) -> list[asyncio.Task[None]]:
         """Start on each replica that may need it."""
-        return [
-            self._tasks.start(
-                f"Loading adapters on {each.name}", functools.partial(self.reconcile, each)
-            )
-            for each in self._replicas
-            if (self.declared or each.slots.versions)
-            and each.healthy
-            and not each.slots.lock.locked()
-        ]
+        due = [r for r in self._replicas if r.healthy and (self.declared or r.slots.versions)]
+        work = {r.name: partial(self.reconcile, r) for r in due if not r.slots.lock.locked()}
+        return [self._tasks.start(f"Loading adapters on {name}", work[name]) for name in work]
 
     async def reconcile(self, replica: Replica) -> None:
         """Bring one replica's adapters in line with what is declared."""
@@ -72,9 +67,8 @@ class Adapters:
                     continue
                 able = self._able(name, adapter)
                 homes = [each for each in able if name in each.adapters or each.slots.has_room]
-                if replica in homes[: adapter.copies] or (
-                    name in replica.adapters and replica in able
-                ):
+                is_stale = name in replica.adapters and replica in able
+                if is_stale or replica in homes[: adapter.copies]:
                     await slots.load(name, adapter)
 
     async def ensure_loaded(self, name: str) -> None:
@@ -99,11 +93,9 @@ class Adapters:
         """Declare an adapter, and give its holders. If no replica takes it, nothing changes."""
         self._refuse_if_from_file(name)
         earlier, self.declared[name] = self.declared.get(name), adapter
-        try:
+        with contextlib.suppress(ApiError):
             await asyncio.gather(*map(self.reconcile, self._replicas))
             await self.ensure_loaded(name)
-        except ApiError:
-            pass
         if holders := [each.name for each in self.up_to_date(name, adapter)]:
             return holders
         refusals = filter(None, (each.slots.refusal(name, adapter) for each in self._replicas))
@@ -121,9 +113,7 @@ class Adapters:
             raise ApiError(f"The adapter {quote(name)} is not loaded.", "lora_name", status=404)
         for replica in holders:
             replica.slots.versions.setdefault(name, "")  # now ours to remove, and to try again
-        await asyncio.gather(
-            *(self.reconcile(each) for each in holders if each.health.answers_probes)
-        )
+        await asyncio.gather(*(self.reconcile(r) for r in holders if r.health.answers_probes))
 
     def _refuse_if_from_file(self, name: str) -> None:
         if name in self._from_file:

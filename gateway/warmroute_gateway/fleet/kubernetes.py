@@ -14,7 +14,7 @@ import msgspec
 
 from warmroute_core.errors import StartupError, quote
 from warmroute_gateway.config import ServiceName
-from warmroute_gateway.fleet.slices import Page, Slice, replicas_in
+from warmroute_gateway.fleet.slices import Slice, SliceList, replicas_in
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _WATCH_S = 240
 _MAX_LINE_BYTES = 16 * 2**20
 
 
-class _Event(msgspec.Struct):
+class _WatchEvent(msgspec.Struct):
     type: str
     object: msgspec.Raw
 
@@ -108,7 +108,7 @@ class ServiceWatch:
     async def _list(self) -> str:
         """Replace all that we know, which is the only way to learn of a missed deletion."""
         body = b"".join([line async for line in self._cluster.slices(self.service)])
-        page = msgspec.json.decode(body, type=Page)
+        page = msgspec.json.decode(body, type=SliceList)
         self._slices = {each.metadata.name: each for each in page.items or ()}
         if not self._slices:
             self._complain("it has no EndpointSlice. Check its name and namespace")
@@ -121,7 +121,7 @@ class ServiceWatch:
         """Gives the version to go on from, once the server has ended the watch."""
         query = {"watch": 1, "allowWatchBookmarks": "true", "timeoutSeconds": _WATCH_S}
         async for line in self._cluster.slices(self.service, resourceVersion=version, **query):
-            event = msgspec.json.decode(line, type=_Event)
+            event = msgspec.json.decode(line, type=_WatchEvent)
             if event.type == "ERROR":
                 raise _failure(500, bytes(event.object))
             changed = msgspec.json.decode(event.object, type=Slice)

@@ -80,9 +80,8 @@ class Replica(ReplicaState):
             return
         self.healthy = self.health.in_service
         if self.healthy:
-            log.info(
-                "%s (%s, %s) serves %s", self.name, self.url, self.engine, quote(self.model.name)
-            )
+            model = quote(self.model.name)
+            log.info("%s (%s, %s) serves %s", self.name, self.url, self.engine, model)
             for endpoint in self.endpoints.values():
                 self.model.router.slow_start.begin(endpoint)
         else:

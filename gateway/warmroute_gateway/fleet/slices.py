@@ -36,7 +36,7 @@ class Slice(Struct, rename="camel"):
     ports: list[_Port] | None = None
 
 
-class Page(Struct):
+class SliceList(Struct):
     metadata: _Metadata
     items: list[Slice] | None = None
 

@@ -29,7 +29,7 @@ class AdapterSlots:
         """Of those that this gateway loaded."""
         self.lock = asyncio.Lock()
         """Held around `load` and `unload`."""
-        self._replica = replica
+        self._replica, self._name = replica, replica.name
         self._paths: dict[str, object] = {}
         self._refusals: dict[str, tuple[str, float, str]] = {}
         """The version that it refused, when, and why."""
@@ -51,9 +51,7 @@ class AdapterSlots:
         """Why it lately refused these weights, if it did."""
         version, refused_s, reason = self._refusals.get(name, ("", 0.0, ""))
         is_fresh = at_any_time or time.monotonic() - refused_s < RETRY_REFUSED_S
-        return (
-            f"{self._replica.name}: {reason}" if version == adapter.version and is_fresh else None
-        )
+        return reason if version == adapter.version and is_fresh else None
 
     def take_listing(self, listing: Listing) -> bool:
         """True if someone else has pointed an adapter's name at another path."""
@@ -85,21 +83,19 @@ class AdapterSlots:
             reason = reason_for(error)
             if isinstance(error, StatusError):
                 self.versions[name] = before
-                self._refusals[name] = adapter.version, time.monotonic(), reason
-            log.warning("Cannot load adapter %s on %s: %s", quote(name), self._replica.name, reason)
+                self._refusals[name] = adapter.version, time.monotonic(), f"{self._name}: {reason}"
+            log.warning("Cannot load adapter %s on %s: %s", quote(name), self._name, reason)
         else:
             self.versions[name] = adapter.version
             self._refusals.pop(name, None)
-            log.info("Loaded adapter %s on %s", quote(name), self._replica.name)
+            log.info("Loaded adapter %s on %s", quote(name), self._name)
         await self._confirm(name)
 
     async def unload(self, name: str) -> None:
         try:
             await self._post("unload_lora_adapter", {"lora_name": name})
         except ERRORS as error:
-            log.warning(
-                "Cannot unload %s from %s: %s", quote(name), self._replica.name, reason_for(error)
-            )
+            log.warning("Cannot unload %s from %s: %s", quote(name), self._name, reason_for(error))
         await self._confirm(name)
 
     async def _post(self, route: str, body: object) -> None:

@@ -24,7 +24,7 @@ _RUN_UP_BYTES = 512
 """Read before the new text, so that its cuts fall into step with those of the whole text."""
 _SAMPLE_BYTES, _MAX_SAMPLES = 1024, 256
 _TOKENS_PER_DIGEST = 10
-_DIGEST_LIMITS = (100_000, 1_000_000)
+_LEAST_DIGESTS, _MOST_DIGESTS = 100_000, 1_000_000
 
 
 class Change(NamedTuple):
@@ -60,10 +60,8 @@ class ChangeDetector:
                 moved_bytes, same_bytes = 0, end
             elif has(alone):
                 moved_bytes += end - begin
-        least, most = _DIGEST_LIMITS
-        self._digests.put(
-            digests, True, min(most, max(least, capacity_tokens // _TOKENS_PER_DIGEST))
-        )
+        kept = min(_MOST_DIGESTS, max(_LEAST_DIGESTS, capacity_tokens // _TOKENS_PER_DIGEST))
+        self._digests.put(digests, True, kept)
         if not moved_bytes:
             return None
         return Change(moved_bytes, *self._divergence(text, same_bytes, seed))

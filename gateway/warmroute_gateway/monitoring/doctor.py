@@ -3,11 +3,9 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-import msgspec
-
+from warmroute_core.bodies import Json
 from warmroute_core.errors import quote
 from warmroute_core.scope import Scope
 from warmroute_gateway.engines.control import ERRORS, reason_for
@@ -22,50 +20,39 @@ _ANSWER_WAIT_S = 60.0
 EVENT_WAIT_S = 3.0
 _MAX_ADAPTERS = 8
 
-Status = Literal["ok", "failed", "skipped"]
 
-
-class Finding(msgspec.Struct, frozen=True):
-    check: str
-    status: Status
+class Verdict(NamedTuple):
+    status: Literal["ok", "failed", "skipped"]
     detail: str
     remedy: str | None = None
 
 
-class Report(msgspec.Struct, frozen=True):
-    replica: str
-    engine: str | None
-    findings: list[Finding]
-
-
-class _Verdict(NamedTuple):
-    status: Status
-    detail: str
-    remedy: str | None = None
-
-
-async def examine_fleet(sources: Sources) -> list[Report]:
+async def examine_fleet(sources: Sources) -> list[Json]:
     replicas = [replica for _, replica in sorted(sources.fleet.replicas.items())]
     reports = await asyncio.gather(*(_examine(sources, replica) for replica in replicas))
     return [report for each in reports for report in each]
 
 
-async def _examine(sources: Sources, replica: Replica) -> list[Report]:
+async def _examine(sources: Sources, replica: Replica) -> list[Json]:
     if not (replica.listing and replica.health.answers_probes):
         detail = f"{replica.url} fails its probes."
-        finding = Finding("answers", "failed", detail, "See the gateway's log and the replica's.")
-        return [Report(replica.name, None, [finding])]
+        verdict = Verdict("failed", detail, "See the gateway's log and the replica's.")
+        return [_report(replica.name, None, {"answers": verdict})]
     reports = []
     for endpoint in list(replica.endpoints.values()):
-        report = Report(endpoint.name, replica.engine, [])
+        verdicts: dict[str, Verdict] = {}
         try:
-            async for check, verdict in _Examination(sources, endpoint).run():
-                report.findings.append(Finding(check, *verdict))
+            await _Examination(sources, endpoint).run(verdicts)
         except ERRORS as error:
             detail = f"A test request failed: {reason_for(error)}."
-            report.findings.append(Finding("answers", "failed", detail, "See the replica's log."))
-        reports.append(report)
+            verdicts["answers"] = Verdict("failed", detail, "See the replica's log.")
+        reports.append(_report(endpoint.name, replica.engine, verdicts))
     return reports
+
+
+def _report(name: str, engine: str | None, verdicts: dict[str, Verdict]) -> Json:
+    findings = [{"check": check, **verdict._asdict()} for check, verdict in verdicts.items()]
+    return {"replica": name, "engine": engine, "findings": findings}
 
 
 class _Examination:
@@ -83,39 +70,39 @@ class _Examination:
         text = secrets.token_hex(4) + " the" * words
         self._is_chat = hasher is not None and hasher.tokenizer.has_chat_template
         chat = {"messages": [{"role": "user", "content": text}]}
-        self._body: dict[str, Any] = chat if self._is_chat else {"prompt": text}
+        self._body: Json = chat if self._is_chat else {"prompt": text}
 
-    async def run(self) -> AsyncIterator[tuple[str, _Verdict]]:
+    async def run(self, verdicts: dict[str, Verdict]) -> None:
         ours = await self._read()
         first = await self._ask(self._model.name, self._salt)
-        yield "tokens", self._check_tokens(ours, first)
-        yield "metrics", self._check_metrics()
-        yield "events", await self._check_events(ours)
+        verdicts["tokens"] = self._check_tokens(ours, first)
+        verdicts["metrics"] = self._check_metrics()
+        verdicts["events"] = await self._check_events(ours)
         again = await self._ask(self._model.name, self._salt)
-        yield "cached_tokens", self._check_hits(again)
-        yield "salts", await self._check_salts(again.cached_tokens)
-        yield "adapters", await self._check_adapters(again.cached_tokens)
+        verdicts["cached_tokens"] = self._check_hits(again)
+        verdicts["salts"] = await self._check_salts(again.cached_tokens)
+        verdicts["adapters"] = await self._check_adapters(again.cached_tokens)
 
-    def _check_tokens(self, ours: Prompt | None, usage: Usage) -> _Verdict:
+    def _check_tokens(self, ours: Prompt | None, usage: Usage) -> Verdict:
         if ours is None:
             remedy = "Start the gateway with --tokenizer NAME."
-            return _Verdict("failed", "The gateway has no tokenizer, and routes by text.", remedy)
+            return Verdict("failed", "The gateway has no tokenizer, and routes by text.", remedy)
         if ours.length == usage.prompt_tokens:
-            return _Verdict("ok", f"Both count {ours.length} tokens.")
+            return Verdict("ok", f"Both count {ours.length} tokens.")
         detail = f"The gateway counts {ours.length} tokens, and the replica {usage.prompt_tokens}."
-        return _Verdict("failed", detail, "Give the gateway its --tokenizer and --chat-template.")
+        return Verdict("failed", detail, "Give the gateway its --tokenizer and --chat-template.")
 
-    def _check_metrics(self) -> _Verdict:
+    def _check_metrics(self) -> Verdict:
         if self._endpoint.gauges:
-            return _Verdict("ok", "It reports its load.")
+            return Verdict("ok", "It reports its load.")
         return self._lacks("Its /metrics does not show its load.", self._dialect.metrics_flag)
 
-    async def _check_events(self, ours: Prompt | None) -> _Verdict:
+    async def _check_events(self, ours: Prompt | None) -> Verdict:
         index = self._endpoint.index
         if not self._endpoint.has_events:
             return self._lacks("It publishes no KV events.", self._dialect.events_flag)
         if not index.caches_prefixes:
-            return _Verdict("skipped", "Its prefix cache is off.")
+            return Verdict("skipped", "Its prefix cache is off.")
         if ours and not index.events_name_scopes:
             ours = await self._read(is_salted=False)
             await self._ask(self._model.name, None)
@@ -125,60 +112,60 @@ class _Examination:
                 await asyncio.sleep(0.02)
             elif index.follows_events:
                 detail = "Its events do not show the tokens that the gateway expects."
-                return _Verdict("failed", detail, "Check --tokenizer and --chat-template.")
+                return Verdict("failed", detail, "Check --tokenizer and --chat-template.")
             else:
                 remedy = self._dialect.lost_events_remedy
-                return _Verdict("failed", "Its events do not reach the gateway.", remedy)
+                return Verdict("failed", "Its events do not reach the gateway.", remedy)
         if not index.saw_every_event:
             remedy = "Give --kv-events-config a replay_endpoint, and restart the replica."
-            return _Verdict("failed", "Some of its earlier events were missed.", remedy)
-        return _Verdict("ok", "They show the test prompt." if key else "They arrive.")
+            return Verdict("failed", "Some of its earlier events were missed.", remedy)
+        return Verdict("ok", "They show the test prompt." if key else "They arrive.")
 
-    def _check_hits(self, again: Usage) -> _Verdict:
+    def _check_hits(self, again: Usage) -> Verdict:
         if again.cached_tokens:
-            return _Verdict("ok", f"A repeat had {again.cached_tokens} of {again.prompt_tokens}.")
+            return Verdict("ok", f"A repeat had {again.cached_tokens} of {again.prompt_tokens}.")
         if again.cached_tokens is None and self._endpoint.index.caches_prefixes:
             return self._lacks("Its answers have no `cached_tokens`.", self._dialect.hits_flag)
         remedy = self._dialect.cache_remedy
-        return _Verdict("failed", "A repeated prompt was not cached.", remedy)
+        return Verdict("failed", "A repeated prompt was not cached.", remedy)
 
-    async def _check_salts(self, repeat_hit: int | None) -> _Verdict:
+    async def _check_salts(self, repeat_hit: int | None) -> Verdict:
         if not repeat_hit:
-            return _Verdict("skipped", "This needs `cached_tokens`.")
+            return Verdict("skipped", "This needs `cached_tokens`.")
         hit = (await self._ask(self._model.name, secrets.token_hex())).cached_tokens
         if not hit:
-            return _Verdict("ok", "Another salt shared nothing.")
+            return Verdict("ok", "Another salt shared nothing.")
         detail = f"It ignores `cache_salt`: another salt had {hit} tokens cached."
         if self._dialect.capabilities or self._sources.file.settings.tenants:
-            return _Verdict("failed", detail, "Upgrade the engine, or keep tenants off it.")
-        return _Verdict("skipped", f"{detail} No flag changes that, and there are no tenants.")
+            return Verdict("failed", detail, "Upgrade the engine, or keep tenants off it.")
+        return Verdict("skipped", f"{detail} No flag changes that, and there are no tenants.")
 
-    async def _check_adapters(self, repeat_hit: int | None) -> _Verdict:
+    async def _check_adapters(self, repeat_hit: int | None) -> Verdict:
         slots, adapters = self._endpoint.replica.slots, self._sources.fleet.adapters
         flag = self._dialect.adapters_flag
         remedy = "Check its path" + (f", and start the replica with {flag}." if flag else ".")
         for name, adapter in adapters.declared.items():
             if refusal := slots.refusal(name, adapter, at_any_time=True):
-                return _Verdict("failed", f"{quote(name)} was refused by {refusal}", remedy)
+                return Verdict("failed", f"{quote(name)} was refused by {refusal}", remedy)
         names = self._endpoint.replica.adapters[:_MAX_ADAPTERS]
         for name in names:
             asked = self._dialect.adapter_prefix(self._model.name) + name
             try:
                 hit = (await self._ask(asked, self._salt)).cached_tokens
             except ERRORS as error:
-                return _Verdict("failed", f"{quote(name)} fails: {reason_for(error)}.", remedy)
+                return Verdict("failed", f"{quote(name)} fails: {reason_for(error)}.", remedy)
             if hit:
                 detail = f"{quote(name)} shares cached tokens with another model."
-                return _Verdict("failed", detail, "Upgrade the engine.")
+                return Verdict("failed", detail, "Upgrade the engine.")
         if not names:
-            return _Verdict("skipped", "It has none.")
+            return Verdict("skipped", "It has none.")
         apart = ", each with a cache of its own" if repeat_hit else ""
-        return _Verdict("ok", f"{len(names)} answered{apart}.")
+        return Verdict("ok", f"{len(names)} answered{apart}.")
 
-    def _lacks(self, detail: str, flag: str | None) -> _Verdict:
+    def _lacks(self, detail: str, flag: str | None) -> Verdict:
         if flag:
-            return _Verdict("failed", detail, f"Start it with {flag}")
-        return _Verdict("skipped", f"{detail} No flag is known for that.")
+            return Verdict("failed", detail, f"Start it with {flag}")
+        return Verdict("skipped", f"{detail} No flag is known for that.")
 
     async def _read(self, *, is_salted: bool = True) -> Prompt | None:
         """By the tokenizer, even if that has been set aside."""

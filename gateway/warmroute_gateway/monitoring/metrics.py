@@ -155,7 +155,7 @@ def _add_gateway(add: _Add, sources: Sources) -> None:
         add("adapter_replicas", sum(each.healthy for each in holders), adapter=name)
     # rate() misses the first value of a series, which could be a whole burst of errors.
     senders = {key[:2] for key in requests} | {(name, "") for name in ("", *fleet.catalog.models)}
-    usual = {(*sender, status) for sender in senders for status in _USUAL_STATUSES}
+    usual = {(model, tenant, status) for model, tenant in senders for status in _USUAL_STATUSES}
     for key in sorted(usual | requests.keys()):
         add("requests_total", requests[key], model=key[0], tenant=key[1], status=key[2])
 

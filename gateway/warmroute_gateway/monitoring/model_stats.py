@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from warmroute_gateway.catalog.model import Counts, ServedModel
 from warmroute_gateway.monitoring.changes import ChangeDetector
 from warmroute_gateway.monitoring.outcomes import OUTCOMES
-from warmroute_gateway.monitoring.positions import FieldPosition
 
 PERIOD_S = 2.0
 PERIODS_KEPT = 300
@@ -29,14 +28,21 @@ class Histogram:
         self.sum_s += seconds
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Divergence:
-    """The prompts that have changed within one field."""
+    """One tenant's prompts that leave their earlier versions within one field."""
 
+    tenant: str | None
+    field: str
     offset: int | None
-    """The latest."""
-    prompts: int = 0
-    tokens: int = 0
+    """The latest that is known."""
+    tokens: int
+    prompts: int = 1
+
+    def plus(self, later: "Divergence") -> "Divergence":
+        offset = self.offset if later.offset is None else later.offset
+        sums = self.tokens + later.tokens, self.prompts + later.prompts
+        return Divergence(self.tenant, self.field, offset, *sums)
 
 
 @dataclass(slots=True)
@@ -89,13 +95,10 @@ class ModelStats:
         self.prediction_error_tokens["over"] += max(0, predicted - reported)
         self.prediction_error_tokens["under"] += max(0, reported - predicted)
 
-    def count_divergence(self, tenant: str, position: FieldPosition, tokens: int) -> None:
-        divergences, key = self.periods[-1].divergences, (tenant, position.field)
+    def count_divergence(self, new: Divergence) -> None:
+        divergences, key = self.periods[-1].divergences, (new.tenant or "", new.field)
         if key in divergences or len(divergences) < _MAX_DIVERGENCES:
-            divergence = divergences.setdefault(key, Divergence(None))
-            divergence.offset = divergence.offset if position.offset is None else position.offset
-            divergence.prompts += 1
-            divergence.tokens += tokens
+            divergences[key] = divergences[key].plus(new) if key in divergences else new
 
     def end_period(self, model: ServedModel) -> None:
         period = self.periods[-1]

@@ -40,9 +40,8 @@ def locate(body: Json, text: bytes, position: int, *, is_exact: bool = True) -> 
             before = rest[: position - found].decode(errors="ignore")
             return FieldPosition(field, opening.start() + len(before))
         cursor = found + len(rest.rstrip())
-    return FieldPosition(
-        "tools" if _is_among_tools(body.get("tools"), text, position) else otherwise
-    )
+    is_in_tools = _is_among_tools(body.get("tools"), text, position)
+    return FieldPosition("tools" if is_in_tools else otherwise)
 
 
 def _texts(body: Json) -> Iterator[tuple[str, str]]:

@@ -8,13 +8,13 @@ import msgspec
 
 from warmroute_gateway.catalog.catalog import Catalog
 from warmroute_gateway.monitoring import model_stats
-from warmroute_gateway.monitoring.model_stats import ModelStats
+from warmroute_gateway.monitoring.model_stats import Divergence, ModelStats
 from warmroute_gateway.monitoring.outcomes import divide_prompt
 from warmroute_gateway.monitoring.positions import FieldPosition, locate
 from warmroute_gateway.pipeline.attempt import Attempt
 from warmroute_gateway.pipeline.events import Listener, RequestInfo, Served
 from warmroute_gateway.routing.prompt import Prompt
-from warmroute_gateway.routing.recent import STRIDE
+from warmroute_gateway.routing.recent import STRIDE, Reuse
 
 REQUESTS_KEPT = 2000
 _MAX_LOCATED_BODY_BYTES = 4 * 2**20
@@ -107,22 +107,20 @@ class RequestStats(Listener):
         self, served: Served, stats: ModelStats, outcomes: dict[str, int]
     ) -> FieldPosition | None:
         """Move to `prompt_changed` whatever of `new` has been seen behind another prefix."""
-        prompt, total = served.plan.leg.prompt, sum(outcomes.values())
+        request, prompt, total = served.request, served.plan.leg.prompt, sum(outcomes.values())
         seen_bytes = _seen_bytes(prompt, 1 - outcomes["new"] / total)
         if seen_bytes >= len(prompt.text):
             return None
-        change = stats.changes.examine(
-            prompt, seen_bytes, served.request.model.router.capacity_tokens()
-        )
-        if not change or _only_adds(served):
+        change = stats.changes.examine(prompt, seen_bytes, request.model.router.capacity_tokens())
+        if not change or _only_adds(request.route.reuse, request.model.chain.block_size):
             return None
         tokens = min(outcomes["new"], total * change.moved_bytes // prompt.text_bytes)
         outcomes["prompt_changed"], outcomes["new"] = tokens, outcomes["new"] - tokens
         position = FieldPosition("body")
-        if len(served.request.raw) <= _MAX_LOCATED_BODY_BYTES:
-            body = msgspec.json.decode(served.request.raw)
+        if len(request.raw) <= _MAX_LOCATED_BODY_BYTES:
+            body = msgspec.json.decode(request.raw)
             position = locate(body, prompt.text, change.diverges_at, is_exact=change.is_exact)
-        stats.count_divergence(served.tenant or "", position, tokens)
+        stats.count_divergence(Divergence(served.tenant, *position, tokens))
         return position
 
 
@@ -132,12 +130,7 @@ def _seen_bytes(prompt: Prompt, seen_share: float) -> int:
     return seen_bytes if prompt.by_text else min(seen_bytes, prompt.recalled_bytes)
 
 
-def _only_adds(served: Served) -> bool:
+def _only_adds(reuse: Reuse, block_size: int) -> bool:
     """Whether it goes on from the end of an earlier prompt. If so, nothing has changed."""
-    earlier, step = (
-        served.request.route.reuse.previous,
-        STRIDE * served.request.model.chain.block_size,
-    )
-    return (
-        earlier is not None and earlier.reach_tokens < served.request.route.reuse.seen_tokens + step
-    )
+    earlier = reuse.previous
+    return earlier is not None and earlier.reach_tokens < reuse.seen_tokens + STRIDE * block_size

@@ -8,7 +8,7 @@ from typing import Any
 
 from warmroute_gateway.catalog.model import ServedModel
 from warmroute_gateway.monitoring import model_stats
-from warmroute_gateway.monitoring.model_stats import ModelStats, Period
+from warmroute_gateway.monitoring.model_stats import Divergence, ModelStats, Period
 from warmroute_gateway.monitoring.outcomes import HITS, MISSES, OUTCOMES
 from warmroute_gateway.monitoring.replicas import view_replicas
 from warmroute_gateway.monitoring.sources import Sources
@@ -18,9 +18,7 @@ _DIVERGENCES_SHOWN = 5
 
 def gather_stats(sources: Sources) -> dict[str, Any]:
     fleet, stats = sources.fleet, sources.stats
-    in_use_first = sorted(
-        fleet.catalog.models.values(), key=lambda model: not model.router.endpoints
-    )
+    in_use_first = sorted(fleet.catalog.models.values(), key=lambda m: not m.router.endpoints)
     return {
         "policy": fleet.config.policy,
         "window_s": model_stats.PERIOD_S * model_stats.PERIODS_KEPT,
@@ -76,19 +74,12 @@ def _of_model(model: ServedModel, stats: ModelStats) -> dict[str, Any]:
     }
 
 
-def _divergences(periods: Iterable[Period]) -> list[dict[str, Any]]:
+def _divergences(periods: Iterable[Period]) -> list[Divergence]:
     """The costliest first."""
-    places: dict[tuple[str, str], dict[str, Any]] = {}
-    for period in periods:
-        for (tenant, field), divergence in period.divergences.items():
-            blank = {"tenant": tenant or None, "field": field, "prompts": 0, "tokens": 0}
-            place = places.setdefault((tenant, field), blank)
-            place["offset"] = (
-                place.get("offset") if divergence.offset is None else divergence.offset
-            )
-            place["prompts"] += divergence.prompts
-            place["tokens"] += divergence.tokens
-    return sorted(places.values(), key=lambda place: -place["tokens"])[:_DIVERGENCES_SHOWN]
+    merged: dict[tuple[str, str], Divergence] = {}
+    for key, each in [item for period in periods for item in period.divergences.items()]:
+        merged[key] = merged[key].plus(each) if key in merged else each
+    return sorted(merged.values(), key=lambda each: -each.tokens)[:_DIVERGENCES_SHOWN]
 
 
 def _warnings(sources: Sources) -> list[str]:

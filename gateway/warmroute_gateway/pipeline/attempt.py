@@ -90,11 +90,10 @@ class Attempt:
             self.was_refused = not isinstance(error, SilenceError)
             raise
         if reply and (reply.status != 200 or self.error_status):
-            self.was_refused, salt = True, changes.get("cache_salt")
-            # vLLM repeats a request that it refuses.
-            return (
-                reply._replace(body=reply.body.replace(salt.encode(), b"[salt]")) if salt else reply
-            )
+            self.was_refused = True
+            if salt := changes.get("cache_salt"):  # vLLM repeats a request that it refuses
+                return reply._replace(body=reply.body.replace(salt.encode(), b"[salt]"))
+            return reply
         self.served = True
         if leg.prompt.length:
             self.endpoint.note_answer(self.usage, leg.cached_tokens)

@@ -32,9 +32,8 @@ class Pipeline:
         try:
             info.tenant = self.tenants.authenticate(incoming.api_keys)
             with admit(info.tenant):
-                info.request = await self.prepare(
-                    incoming, await transport.read_body(), info.tenant
-                )
+                raw = await transport.read_body()
+                info.request = await self.prepare(incoming, raw, info.tenant)
                 reply = await self._answer(info, info.request, transport)
             info.status = reply.status if reply else 200
             return reply

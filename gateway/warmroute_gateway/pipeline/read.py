@@ -119,9 +119,7 @@ def _with_usage(options: object) -> Json | None:
     if not isinstance(options, dict | None) or (options and options.get("include_usage")):
         return None
     # That one has no effect without `include_usage`, and must not gain one.
-    kept = {
-        name: each for name, each in (options or {}).items() if name != "continuous_usage_stats"
-    }
+    kept = {k: v for k, v in (options or {}).items() if k != "continuous_usage_stats"}
     return kept | {"include_usage": True}
 
 

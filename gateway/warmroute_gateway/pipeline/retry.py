@@ -82,18 +82,15 @@ class Retries:
         if attempt.first_token_s is not None:
             self._failures = self._tries = 0
         kind = "broken_stream" if self._transport.has_begun else "no_answer"
-        self._fail(
-            attempt, kind, str(error), self._blame(attempt, error) if attempt.was_sent else 0
-        )
+        failures = self._blame(attempt, error) if attempt.was_sent else 0
+        self._fail(attempt, kind, str(error), failures)
         self._may_recover.add(attempt.endpoint)
         if self._transport.has_begun:
             self._result = _broken_off(str(error))
             return await self._prepare_resume()
         if not isinstance(error, UnreachableError):
-            status = 504 if isinstance(error, SilenceError) else 502
-            self._result = ApiError(
-                f"{attempt.endpoint.name} did not answer: {error}.", status=status
-            )
+            message = f"{attempt.endpoint.name} did not answer: {error}."
+            self._result = ApiError(message, status=504 if isinstance(error, SilenceError) else 502)
         return False
 
     def final_reply(self) -> Reply | None:

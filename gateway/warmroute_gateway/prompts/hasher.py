@@ -46,10 +46,10 @@ class PromptHasher:
         missing = recall.missing
         if sum(map(len, missing)) > _INLINE_TOKENISE_CHARS:
             tokens = await off_loop(lambda: self._encode(missing))
+        elif self._words:
+            tokens = list(map(self._words.encode, missing))
         else:
-            tokens = (
-                list(map(self._words.encode, missing)) if self._words else self._encode(missing)
-            )
+            tokens = self._encode(missing)
         length, ends = len(opening), []
         pieces = self.pieces.complete(recall, tokens)
         for piece in pieces:

@@ -60,9 +60,7 @@ class PromptReader:
 
     async def read_chat(self, body: Json, scope: Scope, rules: Rules = VLLM_RULES) -> Prompt:
         try:
-            return await self._with_trial(
-                lambda each: self.read_chat_with(each, body, scope, rules)
-            )
+            return await self._with_trial(lambda h: self.read_chat_with(h, body, scope, rules))
         except _UNREADABLE:
             return await self._approximate(body, scope, lambda chat: chat)
 
@@ -78,9 +76,7 @@ class PromptReader:
             prompt = prompt[0]  # a batch goes whole to where its first prompt is cached
         if isinstance(prompt, str):
             special = body.get("add_special_tokens") is not False
-            return await self._with_trial(
-                lambda each: self._from_text(each, scope, prompt, special)
-            )
+            return await self._with_trial(lambda h: self._from_text(h, scope, prompt, special))
         if isinstance(prompt, list):
             try:
                 packed = pack(prompt[: self.limit_tokens])

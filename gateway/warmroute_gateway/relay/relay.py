@@ -63,9 +63,8 @@ class Relay(Downstream):
             "x-warmroute-replica": endpoint.name,
             "x-warmroute-predicted-cached-tokens": str(endpoint.in_engine_tokens(attempt.plan.leg)),
         }
-        first_s = (
-            limits.first_token_s if attempt.request.route.streamed else limits.unstreamed_answer_s
-        )
+        is_streamed = attempt.request.route.streamed
+        first_s = limits.first_token_s if is_streamed else limits.unstreamed_answer_s
         scanner = AnswerScanner(
             attempt.on_first_token,
             attempt.request.api.markers,

@@ -23,7 +23,7 @@ class _Details(msgspec.Struct):
     cached_tokens: _Count = None
 
 
-class _Usage(msgspec.Struct):
+class _WireUsage(msgspec.Struct):
     prompt_tokens: _Count = None
     completion_tokens: _Count = None
     prompt_tokens_details: _Details | None = None
@@ -38,7 +38,7 @@ class _Answer(msgspec.Struct):
     """A whole answer or an event, in any of the APIs."""
 
     id: str | None = None
-    usage: _Usage | None = None
+    usage: _WireUsage | None = None
     choices: list[msgspec.Raw] | None = None
     response: "_Answer | None" = None
     message: "_Answer | None" = None
@@ -89,9 +89,8 @@ class AnswerScanner:
         """For a stream that HTTP calls whole. `rest` is what came after its last whole event."""
         markers, tail = self._markers, self._latest + rest
         ends = filter(None, (markers.end, markers.last_words))
-        return bool(markers.answer and markers.answer in tail) and not any(
-            e.search(tail) for e in ends
-        )
+        is_answer = bool(markers.answer and markers.answer in tail)
+        return is_answer and not any(each.search(tail) for each in ends)
 
     def _see_opening(self, events: bytes) -> bool:
         """False if it is an error."""
@@ -122,7 +121,7 @@ class AnswerScanner:
         answer = self.see_body(event.partition(b"data:")[2]) if _USAGE_MARK in event else None
         return not (self._hides_usage and answer and answer.usage and not answer.choices)
 
-    def _take(self, usage: _Usage) -> None:
+    def _take(self, usage: _WireUsage) -> None:
         details = usage.prompt_tokens_details or usage.input_tokens_details
         cached = details.cached_tokens if details else usage.cache_read_input_tokens
         # Anthropic's input count leaves out what was read from the cache and written to it.

@@ -12,13 +12,13 @@ class _Choice(msgspec.Struct):
     token_ids: list[int]
 
 
-class _Event(msgspec.Struct):
+class _Chunk(msgspec.Struct):
     id: str
     created: int
     choices: list[_Choice]
 
 
-_decoder = msgspec.json.Decoder(_Event)
+_decoder = msgspec.json.Decoder(_Chunk)
 
 
 class Transcript:

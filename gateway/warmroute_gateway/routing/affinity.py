@@ -19,14 +19,9 @@ class HomeFinder:
         self._homeless: dict[Scope, set[float]] = {}
         """Scopes that their home could not hold, with the arrivals that have come since."""
 
-    def copy_for(self, scope: Scope) -> "HomeFinder":
-        """A copy that knows of one scope."""
-        homes = HomeFinder()
-        if scope in self._homeless:
-            homes._homeless[scope] = set(self._homeless[scope])
-        return homes
-
-    def home_of(self, request: RouteRequest, candidates: Candidates) -> Endpoint | None:
+    def home_of(
+        self, request: RouteRequest, candidates: Candidates, dry_run: bool
+    ) -> Endpoint | None:
         """Where requests with its adapter or salt keep together.
 
         None if it has no adapter and no salt, or if its home lately evicted what it then needed.
@@ -40,16 +35,17 @@ class HomeFinder:
         else:
             return None
         cached_tokens = max(candidates.values())
-        lost_tokens = request.reuse.seen_tokens - cached_tokens
-        if request.was_evicted(cached_tokens) and home.index.spare_tokens() < lost_tokens:
-            self._homeless[scope] = set()
+        is_full = home.index.spare_tokens() < request.reuse.seen_tokens - cached_tokens
+        is_pushed_out = is_full and request.was_evicted(cached_tokens)
+        if not (is_pushed_out or scope in self._homeless):
+            return home
+        if not dry_run:
+            arrivals = self._homeless[scope] = set() if is_pushed_out else self._homeless[scope]
+            arrivals.add(request.arrival_s)  # a held request asks more than once
+            if len(arrivals) > _HOMELESS_REQUESTS:
+                del self._homeless[scope]
             if len(self._homeless) > _MAX_HOMELESS_SCOPES:
                 del self._homeless[next(iter(self._homeless))]
-        if (arrivals := self._homeless.get(scope)) is None:
-            return home
-        arrivals.add(request.arrival_s)  # a held request asks more than once
-        if len(arrivals) > _HOMELESS_REQUESTS:
-            del self._homeless[scope]
         return None
 
 

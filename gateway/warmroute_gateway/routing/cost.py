@@ -59,8 +59,7 @@ class CostModel:
     def _context(
         self, request: RouteRequest, candidates: Candidates, now_s: float, *, dry_run: bool
     ) -> CostContext:
-        homes = self._homes.copy_for(request.prompt.scope) if dry_run else self._homes
-        home, length = homes.home_of(request, candidates), request.prompt.length
+        home, length = self._homes.home_of(request, candidates, dry_run), request.prompt.length
         return CostContext(
             request,
             candidates,

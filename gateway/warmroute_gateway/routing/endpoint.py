@@ -126,9 +126,8 @@ class Endpoint:
         if self.foreign_waiting:
             seconds += self.foreign_waiting * self._traffic.typical_prefill_s()
         if seconds and self.prefills.policy == "cheapest":
-            return min(
-                seconds, self.prefills.seconds_beside(prefill_s) + self.foreign_waiting * prefill_s
-            )
+            beside_s = self.prefills.seconds_beside(prefill_s) + self.foreign_waiting * prefill_s
+            return min(seconds, beside_s)
         return seconds
 
     def acquire(

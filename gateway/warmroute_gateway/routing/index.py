@@ -77,27 +77,21 @@ class PrefixIndex:
 
     def tiers_in_use(self) -> list[Tier]:
         """Of the lower ones, fastest first."""
-        return [
-            tier for tier in LOWER_TIERS if self.reads_tier.get(tier, tier in self.announced.lower)
-        ]
+        return [t for t in LOWER_TIERS if self.reads_tier.get(t, t in self.announced.lower)]
 
     def tokens_by_tier(self) -> dict[Tier, int]:
         by_tier = {Tier.DEVICE: self.announced.pool, **self.announced.lower}
-        return {
-            tier: len(by_tier[tier].copies) * self.block_size for tier in Tier if tier in by_tier
-        }
+        return {t: len(by_tier[t].copies) * self.block_size for t in Tier if t in by_tier}
 
     def last_new_key(self, prompt: Prompt) -> int | None:
         """The last of its keys that an event will announce, unless one already has."""
         key = self.last_whole_key(prompt) if self._is_announced(prompt) else None
         return None if key in self.announced.in_pool else key
 
-    def tokens_in_use(self, prompt: Prompt, by_at_least: int = 1) -> int:
+    def tokens_in_use(self, prompt: Prompt, sharers: int = 1) -> int:
         """The length of the prompt's prefix that so many requests in flight here share."""
         nodes = self.tree.nodes
-        blocks = prefix_length(
-            prompt.keys, lambda k: k in nodes and nodes[k].ref_count >= by_at_least
-        )
+        blocks = prefix_length(prompt.keys, lambda k: k in nodes and nodes[k].ref_count >= sharers)
         return blocks * self.block_size
 
     def usable_tokens(self) -> int:
@@ -127,9 +121,7 @@ class PrefixIndex:
         if not (served and self.follows_events and self._is_announced(prompt)):
             return
         if self._unconfirmed:
-            self._unconfirmed = {
-                node: due for node, due in self._unconfirmed.items() if due > now_s
-            }
+            self._unconfirmed = {n: due for n, due in self._unconfirmed.items() if due > now_s}
         copies = self.announced.in_pool
         if (due_key := self.last_whole_key(prompt)) is not None:
             self._silent_requests = 0 if due_key in copies else self._silent_requests + 1

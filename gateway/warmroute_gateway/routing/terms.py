@@ -132,10 +132,9 @@ def eviction(here: Estimate, context: CostContext) -> float:
     worth, fade_s = 0.0, GAP_SHARE * traffic.gap_s
     for node in itertools.islice(index.tree.oldest_first(), _MAX_NODES_PRICED):
         tokens = min(left, len(node.keys) * index.block_size)
+        age_s = context.now_s - node.used_s
         if not node.has_moved:
-            worth += (
-                tokens / (1 + (context.now_s - node.used_s) / fade_s) ** 2 if fade_s else tokens
-            )
+            worth += tokens / (1 + age_s / fade_s) ** 2 if fade_s else tokens
         if not (left := left - tokens):
             break
     lost_tokens = worth * max(FILL_WEIGHT, EVICTION_WEIGHT * traffic.reuse**2)

@@ -29,7 +29,7 @@ _TURN_TOKENS = 320
 _SCOPE = Scope("model")
 
 
-class Fleet:
+class WarmFleet:
     """Replicas whose caches are full of chats that share a system prompt, as events announced."""
 
     def __init__(self, replicas: int, prompt_tokens: int, pool_tokens: int) -> None:
@@ -70,7 +70,7 @@ def _tokens(seed: int, length: int) -> list[int]:
 
 def measure_size(replicas: int, prompt_tokens: int, pool_tokens: int) -> dict[str, float]:
     tracemalloc.start()
-    fleet = Fleet(replicas, prompt_tokens, pool_tokens)
+    fleet = WarmFleet(replicas, prompt_tokens, pool_tokens)
     index_bytes, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     times_s = []
@@ -88,7 +88,7 @@ def measure_size(replicas: int, prompt_tokens: int, pool_tokens: int) -> dict[st
 
 def measure_stall(replicas: int, held: int, pool_tokens: int) -> dict[str, float]:
     """The event loop waits for each call of the router, so the longest call is its stall."""
-    fleet = Fleet(replicas, 12_000, pool_tokens)
+    fleet = WarmFleet(replicas, 12_000, pool_tokens)
     router, running, longest_s = fleet.router, [], 0.0
     gc.collect()
     for _ in range(300):
