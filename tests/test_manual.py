@@ -1,5 +1,6 @@
 import re
 import shlex
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -30,3 +31,17 @@ def test_links_lead_somewhere_and_commands_parse(page):
 def test_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
     assert [page for page in ROOT.glob("docs/*.md") if f"](docs/{page.name})" not in readme] == []
+
+
+def test_files_that_the_guides_name_exist():
+    sources = [str(path) for path in ROOT.glob("*/warmroute_*/**/*.py")]
+    for page in (ROOT / "CONTRIBUTING.md", ROOT / "docs/architecture.md"):
+        named = set(re.findall(r"`([\w/]+\.py)`", page.read_text()))
+        assert named
+        assert [name for name in named if not any(s.endswith(f"/{name}") for s in sources)] == []
+
+
+def test_no_two_classes_share_a_name():
+    text = "".join(path.read_text() for path in ROOT.glob("*/warmroute_*/**/*.py"))
+    names = Counter(re.findall(r"^class _?(\w+)", text, re.MULTILINE))
+    assert [name for name, count in names.items() if count > 1] == []

@@ -18,7 +18,7 @@ class _ModelCard(msgspec.Struct):
     max_model_len: int | None = None
 
 
-class _ModelList(msgspec.Struct):
+class _ModelCards(msgspec.Struct):
     data: list[dict[str, Any]]
 
 
@@ -42,7 +42,7 @@ class Listing:
 
 def parse_listing(body: bytes) -> Listing:
     """Raises `ValueError` if it is not a list with a base model in it."""
-    given = msgspec.json.decode(body, type=_ModelList).data
+    given = msgspec.json.decode(body, type=_ModelCards).data
     entries = msgspec.convert(given, list[_ModelCard])
     bases = [entry for entry in entries if entry.parent is None]
     if not bases:

@@ -58,11 +58,11 @@ class Dialect:
     block_size: int | None = None
     """Where the engine does not report one."""
 
-    # Its metrics, each with the name under which `fleet/scrape.py` reads it
+    # Its metrics' names, each with its meaning to `fleet/scrape.py`
     counters: Mapping[str, str] = {}
-    """Added up over their labels."""
+    """`requests`, and tokens as `queries` and `hits`, or as `cached` and `prompt` or `computed`."""
     gauges: Mapping[str, str] = {}
-    """Not added up: each tensor-parallel rank repeats them."""
+    """`running`, `waiting`, `kv_share`, `block_size`, `pool_tokens` or `adapter_slots`."""
     tier_metrics: Mapping[str, tuple[str, str]] = {}
     """These also have the label that names the tier."""
     info_metrics: Mapping[str, Callable[[dict[str, str]], dict[str, Any]]] = {}

@@ -84,7 +84,7 @@ def parse_scrape(page: str) -> dict[int, Scrape]:
 def _take_sample(name: str, labels: dict[str, str], value: float, values: dict[str, float]) -> None:
     if key := _COUNTERS.get(name):
         values[key] = values.get(key, 0) + value
-    elif key := _GAUGES.get(name):
+    elif key := _GAUGES.get(name):  # not added up: each tensor-parallel rank repeats them
         values[key] = max(values.get(key, 0), value)
     if name in _BY_TIER:
         kind, label = _BY_TIER[name]

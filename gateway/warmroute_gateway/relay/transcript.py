@@ -12,13 +12,13 @@ class _Choice(msgspec.Struct):
     token_ids: list[int]
 
 
-class _Chunk(msgspec.Struct):
+class _StreamChunk(msgspec.Struct):
     id: str
     created: int
     choices: list[_Choice]
 
 
-_decoder = msgspec.json.Decoder(_Chunk)
+_decoder = msgspec.json.Decoder(_StreamChunk)
 
 
 class Transcript:

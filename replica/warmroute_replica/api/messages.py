@@ -63,7 +63,7 @@ class _ToolResult(_Markable, tag="tool_result"):
     content: str | list[_Text] | None = None
 
 
-class _Message(msgspec.Struct):
+class _MessageParam(msgspec.Struct):
     role: Literal["user", "assistant", "system"]
     content: str | list[_Text | _Thinking | _RedactedThinking | _ToolUse | _ToolResult]
 
@@ -100,7 +100,7 @@ class _OutputConfig(msgspec.Struct):
 
 
 class _MessagesBody(_Markable):
-    messages: Annotated[list[_Message], Meta(min_length=1)]
+    messages: Annotated[list[_MessageParam], Meta(min_length=1)]
     system: str | list[_Text] = ""
     tools: list[_CustomTool] = []
     tool_choice: _ToolChoice | None = None
