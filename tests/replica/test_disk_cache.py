@@ -7,6 +7,8 @@ import os
 import shutil
 import signal
 import sys
+import threading
+import time
 from pathlib import Path
 
 import aiohttp
@@ -21,7 +23,9 @@ from tests.support.engines import greedy, run, start_engine
 from tests.support.servers import Client, cached, token_ids
 from warmroute_core.events import Tier
 from warmroute_replica.model.adapter import read_adapter
+from warmroute_replica.transfer import disk
 from warmroute_replica.transfer.folder import BlockFolder
+from warmroute_replica.transfer.host import HostBackend
 
 pytestmark = pytest.mark.usefixtures("compute_speed")
 
@@ -178,6 +182,75 @@ def test_limit_holds_for_all_who_share_it_and_the_oldest_tails_go(start, folder)
     assert hits[0] == hits[-1] == 800
     assert hits[1] == 0
     assert foreign.read_text() == "mine"
+
+
+def believes_only_what_is_there(engine, folder):
+    engine.step()  # takes in what the writer has reported
+    believed = engine.cache.prefixes.by_address[Tier.DISK].keys()
+    return believed == {int(path.name, 16) for path in files_in(folder)}
+
+
+def test_files_that_the_limit_deletes_leave_the_cache(start, folder):
+    engine = start(disk_cache_gib=20 * 8192 / 2**30)
+    for seed in range(3):
+        ask(engine, tiny.tokens(161, seed))
+    assert len(files_in(folder)) <= 20
+    assert believes_only_what_is_there(engine, folder)
+
+
+def test_blocks_that_a_slow_disk_never_gets_leave_the_cache(start, folder, monkeypatch):
+    engine = start()
+    monkeypatch.setattr(disk, "_MAX_BACKLOG_BYTES", 10 * engine.runner.store.block_bytes)
+    ask(engine, PROMPT[:401])
+    assert len(files_in(folder)) == 10
+    assert engine.backends[Tier.DISK].faults["too_slow_to_write"] == 1
+    assert believes_only_what_is_there(engine, folder)
+
+
+def test_blocks_hit_while_they_wait_to_be_written(start, expected, monkeypatch):
+    engine, write, may_write = start(), BlockFolder.write, threading.Event()
+    monkeypatch.setattr(BlockFolder, "write", lambda *given: may_write.wait(60) and write(*given))
+    run(engine, [greedy(PROMPT, 4)])
+    engine.cache.clear()
+    outcome = run(engine, [greedy(PROMPT, 4)])
+    may_write.set()
+    assert (outcome.cached, outcome.answers) == ([992], [expected])
+
+
+def test_long_read_stops_at_the_first_damage(start, folder, expected, monkeypatch):
+    ask(first := start())
+    os.truncate(files_in(folder)[10], 0)
+    monkeypatch.setattr(disk, "_READ_BYTES", 4 * first.runner.store.block_bytes)
+    assert ask(start()) == (160, expected)
+
+
+def test_hit_that_writes_nothing_still_makes_its_files_recent(start, folder):
+    ask(start(), PROMPT[:161])
+    for path in files_in(folder):
+        os.utime(path, (1000, 1000))
+    assert ask(start(), PROMPT[:161])[0] == 160
+    assert all(path.stat().st_mtime > 1000 for path in files_in(folder))
+
+
+def test_blocks_are_spilled_before_a_read_overwrites_them(start, monkeypatch):
+    ask(start())
+    engine, other = start(kv_blocks=64, host_cache_gib=0.01), tiny.tokens(1001, seed=1)
+    _, answer = ask(engine, other)
+    save = HostBackend.save
+    monkeypatch.setattr(HostBackend, "save", lambda *given: time.sleep(0.1) or save(*given))
+    assert ask(engine)[0] == 992
+    assert ask(engine, other) == (992, answer)
+
+
+def test_no_save_is_still_due_when_blocks_are_handed_out(start, monkeypatch):
+    ask(start(), PROMPT[:161])
+    engine, due = start(), []
+    schedule = engine.scheduler.schedule
+    monkeypatch.setattr(
+        engine.scheduler, "schedule", lambda: due.extend(engine.cache.take_saves()) or schedule()
+    )
+    assert ask(engine)[0] == 160
+    assert not due
 
 
 def test_full_disk_costs_only_the_cache(start, expected, monkeypatch, caplog):

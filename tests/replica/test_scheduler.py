@@ -1,38 +1,10 @@
 import pytest
 
-from warmroute_core.chain import HashChain
+from tests.support.scheduling import add, make, prefill, step
 from warmroute_core.events import BlockRemoved, BlockStored
 from warmroute_core.scope import Scope
-from warmroute_replica.cache.manager import KVCacheManager
 from warmroute_replica.cache.retention import Lease
-from warmroute_replica.engine.scheduler import Scheduler, StepLimits
 from warmroute_replica.engine.sequence import Sequence
-
-
-def make(blocks=16, tokens=64, adapters=1, policy="cheapest"):
-    return Scheduler(KVCacheManager(blocks, HashChain(4)), StepLimits(tokens, 8, adapters), policy)
-
-
-def add(scheduler, prompt, adapter=None, **settings):
-    scheduler.add(sequence := Sequence(list(prompt), Scope("m", adapter), **settings))
-    return sequence
-
-
-def step(scheduler):
-    plan = scheduler.schedule()
-    for chunk in plan.chunks:
-        if scheduler.complete(chunk):
-            chunk.sequence.tokens.append(99)
-    return plan
-
-
-def prefill(scheduler, prompt, **settings):
-    """Compute a prompt and end it. Gives its hit."""
-    sequence = add(scheduler, prompt, **settings)
-    while len(sequence.tokens) == sequence.prompt_tokens:
-        step(scheduler)
-    scheduler.remove(sequence)
-    return sequence.cached_tokens
 
 
 def test_prompt_of_whole_blocks_recomputes_its_last_block_in_a_block_of_its_own():
@@ -197,6 +169,80 @@ def test_long_prompt_is_not_starved_by_short_ones():
     assert len(long.tokens) == 161
 
 
+def test_prefix_that_another_holds_needs_no_free_blocks():
+    scheduler = make(blocks=5)
+    add(scheduler, range(13))
+    step(scheduler)
+    second = add(scheduler, [*range(12), 70])
+    assert step(scheduler).admitted == [second]
+
+
+def test_hit_shares_the_copy_that_is_in_use_and_leaves_the_free_one():
+    scheduler = make()
+    prefill(scheduler, range(8))
+    running = add(scheduler, range(8))  # computes the last block again
+    step(scheduler)
+    third = add(scheduler, [*range(8), 70])
+    step(scheduler)
+    assert third.table.blocks[:2] == running.table.blocks[:2]
+
+
+def test_sequence_whose_adapter_was_replaced_caches_nothing():
+    scheduler = make()
+    add(scheduler, range(9), "a")
+    scheduler.retire(lambda scope: scope.adapter == "a")
+    assert step(scheduler).chunks
+    assert scheduler.cache.prefixes.take_events() == []
+
+
+def test_blocks_of_a_replaced_adapter_are_reused_before_older_ones():
+    scheduler = make(blocks=5)
+    prefill(scheduler, range(9))
+    prefill(scheduler, range(9), adapter="a")
+    scheduler.retire(lambda scope: scope.adapter == "a")
+    prefill(scheduler, range(20, 31))
+    assert prefill(scheduler, range(9)) == 8
+
+
+def test_lowest_priority_is_preempted_though_it_came_first():
+    scheduler = make(blocks=2, policy="priority")
+    low = add(scheduler, [1, 2], priority=1)
+    step(scheduler)
+    high = add(scheduler, [3, 4, 5, 6])
+    assert [step(scheduler).preemptions for _ in range(2)] == [0, 1]
+    assert (scheduler.running, scheduler.waiting) == ([high], [low])
+
+
+def test_step_that_preempts_admits_nobody():
+    scheduler = make(blocks=4)
+    add(scheduler, range(4))
+    add(scheduler, range(10, 21))
+    step(scheduler)
+    add(scheduler, [50])
+    output = step(scheduler)
+    assert (output.preemptions, output.admitted) == (1, [])
+    assert scheduler.cache.pool.free
+
+
+def test_waiting_prompt_moves_up_once_its_prefix_is_cached():
+    scheduler = make(blocks=64, tokens=20)
+    add(scheduler, range(20))
+    add(scheduler, range(100, 121))
+    follower = add(scheduler, range(22))
+    step(scheduler)
+    assert step(scheduler).admitted[0] is follower
+
+
+def test_resumed_answer_counts_only_its_prompt_as_a_hit():
+    scheduler = make()
+    prefill(scheduler, range(17))
+    resumed = Sequence(list(range(6)), Scope("m"))
+    resumed.tokens += range(6, 17)
+    scheduler.add(resumed)
+    assert step(scheduler).chunks[0].start == 16
+    assert resumed.cached_tokens == 4
+
+
 def keep(scheduler, start, priority, tokens=8, ttl_s=60):
     prompt = list(range(start, start + tokens + 1))
     prefill(scheduler, prompt, leases=(Lease(tokens, priority, ttl_s),))
@@ -222,6 +268,22 @@ def test_priority_expires_and_a_use_renews_it():
     scheduler.cache.set_time(70)
     prefill(scheduler, range(39))
     assert (renewed(), expired()) == (2, 0)
+
+
+def test_shorter_lease_does_not_cut_a_longer_one_short():
+    scheduler = make(blocks=12)
+    keep(scheduler, 100, 50, ttl_s=60)
+    keep(scheduler, 100, 50, ttl_s=5)
+    scheduler.cache.set_time(30)
+    assert len(scheduler.cache.retention) == 2
+
+
+def test_expired_prefix_goes_by_when_it_was_last_used():
+    scheduler = make(blocks=5)
+    older, newer = keep(scheduler, 100, 50), keep(scheduler, 200, 0)
+    scheduler.cache.set_time(70)
+    prefill(scheduler, range(11))
+    assert (older(), newer()) == (0, 2)
 
 
 def test_priorities_cover_half_the_pool_and_the_oldest_of_the_lowest_gives_way():
