@@ -1,4 +1,4 @@
-"""A gateway's settings."""
+"""A gateway's options, which are fixed when it starts. `settings/` has those that can change."""
 
 import hashlib
 import re

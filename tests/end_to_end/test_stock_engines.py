@@ -84,20 +84,22 @@ class Talk:
                 self.chats.remove(chat)
 
 
-@pytest.mark.parametrize(("has_events", "least"), [(True, 0.99), (False, 0.95)])
-async def test_predictions_equal_vllms_own_counts(servers, vllm, monkeypatch, has_events, least):
+@pytest.mark.parametrize(("publishes_events", "least"), [(True, 0.99), (False, 0.95)])
+async def test_predictions_equal_vllms_own_counts(
+    servers, vllm, monkeypatch, publishes_events, least
+):
     async def discover_nothing(*_):
         return {}
 
-    if not has_events:
+    if not publishes_events:
         monkeypatch.setattr("warmroute_gateway.fleet.zmq_events._find_ports", discover_nothing)
     urls, model = vllm
-    replicas, talk = [Client(servers.http, url) for url in urls], Talk(model, has_events)
+    replicas, talk = [Client(servers.http, url) for url in urls], Talk(model, publishes_events)
 
     async def start_gateway():
         gateway = await servers.gateway(replicas)
         indexes = [endpoint.index for endpoint in gateway.endpoints]
-        await eventually(lambda: all(each.relies_on_events == has_events for each in indexes))
+        await eventually(lambda: all(each.trusts_events == publishes_events for each in indexes))
         return gateway
 
     for replica in replicas:

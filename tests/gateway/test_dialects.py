@@ -76,7 +76,7 @@ async def test_late_gateway_and_a_gap_are_made_good_by_replay_and_nothing_counts
     await publisher.store(2)
     await publisher.store(3)
     await eventually(lambda: held(endpoint) == 4)
-    assert endpoint.index.relies_on_events
+    assert endpoint.index.trusts_events
     assert len(endpoint.index.announced.remove([0, 1, 2, 3], Tier.DEVICE)) == 4
 
 
@@ -84,7 +84,7 @@ async def test_gap_that_cannot_be_filled_falls_back_on_our_own_requests(servers,
     publisher = Publisher(servers, replays=False)
     gateway = await vllm_with(servers, llama, publisher)
     await publisher.store(0)
-    await eventually(lambda: gateway.endpoints[0].index.relies_on_events)
+    await eventually(lambda: gateway.endpoints[0].index.trusts_events)
     await publisher.store(1, lost=True)
     await publisher.store(2)
     await eventually(lambda: "incomplete" in caplog.text)

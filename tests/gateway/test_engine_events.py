@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.bench import Bench
 from warmroute_core.events import AllBlocksCleared, BlockRemoved, BlockStored
-from warmroute_gateway.fleet.engine_events import EngineEventDecoder
+from warmroute_gateway.engines.kv_events import EngineEventDecoder
 
 BIG = 2**63 + 5
 STORE = {
@@ -93,7 +93,7 @@ def test_hybrid_model_is_followed_through_its_full_attention_group_alone():
 def test_block_is_held_until_its_last_copy_is_removed():
     bench, ids = Bench(replicas=1), list(range(17))
     [endpoint] = bench.endpoints
-    endpoint.index.follows_events = True
+    endpoint.index.is_subscribed = True
     for event in [BlockStored([1], None, ids[:16], 16)] * 2 + [BlockRemoved([1])]:
         endpoint.apply(event, 0)
     assert bench.predicted(ids) == 16
@@ -118,7 +118,7 @@ def test_recorded_vllm_events_predict_its_recorded_hits():
     )
     bench, decoder, predicted = Bench(replicas=1), EngineEventDecoder(), []
     [endpoint] = bench.endpoints
-    endpoint.index.follows_events = True
+    endpoint.index.is_subscribed = True
     for step in capture["steps"]:
         events = [
             event for data in step["payloads"] for event in decoder.decode(bytes.fromhex(data))

@@ -87,15 +87,15 @@ async def test_healthy_replica_that_fails_every_request_is_ejected_and_taken_bac
 
 def test_rest_doubles_while_it_goes_on_failing_and_the_last_replica_never_rests():
     health, now_s, rests_s = Health(), 0, []
-    health.probe_passed(now_s, is_needed=False)
+    health.probe_passed(now_s, is_last_healthy=False)
     for _ in range(9):
-        health.request_failed(now_s, is_needed=True)
+        health.request_failed(now_s, is_last_healthy=True)
     assert health.in_service
     for _ in range(6):
-        health.request_failed(began_s := now_s, is_needed=False)
+        health.request_failed(began_at := now_s, is_last_healthy=False)
         while not health.in_service:
-            health.probe_passed(now_s := now_s + 1, is_needed=False)
-        rests_s.append(now_s - began_s)
+            health.probe_passed(now_s := now_s + 1, is_last_healthy=False)
+        rests_s.append(now_s - began_at)
     assert rests_s == [5, 10, 20, 40, 60, 60]
 
 

@@ -71,7 +71,7 @@ def test_request_that_will_be_refused_skips_the_queue_but_one_that_will_be_cut_d
     bench.endpoints[0].replica.max_model_len = 8000
     bench.send(tokens(5000, seed=0))
     assert bench.send(tokens(100, seed=1), max_tokens=32_000)
-    assert bench.hold(tokens(100, seed=2), max_tokens=32_000, may_end_sooner=True)
+    assert bench.hold(tokens(100, seed=2), max_tokens=32_000, clamps_max_tokens=True)
 
 
 def test_unstreamed_prefill_drains_by_predicted_time_and_its_kv_stays():

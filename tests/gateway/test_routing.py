@@ -161,7 +161,7 @@ def test_failed_leg_is_taken_back_and_what_came_before_is_kept():
 def test_with_events_a_leg_counts_at_once_and_expires_unconfirmed():
     bench, ids = Bench(replicas=1), SYSTEM[:50]
     [endpoint] = bench.endpoints
-    endpoint.index.follows_events = True
+    endpoint.index.is_subscribed = True
     bench.ask(ids)
     assert bench.predicted(ids) == 48
     bench.now_s += 5
@@ -176,7 +176,7 @@ def test_with_events_a_leg_counts_at_once_and_expires_unconfirmed():
 
 def test_events_that_never_confirm_anything_stop_being_relied_on():
     bench = Bench(replicas=1)
-    bench.endpoints[0].index.follows_events = True
+    bench.endpoints[0].index.is_subscribed = True
     for seed in range(6):
         bench.ask(tokens(50, seed))
     bench.now_s += 5
@@ -191,7 +191,7 @@ def test_without_events_an_answer_counts_as_cached_if_the_next_turn_has_room_for
     assert endpoint.index.cached_tokens(turns[0], 2) == 96, (
         "nothing shows yet that answers are kept"
     )
-    endpoint.index.correct(predicted=96, reported=160, used_s=0)
+    endpoint.index.correct(predicted=96, reported=160, used_at=0)
     assert [endpoint.index.cached_tokens(turn, 2) for turn in turns] == [160, 160, 96]
 
 

@@ -9,7 +9,7 @@ from tests.support import tiny
 from tests.support.bench import Bench
 from tests.support.servers import cached, eventually, has_metric
 from warmroute_core.events import BlockRemoved, BlockStored, Tier
-from warmroute_gateway.fleet.engine_events import EngineEventDecoder
+from warmroute_gateway.engines.kv_events import EngineEventDecoder
 from warmroute_gateway.fleet.scrape import parse_scrape
 from warmroute_gateway.routing.request import Flow, RouteRequest
 
@@ -20,7 +20,7 @@ def bench_with(*tiers):
     """A replica for each tier, with the chat there, and an empty one."""
     bench = Bench(replicas=len(tiers) + 1).teach()
     for endpoint in bench.endpoints:
-        endpoint.index.follows_events = True
+        endpoint.index.is_subscribed = True
     for endpoint, tier in zip(bench.endpoints, tiers, strict=False):
         endpoint.apply(BlockStored(list(range(200)), None, CHAT[:3200], 16, medium=tier), 0)
     return bench
@@ -111,7 +111,7 @@ def test_stock_engines_blocks_are_followed_down_to_a_tier_and_out_of_it(medium, 
     def removal(medium, *hashes):
         return {"type": "BlockRemoved", "block_hashes": hashes, "medium": medium}
 
-    endpoint.index.follows_events = True
+    endpoint.index.is_subscribed = True
     assert after(store, offload, offload) == (48, {})
     assert after(removal("GPU", 3, 2)) == (48, {tier: 32})
     assert after(removal(medium, 3)) == (32, {tier: 16})

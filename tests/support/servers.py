@@ -168,5 +168,5 @@ class Servers(contextlib.AsyncExitStack):
         for model in gateway.fleet.catalog.models.values():
             model.router.endpoints.sort(key=client.endpoints.index)
         ours = [each for each in client.endpoints if each.replica.dialect.streams_events]
-        await eventually(lambda: all(each.index.follows_events for each in ours))
+        await eventually(lambda: all(each.index.is_subscribed for each in ours))
         return client

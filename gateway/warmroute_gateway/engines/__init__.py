@@ -1,1 +1,1 @@
-"""All that is known of each inference engine, one to a file. No other package names one."""
+"""All that is known of each engine, one to a file, and the formats they share."""

@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -13,6 +13,10 @@ from warmroute_gateway.engines.control import Control, StatusError
 from warmroute_gateway.routing.endpoint import Capability
 
 Version = tuple[int, ...]
+CounterKey = Literal[
+    "requests", "queries", "hits", "block_queries", "block_hits", "cached", "prompt", "computed"
+]
+GaugeKey = Literal["running", "waiting", "kv_share", "block_size", "pool_tokens", "adapter_slots"]
 
 
 class EventPorts(NamedTuple):
@@ -59,11 +63,10 @@ class Dialect:
     """Where the engine does not report one."""
 
     # Its metrics' names, each with its meaning to `fleet/scrape.py`
-    counters: Mapping[str, str] = {}
-    """`requests`, and tokens as `queries` and `hits`, or as `cached` and `prompt` or `computed`."""
-    gauges: Mapping[str, str] = {}
-    """`running`, `waiting`, `kv_share`, `block_size`, `pool_tokens` or `adapter_slots`."""
-    tier_metrics: Mapping[str, tuple[str, str]] = {}
+    counters: Mapping[str, CounterKey] = {}
+    """A hit rate takes `queries` and `hits`, or `cached` with `prompt` or `computed`."""
+    gauges: Mapping[str, GaugeKey] = {}
+    tier_metrics: Mapping[str, tuple[Literal["hits", "speed", "too_slow"], str]] = {}
     """These also have the label that names the tier."""
     info_metrics: Mapping[str, Callable[[dict[str, str]], dict[str, Any]]] = {}
     """Those whose values are in their labels, each with a function that reads them."""
@@ -81,7 +84,7 @@ class Dialect:
         """What must come before an adapter's name in a request's `model`."""
         return ""
 
-    def disarm(self, body: Json) -> Json:
+    def sanitize(self, body: Json) -> Json:
         """New values for any fields with which a request would mislead the gateway."""
         return {}
 

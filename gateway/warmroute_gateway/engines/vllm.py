@@ -69,7 +69,7 @@ class Vllm(Dialect):
     adapters_flag = "--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
     cache_remedy = "Start it without --no-enable-prefix-caching."
 
-    def disarm(self, body: Json) -> Json:
+    def sanitize(self, body: Json) -> Json:
         """With `kv_cache_report_mode` it would announce hits as stores, with no removals."""
         extras = body.get("vllm_xargs")
         is_armed = isinstance(extras, dict) and extras.pop("kv_cache_report_mode", None)

@@ -28,18 +28,18 @@ class Adapters:
         self._replicas = replicas
         self._tasks = tasks
         self._from_file: dict[str, AdapterSettings] = {}
-        self._used_s: dict[str, float] = {}
+        self._used_at: dict[str, float] = {}
 
     def declare_from_file(self, adapters: dict[str, AdapterSettings]) -> None:
         by_admin = {n: each for n, each in self.declared.items() if n not in self._from_file}
         self._from_file, self.declared = adapters, by_admin | adapters
-        self._used_s = {name: at for name, at in self._used_s.items() if name in self.declared}
+        self._used_at = {name: at for name, at in self._used_at.items() if name in self.declared}
 
     def version_in_use(self, name: str | None) -> str | None:
         """Of the weights that a request would meet now. None if the adapter is not ours."""
         if name is None or not (adapter := self.declared.get(name)):
             return None
-        self._used_s[name] = time.monotonic()
+        self._used_at[name] = time.monotonic()
         versions = [each.slots.versions.get(name, "") for each in self._holders(name)]
         return versions[0] if versions and adapter.version not in versions else adapter.version
 
@@ -73,9 +73,9 @@ class Adapters:
 
     async def ensure_loaded(self, name: str) -> None:
         """Return once a replica in service has the adapter. Another may lose its slot for that."""
-        began_s = time.monotonic()
+        began_at = time.monotonic()
         while (adapter := self.declared.get(name)) and not self.is_loaded(name):
-            waited_s = time.monotonic() - began_s
+            waited_s = time.monotonic() - began_at
             able = self._able(name, adapter)
             choices = [(each, None) for each in able if each.slots.has_room] or self._victims(able)
             if not choices or waited_s > _GIVE_UP_S:
@@ -108,7 +108,7 @@ class Adapters:
         """From every replica, whoever loaded it there."""
         self._refuse_if_from_file(name)
         holders = [each for each in self._replicas if name in each.adapters]
-        self._used_s.pop(name, None)
+        self._used_at.pop(name, None)
         if not (self.declared.pop(name, None) or holders):
             raise ApiError(f"The adapter {quote(name)} is not loaded.", "lora_name", status=404)
         for replica in holders:
@@ -143,7 +143,7 @@ class Adapters:
             (each, name): (
                 _is_in_use(name, each),
                 len(self._holders(name)) < 2,
-                self._used_s.get(name, 0.0),
+                self._used_at.get(name, 0.0),
             )
             for each in replicas
             for name in each.adapters

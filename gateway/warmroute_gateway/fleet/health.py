@@ -11,7 +11,7 @@ class Health:
         self.is_hung = False
         """Its probes get no answer at all, so its silent requests will get none either."""
         self.is_drained = False
-        self.served_s = 0.0
+        self.last_success_at = 0.0
         """When it last finished an answer."""
         self._failed_probes = self._failed_requests = 0
         self._ejection_s = FIRST_EJECTION_S
@@ -21,10 +21,10 @@ class Health:
     def in_service(self) -> bool:
         return self.answers_probes and not self.is_drained and self._ejected_until_s is None
 
-    def probe_passed(self, now_s: float, *, is_needed: bool) -> None:
-        """`is_needed` says that no other replica of its model is in service."""
+    def probe_passed(self, now_s: float, *, is_last_healthy: bool) -> None:
+        """`is_last_healthy` says that no other replica of its model is in service."""
         self.answers_probes, self.is_hung, self._failed_probes = True, False, 0
-        if is_needed or now_s >= (self._ejected_until_s or 0):
+        if is_last_healthy or now_s >= (self._ejected_until_s or 0):
             self._ejected_until_s = None  # its failures still count, so one more ejects it again
 
     def probe_failed(self, *, is_final: bool, is_silent: bool) -> None:
@@ -36,12 +36,16 @@ class Health:
             self.answers_probes = False
 
     def request_succeeded(self, now_s: float) -> None:
-        self._failed_requests, self._ejection_s, self.served_s = 0, FIRST_EJECTION_S, now_s
+        self._failed_requests, self._ejection_s, self.last_success_at = 0, FIRST_EJECTION_S, now_s
 
-    def request_failed(self, now_s: float, *, is_needed: bool) -> None:
+    def request_failed(self, now_s: float, *, is_last_healthy: bool) -> None:
         """The last replica in service stays: its errors say more than ours would."""
         self._failed_requests += 1
-        if self._failed_requests >= _FAILED_REQUESTS_TO_EJECT and self.in_service and not is_needed:
+        if (
+            self._failed_requests >= _FAILED_REQUESTS_TO_EJECT
+            and self.in_service
+            and not is_last_healthy
+        ):
             self._ejected_until_s = now_s + self._ejection_s
             self._ejection_s = min(_LONGEST_EJECTION_S, 2 * self._ejection_s)
 

@@ -19,13 +19,13 @@ async def follow(replica: Replica) -> None:
     """Keep the announced blocks equal to the replica's cache, until cancelled."""
     [endpoint], control = replica.endpoints.values(), replica.control
     index, warned = endpoint.index, False
-    endpoint.has_events = True
+    endpoint.publishes_events = True
     while True:
         try:
             decoder = EventDecoder()
             async with contextlib.aclosing(control.stream(EVENTS_PATH, _SILENCE_S)) as stream:
                 await anext(stream)
-                index.follows_events, index.saw_every_event, warned = True, True, False
+                index.is_subscribed, index.saw_every_event, warned = True, True, False
                 async for data in stream:
                     endpoint.apply_all(decoder.feed(data))
                     if data.endswith(b"\n"):
@@ -34,7 +34,7 @@ async def follow(replica: Replica) -> None:
         except ERRORS as error:
             endpoint.are_events_due = True
             # A stream that was working and broke is tried again before anything is said.
-            if not (warned or index.follows_events):
+            if not (warned or index.is_subscribed):
                 warned = True
                 log.warning(
                     "No KV events from %s, so its cache is inferred from our own requests: %s",
@@ -43,6 +43,6 @@ async def follow(replica: Replica) -> None:
                 )
         finally:
             endpoint.caught_up.set()
-            index.follows_events = False
+            index.is_subscribed = False
             index.announced.clear()
         await asyncio.sleep(_RETRY_S)

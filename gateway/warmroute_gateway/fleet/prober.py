@@ -55,12 +55,12 @@ class Prober:
         self._take_scrapes(scrapes)
         if not replica.health.answers_probes:  # it may have come back as another release
             replica.capabilities = await dialect.find_capabilities(control)
-        replica.health.probe_passed(time.monotonic(), is_needed=replica.is_needed())
+        replica.health.probe_passed(time.monotonic(), is_last_healthy=replica.is_last_healthy())
         if not replica.event_feed:
             follow = http_events.follow if dialect.streams_events else zmq_events.follow
             name = f"Following the events of {replica.name}"
             replica.event_feed = self._tasks.start(name, lambda: follow(replica))
-        replica.follow_health()
+        replica.apply_health()
 
     def _take_failure(self, error: Exception) -> None:
         replica, reason = self._replica, str(error) or "it does not answer"
@@ -75,7 +75,7 @@ class Prober:
             replica.forget_process()
             for endpoint in replica.endpoints.values():
                 endpoint.index.clear()
-        replica.follow_health(reason)
+        replica.apply_health(reason)
 
     async def _scrape_until_next_probe(self) -> None:
         """Scrape when asked, and often if other gateways are sending too."""
@@ -115,7 +115,7 @@ class Prober:
                 # Our own stream ends with its process, and its next snapshot is the truth.
                 if not replica.dialect.streams_events:
                     endpoint.index.clear()
-                    replica.eject("it has restarted")  # a new process may publish on new ports
+                    replica.mark_unreachable("it has restarted")  # its event ports may be new
             endpoint.model.router.wake()
 
 

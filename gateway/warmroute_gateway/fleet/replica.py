@@ -11,8 +11,8 @@ from warmroute_gateway.catalog.model import ServedModel
 from warmroute_gateway.engines.control import Control
 from warmroute_gateway.engines.dialect import Dialect
 from warmroute_gateway.engines.registry import DIALECTS, GENERIC
-from warmroute_gateway.fleet.endpoint import LiveEndpoint
 from warmroute_gateway.fleet.health import Health
+from warmroute_gateway.fleet.live_endpoint import LiveEndpoint
 from warmroute_gateway.fleet.slots import AdapterSlots
 from warmroute_gateway.routing.endpoint import ReplicaState
 
@@ -30,7 +30,7 @@ class Replica(ReplicaState):
         self.listing: Listing | None = None
         self.model: ServedModel | None = None
         self.endpoints: dict[int, LiveEndpoint] = {}
-        """By data-parallel rank. These three are empty until the replica has first answered."""
+        """By data-parallel rank. It has no listing, model or endpoint until it first answers."""
         self.is_removed = self.is_probe_wanted = False
         self.next_probe: asyncio.Future[None] = asyncio.Future()
         self.wake_prober = asyncio.Event()
@@ -46,7 +46,7 @@ class Replica(ReplicaState):
     def requests_in_flight(self) -> int:
         return sum(len(endpoint.in_flight) for endpoint in self.endpoints.values())
 
-    def is_needed(self) -> bool:
+    def is_last_healthy(self) -> bool:
         """Whether no other replica of its model is in service."""
         endpoints = self.model.router.endpoints if self.model else []
         return not any(each.healthy and each.replica is not self for each in endpoints)
@@ -57,21 +57,21 @@ class Replica(ReplicaState):
         self.wake_prober.set()
         return self.next_probe
 
-    def eject(self, reason: str) -> None:
+    def mark_unreachable(self, reason: str) -> None:
         """Send it nothing more until a probe passes."""
         self.health.answers_probes = False
-        self.follow_health(reason)
+        self.apply_health(reason)
 
     def note_failure(self) -> None:
         """A request got a 5xx from it, or no whole answer."""
-        self.health.request_failed(time.monotonic(), is_needed=self.is_needed())
-        self.follow_health("its requests keep failing")
+        self.health.request_failed(time.monotonic(), is_last_healthy=self.is_last_healthy())
+        self.apply_health("its requests keep failing")
 
     def drain(self, is_drained: bool) -> None:
         self.health.is_drained = is_drained
-        self.follow_health("it is being drained")
+        self.apply_health("it is being drained")
 
-    def follow_health(self, reason: str = "") -> None:
+    def apply_health(self, reason: str = "") -> None:
         """Put it in or out of service as its health says. `reason` is logged if it goes out."""
         if self.event_feed and not self.health.answers_probes:
             self.event_feed.cancel()
@@ -113,7 +113,7 @@ class Replica(ReplicaState):
         has_new_weights = self.slots.take_listing(listing)
         for endpoint in self.endpoints.values():
             # Our own replica's events say which blocks that has cost.
-            if has_new_weights and not (streams_events and endpoint.index.follows_events):
+            if has_new_weights and not (streams_events and endpoint.index.is_subscribed):
                 endpoint.index.clear()
                 endpoint.index.saw_every_event = False
             endpoint.model.review_endpoints()
@@ -125,7 +125,7 @@ class Replica(ReplicaState):
 
     def _leave(self) -> None:
         self.health.answers_probes = self.healthy = False
-        self.follow_health()
+        self.apply_health()
         for endpoint in self.endpoints.values():
             endpoint.has_left, model = True, endpoint.model
             model.router.endpoints.remove(endpoint)

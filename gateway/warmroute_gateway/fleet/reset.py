@@ -24,7 +24,7 @@ async def reset_cache(replica: Replica, *, external: bool) -> str | None:
     except ERRORS as error:
         return str(error) or "it does not answer"
     for endpoint in endpoints:
-        if endpoint.index.follows_events:
+        if endpoint.index.is_subscribed:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(endpoint.was_reset.wait(), _EVENT_WAIT_S)
         if not endpoint.was_reset.is_set():

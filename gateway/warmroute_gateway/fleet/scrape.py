@@ -18,8 +18,8 @@ from warmroute_gateway.routing.endpoint import Gauges
 
 _ALL = DIALECTS.values()
 """Every engine's names are read on every page, since other servers borrow them."""
-_COUNTERS = {name: key for each in _ALL for name, key in each.counters.items()}
-_GAUGES = {name: key for each in _ALL for name, key in each.gauges.items()}
+_COUNTERS: dict[str, str] = {name: key for each in _ALL for name, key in each.counters.items()}
+_GAUGES: dict[str, str] = {name: key for each in _ALL for name, key in each.gauges.items()}
 _GAUGES["process_start_time_seconds"] = "started_s"
 _BY_TIER = {name: how for each in _ALL for name, how in each.tier_metrics.items()}
 _INFO = {name: read for each in _ALL for name, read in each.info_metrics.items()}

@@ -10,8 +10,8 @@ import zmq.asyncio
 
 from warmroute_gateway.engines.control import ERRORS, Control, StatusError
 from warmroute_gateway.engines.dialect import Dialect, EventPorts
-from warmroute_gateway.fleet.endpoint import LiveEndpoint
-from warmroute_gateway.fleet.engine_events import EngineEventDecoder
+from warmroute_gateway.engines.kv_events import EngineEventDecoder
+from warmroute_gateway.fleet.live_endpoint import LiveEndpoint
 from warmroute_gateway.fleet.replica import Replica
 
 log = logging.getLogger(__name__)
@@ -29,8 +29,8 @@ async def follow(replica: Replica) -> None:
     host = urlsplit(replica.url).hostname or ""  # never one that the engine names
     async with asyncio.TaskGroup() as group:
         for rank, endpoint in replica.endpoints.items():
-            endpoint.has_events = rank in ports
-            if endpoint.has_events:
+            endpoint.publishes_events = rank in ports
+            if endpoint.publishes_events:
                 group.create_task(Subscriber(host, ports[rank], endpoint).follow())
             else:
                 endpoint.caught_up.set()
@@ -77,10 +77,10 @@ class Subscriber:
                     last_live = number
                     if number > self._next_number:
                         await self._replay()
-                    self._index.follows_events = True
+                    self._index.is_subscribed = True
                     await self._take(number, frames[-1], is_live=True)
         finally:
-            self._index.follows_events = False
+            self._index.is_subscribed = False
             self._index.announced.clear()
 
     async def _replay(self) -> None:
@@ -92,7 +92,7 @@ class Subscriber:
             while await socket.poll(int(_REPLAY_TIMEOUT_S * 1000)):
                 frames = await socket.recv_multipart()  # newer engines put a topic first
                 if len(frames) < 2 or frames[-2] == _END_OF_REPLAY:
-                    self._index.follows_events = True
+                    self._index.is_subscribed = True
                     return
                 await self._take(int.from_bytes(frames[-2]), frames[-1], is_live=False)
 

@@ -89,7 +89,7 @@ def admin_application(pipeline: Pipeline, sources: Sources) -> web.Application:
                 "replica": replica.name,
                 "drained": replica.health.is_drained,
                 "requests_in_flight": replica.requests_in_flight,
-                "others_in_service": not replica.is_needed(),
+                "others_in_service": not replica.is_last_healthy(),
             }
         )
 

@@ -34,7 +34,7 @@ async def explain_body(request: web.Request, pipeline: Pipeline) -> dict[str, An
     api = _api(request.query.get("path"), body)
     incoming = Incoming("", "", api, time.monotonic(), session=request.headers.get("x-session-id"))
     parsed = await pipeline.prepare(incoming, raw, tenant)
-    router, route = parsed.model.router, parsed.route
+    router, route = parsed.model.router, parsed.routing
     if route.prompt.length >= (limit := parsed.model.reader.limit_tokens):
         raise ApiError(f"No replica could take this prompt: the longest context is {limit} tokens.")
     preview = router.preview(route, time.monotonic())
@@ -45,7 +45,7 @@ async def explain_body(request: web.Request, pipeline: Pipeline) -> dict[str, An
         "tenant": tenant.name if tenant else None,
         "prompt_tokens": route.prompt.length,
         "by_text": route.prompt.by_text,
-        "seen_tokens": route.reuse.seen_tokens,
+        "seen_tokens": route.history.seen_tokens,
         "replica": preview.endpoint.name if preview.endpoint else None,
         "would_be_held": preview.is_held,
         "replicas": [

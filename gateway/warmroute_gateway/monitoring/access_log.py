@@ -22,7 +22,7 @@ class AccessLog(Listener):
         fields = {
             "path": info.incoming.path,
             "status": info.status,
-            "seconds": round(time.monotonic() - info.incoming.arrival_s, 3),
+            "seconds": round(time.monotonic() - info.incoming.arrived_at, 3),
             "tenant": info.tenant.name if info.tenant else None,
             "replica": info.attempts[-1].endpoint.name if info.attempts else None,
         }

@@ -9,7 +9,7 @@ from warmroute_core.bodies import Json
 from warmroute_core.errors import quote
 from warmroute_core.scope import Scope
 from warmroute_gateway.engines.control import ERRORS, reason_for
-from warmroute_gateway.fleet.endpoint import LiveEndpoint
+from warmroute_gateway.fleet.live_endpoint import LiveEndpoint
 from warmroute_gateway.fleet.replica import Replica
 from warmroute_gateway.monitoring.sources import Sources
 from warmroute_gateway.pipeline.apis import StreamMarkers
@@ -58,11 +58,8 @@ def _report(name: str, engine: str | None, verdicts: dict[str, Verdict]) -> Json
 class _Examination:
     def __init__(self, sources: Sources, endpoint: LiveEndpoint) -> None:
         self._sources = sources
-        self._endpoint, self._model, self._dialect = (
-            endpoint,
-            endpoint.model,
-            endpoint.replica.dialect,
-        )
+        self._endpoint, self._model = endpoint, endpoint.model
+        self._dialect = endpoint.replica.dialect
         self._salt = secrets.token_hex()
         index, hasher = self._endpoint.index, self._model.reader.any_hasher
         words = 3 * max(index.block_size, index.engine_block_size) + 32
@@ -99,7 +96,7 @@ class _Examination:
 
     async def _check_events(self, ours: Prompt | None) -> Verdict:
         index = self._endpoint.index
-        if not self._endpoint.has_events:
+        if not self._endpoint.publishes_events:
             return self._lacks("It publishes no KV events.", self._dialect.events_flag)
         if not index.caches_prefixes:
             return Verdict("skipped", "Its prefix cache is off.")
@@ -107,10 +104,10 @@ class _Examination:
             ours = await self._read(is_salted=False)
             await self._ask(self._model.name, None)
         key, deadline_s = ours and index.last_whole_key(ours), time.monotonic() + EVENT_WAIT_S
-        while not (key in index.announced.in_pool if key else index.follows_events):
+        while not (key in index.announced.in_pool if key else index.is_subscribed):
             if time.monotonic() < deadline_s:
                 await asyncio.sleep(0.02)
-            elif index.follows_events:
+            elif index.is_subscribed:
                 detail = "Its events do not show the tokens that the gateway expects."
                 return Verdict("failed", detail, "Check --tokenizer and --chat-template.")
             else:

@@ -164,9 +164,7 @@ def _histogram(name: str, by_model: dict[str, ModelStats]) -> Metric:
     family = HistogramMetricFamily(f"warmroute_{name}_seconds", _HISTOGRAMS[name], labels=["model"])
     for model, stats in by_model.items():
         histogram = getattr(stats, name)
-        bounds, counts = (
-            [*map(str, histogram.bounds), "+Inf"],
-            itertools.accumulate(histogram.counts),
-        )
-        family.add_metric([model], list(zip(bounds, counts, strict=True)), histogram.sum_s)
+        bounds = [*map(str, histogram.bounds), "+Inf"]
+        buckets = zip(bounds, itertools.accumulate(histogram.counts), strict=True)
+        family.add_metric([model], list(buckets), histogram.sum_s)
     return family

@@ -52,7 +52,7 @@ class Period:
     """By tenant and field."""
     requests: int = 0
     first_tokens: int = 0
-    first_token_s: float = 0.0
+    ttft_sum_s: float = 0.0
     ended_at: float = 0.0
     """In Unix time. This and the rest are set when it ends."""
     totals: Counts = field(default_factory=Counts)
@@ -89,7 +89,7 @@ class ModelStats:
         self.time_to_first_token.observe(seconds)
         period = self.periods[-1]
         period.first_tokens += 1
-        period.first_token_s += seconds
+        period.ttft_sum_s += seconds
 
     def count_prediction(self, predicted: int, reported: int) -> None:
         self.prediction_error_tokens["over"] += max(0, predicted - reported)

@@ -35,15 +35,15 @@ OUTCOMES = (*HITS, *MISSES)
 
 def divide_prompt(served: Served) -> dict[str, int]:
     """In the engine's tokens. The parts add up to the prompt, and `new` has what has changed."""
-    plan, usage, reuse = served.plan, served.usage, served.request.route.reuse
+    plan, usage, history = served.plan, served.usage, served.request.routing.history
     leg, length = plan.leg, plan.leg.prompt.length
     total = usage.prompt_tokens if usage and usage.prompt_tokens else length
     scale = total / length if leg.prompt.by_text else 1
     predicted = int(leg.cached_tokens * scale)
     reported = usage.cached_tokens if usage else None
-    is_lost = reuse.previous is not None and reuse.previous.is_lost
+    is_lost = history.previous is not None and history.previous.is_lost
     # Only whole blocks can hit, and never the last token.
-    computed = min(int(reuse.computed_tokens * scale), total - 1)
+    computed = min(int(history.computed_tokens * scale), total - 1)
     computed -= computed % leg.endpoint.index.engine_block_size
     causes = (
         ("mispredicted", predicted),
@@ -52,7 +52,7 @@ def divide_prompt(served: Served) -> dict[str, int]:
     )
     reaches = (
         ("assumed_cached", predicted) if reported is None else ("cached", reported),
-        *(causes if served.request.is_comparable else ()),
+        *(causes if served.request.is_predictable else ()),
         ("new", total),
     )
     outcomes, covered = {}, 0

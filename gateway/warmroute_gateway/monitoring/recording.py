@@ -55,7 +55,7 @@ class Recording(Listener):
 
     def on_served(self, served: Served) -> None:
         request, prompt, usage = served.request, served.plan.leg.prompt, served.usage
-        if not request.route.prompt.length:
+        if not request.routing.prompt.length:
             return
         if self._unwritten_ids > _MAX_UNWRITTEN_IDS:
             self._lost += 1
@@ -65,9 +65,9 @@ class Recording(Listener):
         rest = [secrets.randbits(64) for _ in range(-(-prompt.length // size) - len(prompt.keys))]
         line = _Line(
             FORMAT_VERSION,
-            timestamp=round(1000 * (time.time() - time.monotonic() + request.route.arrival_s)),
+            timestamp=round(1000 * (time.time() - time.monotonic() + request.routing.arrived_at)),
             input_length=prompt.length,
-            output_length=usage.output_tokens // request.route.sequences if usage else 0,
+            output_length=usage.output_tokens // request.routing.sequences if usage else 0,
             block_size=size,
             hash_ids=prompt.keys + rest,
             model=scope.model,
@@ -79,7 +79,7 @@ class Recording(Listener):
             usage
             and usage.prompt_tokens
             and usage.cached_tokens is not None
-            and request.is_comparable
+            and request.is_predictable
         ):
             line.cached_tokens = usage.cached_tokens * prompt.length // usage.prompt_tokens
         self._lines.append(line)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 import msgspec
 
 from warmroute_core.events import Tier
-from warmroute_gateway.fleet.endpoint import LiveEndpoint
 from warmroute_gateway.fleet.fleet import Fleet
+from warmroute_gateway.fleet.live_endpoint import LiveEndpoint
 from warmroute_gateway.fleet.replica import Replica
 from warmroute_gateway.routing.endpoint import Capability
 
@@ -16,9 +16,9 @@ INDEX_SOURCES = ("events", "answers", "requests")
 _STALE_S = 10.0
 _SMALLER_SHARE = 0.9
 DEGRADED_MODES: dict[str, Callable[[LiveEndpoint], bool]] = {
-    "no_events": lambda e: not e.has_events,
-    "events_lost": lambda e: e.has_events and e.lacks_events,
-    "no_metrics": lambda e: not e.gauges or time.monotonic() - e.scraped_s > _STALE_S,
+    "no_events": lambda e: not e.publishes_events,
+    "events_lost": lambda e: e.publishes_events and e.has_lost_events,
+    "no_metrics": lambda e: not e.gauges or time.monotonic() - e.scraped_at > _STALE_S,
     "no_cached_tokens": lambda e: e.reports_hits is False,
     "no_pool_size": lambda e: e.pool_tokens is None,
     "no_prefix_cache": lambda e: not e.index.caches_prefixes,
@@ -81,12 +81,12 @@ def _view(endpoint: LiveEndpoint, now_s: float) -> ReplicaView:
         pool_tokens=endpoint.pool_tokens,
         scheduling_policy=endpoint.prefills.policy,
         rolling_hit_rate=endpoint.window.hit_rate,
-        metrics_age_s=now_s - endpoint.scraped_s,
+        metrics_age_s=now_s - endpoint.scraped_at,
         tiers=_tiers(endpoint),
     )
     if endpoint.totals:
         view.queries, view.hits = endpoint.totals.queries, endpoint.totals.hits
-    if endpoint.has_events:
+    if endpoint.publishes_events:
         view.evicted_tokens = endpoint.evicted_tokens
     if not replica.health.answers_probes:
         return view
@@ -98,14 +98,14 @@ def _view(endpoint: LiveEndpoint, now_s: float) -> ReplicaView:
         seconds = router.speed.prefill_s(0, length) * endpoint.prefills.slowness(now_s)
         view.prefill_tokens_per_second = length / seconds
     inferred = "answers" if endpoint.reports_hits else "requests"
-    view.index_source = "events" if endpoint.index.relies_on_events else inferred
+    view.index_source = "events" if endpoint.index.trusts_events else inferred
     view.degraded = [mode for mode, applies in DEGRADED_MODES.items() if applies(endpoint)]
     return view
 
 
 def _tiers(endpoint: LiveEndpoint) -> dict[str, TierView]:
     hits = endpoint.totals.tier_hits if endpoint.totals else {}
-    held = endpoint.index.tokens_by_tier() if endpoint.index.follows_events else {}
+    held = endpoint.index.tokens_by_tier() if endpoint.index.is_subscribed else {}
     views = {tier: TierView(hits.get(tier), held.get(tier)) for tier in Tier if tier in hits | held}
     for tier in views.keys() - {Tier.DEVICE}:
         if endpoint.model.router.speed.is_known and tier in held:

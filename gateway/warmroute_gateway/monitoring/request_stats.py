@@ -14,7 +14,7 @@ from warmroute_gateway.monitoring.positions import FieldPosition, locate
 from warmroute_gateway.pipeline.attempt import Attempt
 from warmroute_gateway.pipeline.events import Listener, RequestInfo, Served
 from warmroute_gateway.routing.prompt import Prompt
-from warmroute_gateway.routing.recent import STRIDE, Reuse
+from warmroute_gateway.routing.recent import STRIDE, PrefixHistory
 
 REQUESTS_KEPT = 2000
 _MAX_LOCATED_BODY_BYTES = 4 * 2**20
@@ -49,10 +49,10 @@ class RequestStats(Listener):
     async def keep_time(self, catalog: Catalog) -> None:
         """Until cancelled."""
         while True:
-            began_s = time.monotonic()
+            began_at = time.monotonic()
             for name, model in catalog.models.items():
                 self.by_model[name].end_period(model)
-            await asyncio.sleep(began_s + model_stats.PERIOD_S - time.monotonic())
+            await asyncio.sleep(began_at + model_stats.PERIOD_S - time.monotonic())
 
     def on_failed_attempt(self, attempt: Attempt, kind: str, reason: str) -> None:
         self.by_model[attempt.request.model.name].failed_attempts[kind] += 1
@@ -66,11 +66,11 @@ class RequestStats(Listener):
     def on_served(self, served: Served) -> None:
         request, leg = served.request, served.plan.leg
         stats, scope = self.by_model[request.model.name], leg.prompt.scope
-        if served.first_token_s is not None:
-            stats.count_first_token(served.first_token_s)
+        if served.ttft_s is not None:
+            stats.count_first_token(served.ttft_s)
         if served.output_token_s is not None:
             stats.time_per_output_token.observe(served.output_token_s)
-        if not request.route.prompt.length:
+        if not request.routing.prompt.length:
             return
         outcomes = divide_prompt(served)
         divergence = self._find_change(served, stats, outcomes) if "new" in outcomes else None
@@ -78,7 +78,7 @@ class RequestStats(Listener):
 
         predicted = leg.endpoint.in_engine_tokens(leg)
         reported = served.usage.cached_tokens if served.usage else None
-        if reported is not None and request.is_comparable:
+        if reported is not None and request.is_predictable:
             stats.count_prediction(predicted, reported)
         if (speed := request.model.router.speed).is_known:
             hit_share = outcomes.get("cached", 0) + outcomes.get("assumed_cached", 0)
@@ -92,7 +92,7 @@ class RequestStats(Listener):
             leg.endpoint.name,
             len(served.info.attempts),
             served.info.held_s(),
-            served.first_token_s,
+            served.ttft_s,
             predicted,
             reported,
             outcomes,
@@ -112,7 +112,7 @@ class RequestStats(Listener):
         if seen_bytes >= len(prompt.text):
             return None
         change = stats.changes.examine(prompt, seen_bytes, request.model.router.capacity_tokens())
-        if not change or _only_adds(request.route.reuse, request.model.chain.block_size):
+        if not change or _only_adds(request.routing.history, request.model.chain.block_size):
             return None
         tokens = min(outcomes["new"], total * change.moved_bytes // prompt.text_bytes)
         outcomes["prompt_changed"], outcomes["new"] = tokens, outcomes["new"] - tokens
@@ -130,7 +130,7 @@ def _seen_bytes(prompt: Prompt, seen_share: float) -> int:
     return seen_bytes if prompt.by_text else min(seen_bytes, prompt.recalled_bytes)
 
 
-def _only_adds(reuse: Reuse, block_size: int) -> bool:
+def _only_adds(history: PrefixHistory, block_size: int) -> bool:
     """Whether it goes on from the end of an earlier prompt. If so, nothing has changed."""
-    earlier = reuse.previous
-    return earlier is not None and earlier.reach_tokens < reuse.seen_tokens + STRIDE * block_size
+    earlier = history.previous
+    return earlier is not None and earlier.reach_tokens < history.seen_tokens + STRIDE * block_size

@@ -51,7 +51,7 @@ def _of_model(model: ServedModel, stats: ModelStats) -> dict[str, Any]:
             "prompt_tokens": tokens,
             "hit_rate": _share(hits, tokens),
             "achievable_hit_rate": _share(tokens - outcomes["new"], tokens),
-            "mean_time_to_first_token_s": _share(sum(p.first_token_s for p in periods), streams),
+            "mean_time_to_first_token_s": _share(sum(p.ttft_sum_s for p in periods), streams),
             "outcomes": outcomes,
             "causes": [
                 {"outcome": name, "tokens": outcomes[name], "meaning": meaning, "remedy": remedy}

@@ -27,7 +27,7 @@ class StreamMarkers:
     answer: bytes | None = None
     """In every event. Nothing is expected of a stream without it."""
     end: re.Pattern[bytes] | None = None
-    last_words: re.Pattern[bytes] | None = None
+    implicit_end: re.Pattern[bytes] | None = None
     """With these an answer is whole, even from a server that leaves out the end."""
 
 
@@ -49,7 +49,7 @@ class Api:
 _CHOICES = StreamMarkers(
     answer=b'"choices"',
     end=re.compile(rb"^data: ?\[DONE\]", re.MULTILINE),
-    last_words=re.compile(rb'"finish_reason": ?"|"(?:error|usage)": ?\{'),
+    implicit_end=re.compile(rb'"finish_reason": ?"|"(?:error|usage)": ?\{'),
 )
 CHAT = Api(PromptReader.read_chat, _CHOICES, has_choices=True)
 _MESSAGE_MARKERS = StreamMarkers(
@@ -89,6 +89,6 @@ def batch_in(body: Json) -> list[Any]:
     return prompt if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else []
 
 
-def with_fields(raw: bytes, changes: dict[str, Any]) -> bytes:
+def with_fields(raw: bytes, overrides: dict[str, Any]) -> bytes:
     """The body with some fields set. Other values keep their bytes, and no duplicate key stays."""
-    return msgspec.json.encode(_raw_decoder.decode(raw) | changes) if changes else raw
+    return msgspec.json.encode(_raw_decoder.decode(raw) | overrides) if overrides else raw

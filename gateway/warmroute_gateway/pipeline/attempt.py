@@ -7,11 +7,10 @@ from typing import NamedTuple, Protocol
 from warmroute_core.bodies import Json
 from warmroute_core.resume import Resume
 from warmroute_gateway.fleet.adapters import Adapters
-from warmroute_gateway.fleet.endpoint import LiveEndpoint
+from warmroute_gateway.fleet.live_endpoint import LiveEndpoint
 from warmroute_gateway.pipeline.apis import with_fields
 from warmroute_gateway.pipeline.read import ParsedRequest
-from warmroute_gateway.routing.endpoint import Capability
-from warmroute_gateway.routing.plan import Plan
+from warmroute_gateway.routing.endpoint import Capability, Plan
 from warmroute_gateway.routing.prompt import Usage
 
 
@@ -64,10 +63,9 @@ class Attempt:
         self.adds_usage = bool(request.options_with_usage) and self.replica.dialect.streams_usage
         """Whether we ask for a usage event that the client did not, and must not get."""
         self.can_resume = request.may_resume and Capability.RESUME in self.replica.capabilities
-        self.began_s = time.monotonic()
-        self.first_token_s: float | None = None
-        self.was_sent = self.served = False
-        """The second says that the replica has computed the prompt."""
+        self.began_at = time.monotonic()
+        self.first_token_at: float | None = None
+        self.was_sent = self.was_prefilled = False
         self.was_refused = False
         """Whether it ended with an error, and not by a time limit or the client's leaving."""
         self.failure: tuple[str, str] | None = None
@@ -79,42 +77,42 @@ class Attempt:
         self.error_status: int | None = None
         """If the stream opened with an error event, under status 200."""
 
-    async def run(self, transport: Transport, changes: Json, adapters: Adapters) -> Reply | None:
-        changes, leg = changes | self._changes(adapters), self.plan.leg
+    async def run(self, transport: Transport, overrides: Json, adapters: Adapters) -> Reply | None:
+        overrides, leg = overrides | self._overrides(adapters), self.plan.leg
         try:
             if self.endpoint.has_left:
                 raise UpstreamError("it no longer serves this model")
             self.was_sent = True
-            reply = await transport.send(self, with_fields(self.request.raw, changes))
+            reply = await transport.send(self, with_fields(self.request.raw, overrides))
         except UpstreamError as error:
             self.was_refused = not isinstance(error, SilenceError)
             raise
         if reply and (reply.status != 200 or self.error_status):
             self.was_refused = True
-            if salt := changes.get("cache_salt"):  # vLLM repeats a request that it refuses
+            if salt := overrides.get("cache_salt"):  # vLLM repeats a request that it refuses
                 return reply._replace(body=reply.body.replace(salt.encode(), b"[salt]"))
             return reply
-        self.served = True
+        self.was_prefilled = True
         if leg.prompt.length:
             self.endpoint.note_answer(self.usage, leg.cached_tokens)
         return reply
 
     def on_first_token(self) -> None:
-        self.served, self.first_token_s = True, time.monotonic()
-        self.endpoint.first_token(self.plan.leg, self.first_token_s)
+        self.was_prefilled, self.first_token_at = True, time.monotonic()
+        self.endpoint.first_token(self.plan.leg, self.first_token_at)
         self.request.model.router.wake()
 
-    def _changes(self, adapters: Adapters) -> Json:
+    def _overrides(self, adapters: Adapters) -> Json:
         """The fields of the body to replace for this replica."""
         request, adapter = self.request, self.plan.leg.prompt.scope.adapter
-        changes = dict(request.changes)
+        overrides = dict(request.overrides)
         if self.adds_usage:
-            changes["stream_options"] = request.options_with_usage
+            overrides["stream_options"] = request.options_with_usage
         if adapter and (prefix := self.replica.dialect.adapter_prefix(request.model.name)):
-            changes["model"] = prefix + adapter
-        # By the weights that this replica has now, which an update may not have reached.
+            overrides["model"] = prefix + adapter
+        # The salt goes by the weights that this replica has, which may not be the latest.
         unknown = "" if adapter in adapters.declared else None
         version = self.replica.slots.versions.get(adapter, unknown) if adapter else None
         if request.tenant or version is not None:
-            changes["cache_salt"] = request.salter.salt(version)
-        return changes
+            overrides["cache_salt"] = request.salter.salt(version)
+        return overrides

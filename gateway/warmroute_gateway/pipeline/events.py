@@ -7,7 +7,7 @@ import msgspec
 from warmroute_gateway.pipeline.admit import Tenant
 from warmroute_gateway.pipeline.attempt import Attempt
 from warmroute_gateway.pipeline.read import Incoming, ParsedRequest
-from warmroute_gateway.routing.plan import Plan
+from warmroute_gateway.routing.endpoint import Plan
 from warmroute_gateway.routing.prompt import Usage
 
 
@@ -17,15 +17,15 @@ class RequestInfo(msgspec.Struct):
     incoming: Incoming
     tenant: Tenant | None = None
     request: ParsedRequest | None = None
-    routed_s: float | None = None
+    routed_at: float | None = None
     """When it was first given to the router."""
     attempts: list[Attempt] = []
     status: int = 499
     """Unless we learn otherwise, the client has left."""
 
     def held_s(self) -> float | None:
-        began_s = self.attempts[0].began_s if self.attempts else time.monotonic()
-        return None if self.routed_s is None else began_s - self.routed_s
+        began_at = self.attempts[0].began_at if self.attempts else time.monotonic()
+        return None if self.routed_at is None else began_at - self.routed_at
 
 
 class Served(msgspec.Struct, frozen=True):
@@ -34,11 +34,12 @@ class Served(msgspec.Struct, frozen=True):
     info: RequestInfo
     request: ParsedRequest
     plan: Plan
+    """Of the last attempt that was prefilled."""
     usage: Usage | None
-    """These two are of the last attempt that got so far."""
-    first_token_s: float | None
-    """From its arrival. This and the next are known for streams alone."""
+    ttft_s: float | None
+    """From its arrival, for a stream."""
     output_token_s: float | None
+    """The mean after the first, for a stream."""
 
     @property
     def tenant(self) -> str | None:

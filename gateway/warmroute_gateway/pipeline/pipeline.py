@@ -50,7 +50,7 @@ class Pipeline:
         body, fleet, settings = parse_object(raw), self.fleet, self.file.settings
         if tenant:
             check_rights(tenant, body, fleet.catalog)
-            tenant.spend(0, incoming.arrival_s)  # before any adapter gives up its slot for this
+            tenant.spend(0, incoming.arrived_at)  # before any adapter gives up its slot for this
         resolved = await resolve(body.get("model"), fleet, settings)
         return await read(incoming, raw, body, tenant, resolved, fleet, settings)
 
@@ -64,12 +64,11 @@ class Pipeline:
         if upstream_id in self._ids_in_use:  # an engine may take two with one id for one request
             upstream_id = f"{upstream_id[:100]}-{os.urandom(8).hex()}"
         self._ids_in_use.add(upstream_id)
-        info.routed_s, retries = now_s, Retries(request, self._budget, transport)
+        info.routed_at, retries = now_s, Retries(request, self._budget, transport)
         try:
             while plan := await self._planner.next_plan(retries, self.file.settings.limits):
                 info.attempts.append(attempt := Attempt(request, plan, upstream_id))
-                if await self._try(attempt, retries, transport):
-                    break
+                await self._try(attempt, retries, transport)
             return retries.final_reply()
         finally:
             self._ids_in_use.remove(upstream_id)
@@ -77,16 +76,15 @@ class Pipeline:
                 for listener in self._listeners:  # the answer goes first
                     asyncio.get_running_loop().call_soon(listener.on_served, served)
 
-    async def _try(self, attempt: Attempt, retries: Retries, transport: Transport) -> bool:
-        """True if no other attempt is to follow."""
+    async def _try(self, attempt: Attempt, retries: Retries, transport: Transport) -> None:
         try:
             try:
-                reply = await attempt.run(transport, retries.changes, self.fleet.adapters)
+                reply = await attempt.run(transport, retries.overrides, self.fleet.adapters)
             finally:
                 settle_attempt(attempt)
-            return retries.take_reply(attempt, reply)
+            retries.take_reply(attempt, reply)
         except UpstreamError as error:
-            return await retries.take_error(attempt, error)
+            await retries.take_error(attempt, error)
         finally:
             if attempt.failure:
                 for listener in self._listeners:

@@ -6,7 +6,7 @@ import time
 from warmroute_core.errors import ApiError, too_busy
 from warmroute_gateway.fleet.fleet import Fleet
 from warmroute_gateway.pipeline.retry import Retries
-from warmroute_gateway.routing.plan import Plan
+from warmroute_gateway.routing.endpoint import Plan
 from warmroute_gateway.routing.queue import QueueEntry
 from warmroute_gateway.routing.request import RouteRequest
 from warmroute_gateway.routing.router import Router
@@ -20,25 +20,26 @@ class Planner:
 
     async def next_plan(self, retries: Retries, limits: Limits) -> Plan | None:
         """None if there is to be no further attempt."""
-        if retries.are_spent:
+        if retries.are_over:
             return None
         if (router := retries.router) not in self._routers:
             self._routers[router] = AsyncRouter(router)
-        if plan := await self._routers[router].plan(retries.route, limits):
+        if plan := await self._routers[router].plan(retries.request, limits):
             return plan
-        await self._fleet.probe_until(lambda: router.has_candidate(retries.route))
-        if not router.has_candidate(retries.route):
+        await self._fleet.probe_until(lambda: router.has_candidate(retries.request))
+        if not router.has_candidate(retries.request):
             retries.readmit()
-        if adapter := retries.route.prompt.scope.adapter:
+        if adapter := retries.request.prompt.scope.adapter:
             await self._fleet.adapters.ensure_loaded(adapter)
-        return await self._routers[router].plan(retries.route, limits)
+        return await self._routers[router].plan(retries.request, limits)
 
 
 class AsyncRouter:
     """Gives one model's router a clock, and lets requests wait for its plans."""
 
     def __init__(self, router: Router) -> None:
-        self._router, router.wake = router, self._wake
+        self._router = router
+        router.wake = self._wake
         self._waiters: dict[QueueEntry, asyncio.Future[None]] = {}
         self._soon: asyncio.Handle | None = None
         self._timer: asyncio.TimerHandle | None = None

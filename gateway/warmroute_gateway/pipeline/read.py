@@ -22,7 +22,7 @@ _MAX_SEQUENCES = 1024
 _TOKEN_TEXT_BYTES = 4
 _OVERHEAD_BYTES = 16 * 2**10
 """What holding a request takes beside its body."""
-_UNUSUAL = (
+_UNPREDICTABLE_FIELDS = (
     "add_special_tokens",
     "chat_template",
     "previous_response_id",
@@ -37,7 +37,7 @@ class Incoming(msgspec.Struct, frozen=True):
     id: str
     path: str
     api: apis.Api
-    arrival_s: float
+    arrived_at: float
     api_keys: Sequence[str] = ()
     session: str | None = None
 
@@ -49,15 +49,15 @@ class ParsedRequest(msgspec.Struct, frozen=True):
     api: apis.Api
     model: ServedModel
     tenant: Tenant | None
-    route: RouteRequest
+    routing: RouteRequest
     salter: Salter
-    changes: Json
+    overrides: Json
     """The fields to replace, whichever replica gets it."""
     prompt_tokens: int
     """Of all its prompts, as far as we can tell."""
     options_with_usage: Json | None
     """The `stream_options` that would add a usage event, if the client asked for none."""
-    is_comparable: bool
+    is_predictable: bool
     """Whether its usage can be compared with what we counted and predicted."""
     may_resume: bool
 
@@ -86,11 +86,11 @@ async def read(
     sequences = (apis.count_in(body, "n") or 1) * max(1, len(batch))
     route = RouteRequest(
         prompt,
-        incoming.arrival_s,
+        incoming.arrived_at,
         streamed=body.get("stream") is True,
         sequences=min(sequences, _MAX_SEQUENCES),
         max_tokens=apis.max_tokens_in(body),
-        may_end_sooner=api is apis.MESSAGES,
+        clamps_max_tokens=api is apis.MESSAGES,
         priority=priority if type(priority := body.get("priority")) is int else 0,
         size_bytes=len(raw) + len(prompt.text) + _OVERHEAD_BYTES,
         session=session if isinstance(session, str) else None,
@@ -107,10 +107,11 @@ async def read(
         tenant,
         route,
         salter,
-        changes={k: v for each in DIALECTS.values() for k, v in each.disarm(body).items()},
+        overrides={k: v for each in DIALECTS.values() for k, v in each.sanitize(body).items()},
         prompt_tokens=prompt.length + sum(map(_rough_tokens, batch[1:])),
         options_with_usage=_with_usage(body.get("stream_options")) if is_openai_stream else None,
-        is_comparable=sequences == 1 and all(body.get(name) is None for name in _UNUSUAL),
+        is_predictable=sequences == 1
+        and all(body.get(name) is None for name in _UNPREDICTABLE_FIELDS),
         may_resume=is_openai_stream and sequences == 1 and RESUME_FIELD not in body,
     )
 

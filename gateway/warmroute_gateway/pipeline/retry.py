@@ -24,12 +24,12 @@ MAX_FAILURES = 3
 
 
 class Retries:
-    """Of one request. `take_reply` and `take_error` give True when no attempt is to follow."""
+    """Of one request. It takes in each attempt's result, until they `are_over`."""
 
     def __init__(self, request: ParsedRequest, budget: RetryBudget, transport: Transport) -> None:
-        self.router, self.route = request.model.router, request.route
+        self.router, self.request = request.model.router, request.routing
         """What to ask the router next."""
-        self.changes: Json = {}
+        self.overrides: Json = {}
         """To the body, so that a broken stream goes on."""
         self._budget = budget
         self._transport = transport
@@ -38,48 +38,45 @@ class Retries:
         self._may_recover: set[Endpoint] = set()
         self._result: Reply | ApiError | None = None
         """What the client gets if nothing better comes."""
-        self._is_streamed_whole = False
+        self._is_final = self._is_streamed_whole = False
 
     @property
-    def are_spent(self) -> bool:
+    def are_over(self) -> bool:
         most_tries = len(self.router.endpoints) + MAX_FAILURES
-        return self._failures >= MAX_FAILURES or self._tries > most_tries
+        return self._is_final or self._failures >= MAX_FAILURES or self._tries > most_tries
 
     def readmit(self) -> None:
         """With no other to go to, one that broke a connection may be back, or never have gone."""
-        self.route = replace(self.route, excluded=self.route.excluded - self._may_recover)
+        self.request = replace(self.request, excluded=self.request.excluded - self._may_recover)
 
-    def take_reply(self, attempt: Attempt, reply: Reply | None) -> bool:
+    def take_reply(self, attempt: Attempt, reply: Reply | None) -> None:
         status, replica = attempt.error_status or (reply.status if reply else 200), attempt.replica
         self._result, self._is_streamed_whole = reply, reply is None
         self._tries += 1
+        adapter = self.request.prompt.scope.adapter
         if reply is None or status == 200:
             replica.health.request_succeeded(time.monotonic())
-            return True
-        if (
-            self.route.prompt.scope.adapter
-            and reply.status == 404
-            and b"model" in reply.body.lower()
-        ):
+            self._is_final = True
+        elif adapter and reply.status == 404 and b"model" in reply.body.lower():
             replica.probe_soon()
             self._may_recover.add(attempt.endpoint)  # the gateway may load the adapter there again
             self._result = None  # its answer may name other tenants' adapters
             self._fail(attempt, "error", f"status {status}", 1)
-            return False
-        if status in replica.dialect.unsupported_statuses:
+        elif status in replica.dialect.unsupported_statuses:
             self._exclude(*(e for e in self.router.endpoints if e.replica.engine == replica.engine))
-            return not self.router.has_candidate(self.route)
-        if status < 500 and status != 429:
-            return True
-        if status >= 500:
-            replica.note_failure()
-        self._fail(attempt, "error", f"status {status}", 1)
-        return replica.healthy and not self._budget.spend(time.monotonic())
+            self._is_final = not self.router.has_candidate(self.request)
+        elif status < 500 and status != 429:
+            self._is_final = True
+        else:
+            if status >= 500:
+                replica.note_failure()
+            self._fail(attempt, "error", f"status {status}", 1)
+            self._is_final = replica.healthy and not self._budget.spend(time.monotonic())
 
-    async def take_error(self, attempt: Attempt, error: UpstreamError) -> bool:
+    async def take_error(self, attempt: Attempt, error: UpstreamError) -> None:
         """The replica gave no whole answer."""
         self._tries += 1
-        if attempt.first_token_s is not None:
+        if attempt.first_token_at is not None:
             self._failures = self._tries = 0
         kind = "broken_stream" if self._transport.has_begun else "no_answer"
         failures = self._blame(attempt, error) if attempt.was_sent else 0
@@ -87,11 +84,10 @@ class Retries:
         self._may_recover.add(attempt.endpoint)
         if self._transport.has_begun:
             self._result = _broken_off(str(error))
-            return await self._prepare_resume()
-        if not isinstance(error, UnreachableError):
+            await self._prepare_resume()
+        elif not isinstance(error, UnreachableError):
             message = f"{attempt.endpoint.name} did not answer: {error}."
             self._result = ApiError(message, status=504 if isinstance(error, SilenceError) else 502)
-        return False
 
     def final_reply(self) -> Reply | None:
         """None if the client has had its answer. Raises if there is no answer to give."""
@@ -107,25 +103,24 @@ class Retries:
         """Tell the replica's health, and give the failures that this counts as for the request."""
         replica = attempt.replica
         if isinstance(error, UnreachableError):  # leaving one that may be dead costs no budget
-            replica.eject(str(error))
+            replica.mark_unreachable(str(error))
             return 0
         if isinstance(error, SilenceError):
             # It gets one more try at most, and is no fault of a replica that serves others.
-            if replica.health.served_s < attempt.began_s:
+            if replica.health.last_success_at < attempt.began_at:
                 replica.note_failure()
             return 2 if self._budget.spend(time.monotonic()) else MAX_FAILURES
         replica.note_failure()
         replica.probe_soon()
         return 1
 
-    async def _prepare_resume(self) -> bool:
-        if (point := self._transport.resume_point()) is None:
-            return True
-        self.changes[RESUME_FIELD], self._is_streamed_whole = point
-        self.route = replace(self.route, needs=Capability.RESUME)
+    async def _prepare_resume(self) -> None:
+        if point := self._transport.resume_point():
+            self.overrides[RESUME_FIELD], self._is_streamed_whole = point
+            self.request = replace(self.request, needs=Capability.RESUME)
+        self._is_final = point is None or self._is_streamed_whole
         if self._is_streamed_whole:
             await self._transport.finish(b"data: [DONE]\n\n")
-        return self._is_streamed_whole
 
     def _fail(self, attempt: Attempt, kind: str, reason: str, failures: int) -> None:
         attempt.failure = kind, reason
@@ -133,10 +128,10 @@ class Retries:
         self._exclude(attempt.endpoint)
 
     def _exclude(self, *endpoints: Endpoint) -> None:
-        self.route = replace(self.route, excluded=self.route.excluded.union(endpoints))
+        self.request = replace(self.request, excluded=self.request.excluded.union(endpoints))
 
     def _no_replica_error(self) -> ApiError:
-        route, scope = self.route, self.route.prompt.scope
+        route, scope = self.request, self.request.prompt.scope
         name = quote(scope.adapter or scope.model)
         if holder := route.pinned_to:
             return unavailable(f"{holder.name} has the previous response, and is out of service.")

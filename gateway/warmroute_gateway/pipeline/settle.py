@@ -11,8 +11,8 @@ from warmroute_gateway.pipeline.read import ParsedRequest
 def settle_attempt(attempt: Attempt) -> None:
     """Release its load, exactly once, however it ended."""
     request, leg, model = attempt.request, attempt.plan.leg, attempt.request.model
-    usage = attempt.usage if request.is_comparable and leg.prompt.length else None
-    leg.endpoint.release(leg, time.monotonic(), served=attempt.served, usage=usage)
+    usage = attempt.usage if request.is_predictable and leg.prompt.length else None
+    leg.endpoint.release(leg, time.monotonic(), served=attempt.was_prefilled, usage=usage)
     model.router.wake()
     if usage and usage.prompt_tokens:
         model.reader.check_count(leg.prompt, attempt.replica.engine, usage.prompt_tokens)
@@ -22,17 +22,17 @@ def settle_attempt(attempt: Attempt) -> None:
 
 def settle_request(info: RequestInfo, request: ParsedRequest) -> Served | None:
     """After its last attempt. None if no replica computed its prompt."""
-    now_s, served = time.monotonic(), [each for each in info.attempts if each.served]
+    now_s, served = time.monotonic(), [each for each in info.attempts if each.was_prefilled]
     if request.tenant:  # it was charged for its prompt on arrival
         request.tenant.adjust(_cost(request, info.attempts, served) - request.prompt_tokens, now_s)
     if not served:
-        request.route.reuse.note_unserved()
+        request.routing.history.note_unserved()
         return None
-    first_s, usage = served[0].first_token_s, served[-1].usage
-    later_tokens = usage.output_tokens // request.route.sequences - 1 if usage else 0
-    token_s = (now_s - first_s) / later_tokens if first_s and later_tokens > 0 else None
-    wait_s = first_s and first_s - request.route.arrival_s
-    return Served(info, request, served[-1].plan, usage, wait_s, token_s)
+    first_at, usage = served[0].first_token_at, served[-1].usage
+    later_tokens = usage.output_tokens // request.routing.sequences - 1 if usage else 0
+    token_s = (now_s - first_at) / later_tokens if first_at and later_tokens > 0 else None
+    ttft_s = first_at and first_at - request.routing.arrived_at
+    return Served(info, request, served[-1].plan, usage, ttft_s, token_s)
 
 
 def _cost(request: ParsedRequest, attempts: list[Attempt], served: list[Attempt]) -> int:

@@ -51,11 +51,7 @@ class Relay(Downstream):
         return await read_body(self.request)
 
     async def send(self, attempt: Attempt, body: bytes) -> Reply | None:
-        upstream, endpoint, limits = (
-            self._upstreams.of(attempt.replica),
-            attempt.endpoint,
-            self._limits,
-        )
+        upstream, endpoint = self._upstreams.of(attempt.replica), attempt.endpoint
         lines = lines_to_replica(self.request.headers.items(), attempt.upstream_id, endpoint.rank)
         head = upstream.request_head(self.request.rel_url.raw_path_qs, lines, len(body))
         headers = {
@@ -63,7 +59,7 @@ class Relay(Downstream):
             "x-warmroute-replica": endpoint.name,
             "x-warmroute-predicted-cached-tokens": str(endpoint.in_engine_tokens(attempt.plan.leg)),
         }
-        is_streamed = attempt.request.route.streamed
+        limits, is_streamed = self._limits, attempt.request.routing.streamed
         first_s = limits.first_token_s if is_streamed else limits.unstreamed_answer_s
         scanner = AnswerScanner(
             attempt.on_first_token,

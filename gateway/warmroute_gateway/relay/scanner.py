@@ -88,7 +88,7 @@ class AnswerScanner:
     def is_cut_short(self, rest: bytes) -> bool:
         """For a stream that HTTP calls whole. `rest` is what came after its last whole event."""
         markers, tail = self._markers, self._latest + rest
-        ends = filter(None, (markers.end, markers.last_words))
+        ends = filter(None, (markers.end, markers.implicit_end))
         is_answer = bool(markers.answer and markers.answer in tail)
         return is_answer and not any(each.search(tail) for each in ends)
 

@@ -6,8 +6,7 @@ from collections import Counter
 import xxhash
 
 from warmroute_core.scope import Scope
-from warmroute_gateway.routing.endpoint import Endpoint
-from warmroute_gateway.routing.plan import Candidates
+from warmroute_gateway.routing.endpoint import Candidates, Endpoint
 from warmroute_gateway.routing.request import RouteRequest
 
 _HOMELESS_REQUESTS = 100
@@ -35,13 +34,13 @@ class HomeFinder:
         else:
             return None
         cached_tokens = max(candidates.values())
-        is_full = home.index.spare_tokens() < request.reuse.seen_tokens - cached_tokens
+        is_full = home.index.spare_tokens() < request.history.seen_tokens - cached_tokens
         is_pushed_out = is_full and request.was_evicted(cached_tokens)
         if not (is_pushed_out or scope in self._homeless):
             return home
         if not dry_run:
             arrivals = self._homeless[scope] = set() if is_pushed_out else self._homeless[scope]
-            arrivals.add(request.arrival_s)  # a held request asks more than once
+            arrivals.add(request.arrived_at)  # a held request asks more than once
             if len(arrivals) > _HOMELESS_REQUESTS:
                 del self._homeless[scope]
             if len(self._homeless) > _MAX_HOMELESS_SCOPES:
@@ -51,7 +50,7 @@ class HomeFinder:
 
 def hashed_choice(request: RouteRequest, candidates: Candidates) -> Endpoint | None:
     """Where other gateways would send this chat too, if they exist and no events tell of them."""
-    if not any(each.foreign_sequences and not each.index.follows_events for each in candidates):
+    if not any(each.foreign_sequences and not each.index.is_subscribed for each in candidates):
         return None
     if request.session:
         return _rendezvous(request.session.encode(errors="replace"), candidates)

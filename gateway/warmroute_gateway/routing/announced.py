@@ -1,4 +1,4 @@
-"""What a replica's KV events say it holds, in the gateway's own keys."""
+"""What an endpoint's KV events say it holds, in the gateway's own keys."""
 
 import itertools
 from typing import NamedTuple
@@ -14,7 +14,7 @@ There are millions, and plain tuples like these cost the garbage collector nothi
 """
 
 
-class Stored(NamedTuple):
+class NewKeys(NamedTuple):
     parent: int | None
     """The key before `keys`, or None at the start of a prompt."""
     keys: list[int]
@@ -25,29 +25,29 @@ class TierBlocks:
 
     def __init__(self) -> None:
         self.blocks: dict[int, _Block] = {}
-        self.copies: dict[int, int] = {}
+        self.key_counts: dict[int, int] = {}
         """For each key held, how many of the engine's blocks complete it."""
 
     def put(self, handle: int, block: _Block) -> None:
         if self.blocks.pop(handle, None) is None:
-            copies = self.copies
+            key_counts = self.key_counts
             for key in block[2:]:
-                copies[key] = copies.get(key, 0) + 1
+                key_counts[key] = key_counts.get(key, 0) + 1
         self.blocks[handle] = block
 
     def remove(self, handles: list[int]) -> list[int]:
         """Gives the keys that are no longer held."""
-        gone, copies = [], self.copies
+        gone, key_counts = [], self.key_counts
         for handle in handles:
             for key in reversed(self.blocks.pop(handle, ())[2:]):
-                copies[key] -= 1
-                if not copies[key]:
-                    del copies[key]
+                key_counts[key] -= 1
+                if not key_counts[key]:
+                    del key_counts[key]
                     gone.append(key)
         return gone
 
     def trim(self, most_keys: int) -> None:
-        while len(self.copies) > most_keys:
+        while len(self.key_counts) > most_keys:
             self.remove(list(itertools.islice(self.blocks, 1 + len(self.blocks) // 64)))
 
 
@@ -58,15 +58,12 @@ class AnnouncedBlocks:
         self.pool = TierBlocks()
         self._duplicates: dict[int, int] = {}
         """Further copies of a block in the pool. vLLM announces each, and each one's removal."""
-        self.in_pool = self.pool.copies
+        self.in_pool = self.pool.key_counts
         """The keys that the KV pool holds."""
         self.lower: dict[Tier, TierBlocks] = {}
         """The tiers below the pool that have been heard of."""
 
-    def __len__(self) -> int:
-        return len(self.pool.blocks)
-
-    def store(self, event: BlockStored) -> Stored | None:
+    def store(self, event: BlockStored) -> NewKeys | None:
         """None unless it adds to the pool, after a parent that has been announced."""
         is_pool = event.medium is Tier.DEVICE
         held = self.pool if is_pool else self.lower.setdefault(event.medium, TierBlocks())
@@ -83,7 +80,7 @@ class AnnouncedBlocks:
             parent_key = link.key if link.key in self.in_pool else None
         else:
             return None
-        stored = Stored(parent_key, [])
+        stored = NewKeys(parent_key, [])
         packed, step = pack(event.token_ids), event.block_size * TOKEN_BYTES
         for index, handle in enumerate(event.block_hashes):
             keys, link = self._chain.extend(link, packed[index * step : (index + 1) * step])

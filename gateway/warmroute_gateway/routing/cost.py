@@ -3,14 +3,14 @@
 import math
 
 from warmroute_gateway.routing.affinity import HomeFinder, hashed_choice
-from warmroute_gateway.routing.plan import Candidates
+from warmroute_gateway.routing.endpoint import Candidates
 from warmroute_gateway.routing.queue import QueueEntry
 from warmroute_gateway.routing.request import RouteRequest
 from warmroute_gateway.routing.terms import PREFILL_WEIGHT, TERMS, CostContext, Estimate
 from warmroute_gateway.routing.traffic import TrafficStats
 
 HOT_SHARERS = 3
-"""A prefix that so many requests in flight share is wanted everywhere, so copying it is free."""
+"""A prefix that so many requests in flight share is wanted everywhere, so counts as cached."""
 _SPEED_NOISE = 1.25
 
 

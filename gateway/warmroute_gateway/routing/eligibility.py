@@ -28,5 +28,5 @@ def able_to_serve(request: RouteRequest, endpoints: list[Endpoint]) -> list[Endp
 def is_too_long(request: RouteRequest, endpoint: Endpoint) -> bool:
     """If so, the replica will refuse it, and that need not wait."""
     prompt = request.prompt_for(endpoint)
-    needed = prompt.length + (1 if request.may_end_sooner else request.max_tokens or 1)
+    needed = prompt.length + (1 if request.clamps_max_tokens else request.max_tokens or 1)
     return not prompt.by_text and needed > (endpoint.replica.max_model_len or math.inf)

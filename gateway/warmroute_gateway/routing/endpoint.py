@@ -1,14 +1,15 @@
-"""One KV cache as routing sees it: what it can serve, what it holds and what it is doing."""
+"""An endpoint as routing sees it, and the load that each plan puts on one."""
 
 import enum
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from warmroute_core.events import KVEvent
 from warmroute_gateway.routing.index import UNKNOWN_CAPACITY_TOKENS, PrefixIndex
 from warmroute_gateway.routing.prefill_queue import Prefill, PrefillQueue
 from warmroute_gateway.routing.prompt import Prompt, Usage
 from warmroute_gateway.routing.radix_tree import RadixNode
-from warmroute_gateway.routing.tier_speed import TYPICAL_SHARES, Copied, TierSpeed
+from warmroute_gateway.routing.tier_speed import TYPICAL_SHARES, TierSpeed, TokensByTier
 from warmroute_gateway.routing.traffic import TrafficStats
 
 
@@ -46,17 +47,27 @@ class Leg:
     """KV set aside for its answers."""
     cached_tokens: int
     """As predicted."""
-    cached_used_s: float | None
+    cached_used_at: float | None
     """When the last of those was last used. None if they are in use, and perhaps not computed."""
     last_node: RadixNode | None
     prefill: Prefill
-    copied: Copied
-    unhindered_since_s: float | None = None
+    copied: TokensByTier
+    unhindered_since: float | None = None
     """When it was sent, if no other prefill was queued then."""
 
 
-@dataclass(frozen=True, slots=True)
-class Gauges:
+Candidates = dict["Endpoint", int]
+"""The endpoints that a request may go to, each with the tokens of its prompt cached there."""
+
+
+class Plan(NamedTuple):
+    """The router's answer. Its leg already counts as load, so whoever gets it must release it."""
+
+    leg: Leg
+    candidates: Candidates
+
+
+class Gauges(NamedTuple):
     """An engine's own count of its load, from all senders."""
 
     running: int
@@ -106,7 +117,7 @@ class Endpoint:
         over = needed - self.index.capacity_tokens
         return max(0, over - self.index.tokens_in_use(prompt)) if over > 0 else 0
 
-    def loss_share(self) -> float:
+    def refetch_share(self) -> float:
         """What it costs to get back an evicted block, as a share of computing it.
 
         Not as measured: noise in that would send every new chat to one replica.
@@ -114,14 +125,14 @@ class Endpoint:
         tiers = self.index.tiers_in_use()
         return TYPICAL_SHARES[tiers[0]] if tiers else 1.0
 
-    def wait_s(self, prompt: Prompt, free_tokens: int, prefill_s: float, now_s: float) -> float:
-        """The prefill queued here, leaving out any of the prompt's own first `free_tokens`."""
+    def wait_s(self, prompt: Prompt, hot_tokens: int, prefill_s: float, now_s: float) -> float:
+        """The prefill queued here, leaving out any of the prompt's own first `hot_tokens`."""
         seconds, speed = self.prefills.seconds(now_s), self._speed
-        blocks = free_tokens // self.index.block_size
+        blocks = hot_tokens // self.index.block_size
         last_key = prompt.keys[blocks - 1 : blocks]
         for other in self.prefills.queue if last_key else ():
-            if other.start < free_tokens and other.keys[blocks - 1 : blocks] == last_key:
-                shared_s = speed.prefill_s(other.start, free_tokens)
+            if other.start < hot_tokens and other.keys[blocks - 1 : blocks] == last_key:
+                shared_s = speed.prefill_s(other.start, hot_tokens)
                 seconds = max(0.0, seconds - shared_s * self.prefills.slowness(now_s))
         if self.foreign_waiting:
             seconds += self.foreign_waiting * self._traffic.typical_prefill_s()
@@ -139,21 +150,21 @@ class Endpoint:
         copied = index.copied_tokens(prompt, cached, now_s)
         blocks = min(cached // index.block_size, index.tree.match(prompt.keys))
         hit = index.tree.nodes.get(prompt.keys[blocks - 1]) if blocks else None
-        used_s = hit.used_s if hit and not hit.ref_count else None
-        self._traffic.note_request(prompt, cached, None if used_s is None else now_s - used_s)
+        used_at = hit.used_at if hit and not hit.ref_count else None
+        self._traffic.note_request(prompt, cached, None if used_at is None else now_s - used_at)
         self._size_index()
         # Not this request's own reserve: it may yet be refused, and evict nothing.
         node = index.acquire(prompt, self._reserved_tokens + self.foreign_tokens)
         prefill = Prefill(cached, prompt.length, prompt.keys, streamed)
-        if not streamed and self.replica.announces_when_done and index.relies_on_events:
+        if not streamed and self.replica.announces_when_done and index.trusts_events:
             prefill.last_key = index.last_new_key(prompt)
             prefill.shows_first_token = prefill.last_key is not None
         self.prefills.add(prefill, now_s)
         if copied:
             self.prefills.skip_timing()
-        leg = Leg(self, prompt, sequences, reserve_tokens, cached, used_s, node, prefill, copied)
+        leg = Leg(self, prompt, sequences, reserve_tokens, cached, used_at, node, prefill, copied)
         if len(self.prefills.queue) == 1 and not self.foreign_waiting:
-            leg.unhindered_since_s = now_s
+            leg.unhindered_since = now_s
         self.in_flight.add(leg)
         self._count(leg, 1)
         self._peak_sequences = max(self._peak_sequences, self.sequences)
@@ -168,9 +179,9 @@ class Endpoint:
     def first_token(self, leg: Leg, now_s: float) -> None:
         prefill, speed = leg.prefill, self._speed
         self.prefills.finish(prefill, now_s)
-        if leg.copied and leg.unhindered_since_s is not None and speed.is_known:
+        if leg.copied and leg.unhindered_since is not None and speed.is_known:
             work_s = self.prefills.slowness(now_s) * speed.prefill_s(prefill.start, prefill.end)
-            seconds = now_s - leg.unhindered_since_s
+            seconds = now_s - leg.unhindered_since
             self.tier_speed.learn(leg.copied, seconds, speed.fixed_s + work_s)
 
     def release(self, leg: Leg, now_s: float, *, served: bool, usage: Usage | None = None) -> None:
@@ -184,9 +195,9 @@ class Endpoint:
             self._traffic.note_usage(prompt, usage)
             if leg.last_node:
                 leg.last_node.answer_end = prompt.length + usage.output_tokens
-            if usage.cached_tokens is not None and leg.cached_used_s is not None:
+            if usage.cached_tokens is not None and leg.cached_used_at is not None:
                 reported = usage.cached_tokens * prompt.length // usage.prompt_tokens
-                self.index.correct(leg.cached_tokens, reported, leg.cached_used_s)
+                self.index.correct(leg.cached_tokens, reported, leg.cached_used_at)
 
     def apply(self, event: KVEvent, now_s: float, *, is_starting: bool = False) -> None:
         """`is_starting` says that any blocks it stores are only now being computed."""

@@ -1,11 +1,11 @@
-"""What one replica has cached, from three sources: its events, our requests, and its answers."""
+"""What one endpoint has cached, from three sources: its events, our requests, and its answers."""
 
 from warmroute_core.chain import HashChain
 from warmroute_core.events import LOWER_TIERS, BlockRemoved, BlockStored, KVEvent, Tier
-from warmroute_gateway.routing.announced import AnnouncedBlocks, Stored
+from warmroute_gateway.routing.announced import AnnouncedBlocks, NewKeys
 from warmroute_gateway.routing.prompt import Prompt
 from warmroute_gateway.routing.radix_tree import RadixNode, RadixTree, prefix_length
-from warmroute_gateway.routing.tier_speed import Copied
+from warmroute_gateway.routing.tier_speed import TokensByTier
 
 UNKNOWN_CAPACITY_TOKENS = 1_000_000
 _EVENT_LAG_S = 1.0
@@ -23,7 +23,7 @@ class PrefixIndex:
         self.block_size = self.engine_block_size = chain.block_size
         self.capacity_tokens = UNKNOWN_CAPACITY_TOKENS
         self.caches_prefixes = True
-        self.follows_events = False
+        self.is_subscribed = False
         self.saw_every_event = True
         """False after joining late, until the cache is next emptied."""
         self.events_name_scopes = True
@@ -33,7 +33,7 @@ class PrefixIndex:
         self.tree = RadixTree()
         self.usable_share = 1.0
         """Of its capacity, going by the hits that it reports."""
-        self.losses = 0
+        self.wipes = 0
         """How often its whole cache has gone."""
         self._caches_answers = False
         """Whether it has reported hits that reach past the prompts that we sent it."""
@@ -41,11 +41,9 @@ class PrefixIndex:
         self._silent_requests = self._shortfalls = 0
 
     @property
-    def relies_on_events(self) -> bool:
+    def trusts_events(self) -> bool:
         return (
-            self.follows_events
-            and self.saw_every_event
-            and self._silent_requests < _SILENT_REQUESTS
+            self.is_subscribed and self.saw_every_event and self._silent_requests < _SILENT_REQUESTS
         )
 
     def cached_tokens(self, prompt: Prompt, now_s: float) -> int:
@@ -58,14 +56,14 @@ class PrefixIndex:
         if not blocks:
             return 0
         tokens = blocks * self.block_size
-        if self._caches_answers and not self.relies_on_events:
+        if self._caches_answers and not self.trusts_events:
             tokens = max(tokens, self._through_answer(prompt, prompt.keys[blocks - 1]))
         tokens = min(tokens, prompt.length - 1)
         return tokens - tokens % self.engine_block_size
 
-    def copied_tokens(self, prompt: Prompt, cached_tokens: int, now_s: float) -> Copied:
+    def copied_tokens(self, prompt: Prompt, cached_tokens: int, now_s: float) -> TokensByTier:
         """The parts of its hit that would come from below the pool."""
-        copied: Copied = {}
+        copied: TokensByTier = {}
         if cached_tokens and self.announced.lower:
             start = self._blocks_in_pool(prompt, now_s)
             for tier, end in self._lower_ends(prompt.keys, start).items():
@@ -81,7 +79,7 @@ class PrefixIndex:
 
     def tokens_by_tier(self) -> dict[Tier, int]:
         by_tier = {Tier.DEVICE: self.announced.pool, **self.announced.lower}
-        return {t: len(by_tier[t].copies) * self.block_size for t in Tier if t in by_tier}
+        return {t: len(by_tier[t].key_counts) * self.block_size for t in Tier if t in by_tier}
 
     def last_new_key(self, prompt: Prompt) -> int | None:
         """The last of its keys that an event will announce, unless one already has."""
@@ -110,7 +108,7 @@ class PrefixIndex:
     def acquire(self, prompt: Prompt, reserved_tokens: int) -> RadixNode | None:
         """A request is on its way. `reserved_tokens` of the pool hold no prompt of ours."""
         last_node = self.tree.acquire(prompt.keys)
-        reserved_tokens = 0 if self.relies_on_events else reserved_tokens
+        reserved_tokens = 0 if self.trusts_events else reserved_tokens
         self.tree.trim((self.usable_tokens() - reserved_tokens) // self.block_size)
         return last_node
 
@@ -118,14 +116,14 @@ class PrefixIndex:
         self, prompt: Prompt, last_node: RadixNode | None, now_s: float, *, served: bool
     ) -> None:
         self.tree.release(last_node, now_s, served=served)
-        if not (served and self.follows_events and self._is_announced(prompt)):
+        if not (served and self.is_subscribed and self._is_announced(prompt)):
             return
         if self._unconfirmed:
             self._unconfirmed = {n: due for n, due in self._unconfirmed.items() if due > now_s}
-        copies = self.announced.in_pool
+        key_counts = self.announced.in_pool
         if (due_key := self.last_whole_key(prompt)) is not None:
-            self._silent_requests = 0 if due_key in copies else self._silent_requests + 1
-        while last_node and last_node.keys[-1] not in copies:
+            self._silent_requests = 0 if due_key in key_counts else self._silent_requests + 1
+        while last_node and last_node.keys[-1] not in key_counts:
             self._unconfirmed[last_node] = now_s + _EVENT_LAG_S
             last_node = last_node.parent
 
@@ -138,7 +136,10 @@ class PrefixIndex:
         """
         if isinstance(event, BlockStored):
             stored = self.announced.store(event)
-            if len(self.announced) * event.block_size > _MAX_ANNOUNCED_SHARE * self.capacity_tokens:
+            if (
+                len(self.announced.pool.blocks) * event.block_size
+                > _MAX_ANNOUNCED_SHARE * self.capacity_tokens
+            ):
                 self.announced.clear()  # removals are being lost
                 self.saw_every_event = False
             if held := self.announced.lower.get(event.medium):
@@ -154,18 +155,18 @@ class PrefixIndex:
 
     def clear(self) -> None:
         """The replica's cache is known to be empty."""
-        self.losses += 1
+        self.wipes += 1
         self.announced.clear()
         self.tree.trim(0)
         self._unconfirmed.clear()
         self.saw_every_event, self.usable_share = True, 1.0
 
-    def correct(self, predicted: int, reported: int, used_s: float) -> None:
-        """Compare a prediction with the answer. `used_s` is when its blocks were last used."""
+    def correct(self, predicted: int, reported: int, used_at: float) -> None:
+        """Compare a prediction with the answer. `used_at` is when its blocks were last used."""
         self._caches_answers |= reported > predicted
         # One block short is normal: speculative decoding recomputes the last.
         slack = max(self.block_size, self.engine_block_size) + predicted // 10
-        if self.relies_on_events or (predicted <= slack and reported <= slack):
+        if self.trusts_events or (predicted <= slack and reported <= slack):
             return
         if reported >= predicted - slack:
             self._shortfalls = 0
@@ -173,7 +174,7 @@ class PrefixIndex:
             return
         self._shortfalls += 1
         if self._shortfalls > 1:
-            self.tree.trim_older_than(used_s)  # evicted or reset, and so is all that is older
+            self.tree.trim_older_than(used_at)  # evicted or reset, and so is all that is older
             newer_share = len(self.tree) * self.block_size / self.capacity_tokens
             # A miss on blocks that were only just used has another cause than the cache's size.
             if newer_share > _MIN_SHARE:
@@ -184,7 +185,7 @@ class PrefixIndex:
         blocks = prefix_length(keys, announced.__contains__) if announced else 0
         if blocks == len(keys) or keys[blocks] not in nodes:
             return blocks
-        if self.relies_on_events and self._is_announced(prompt):
+        if self.trusts_events and self._is_announced(prompt):
             return prefix_length(keys, lambda key: self._is_coming(key, now_s), blocks)
         return prefix_length(keys, nodes.__contains__, blocks)
 
@@ -193,14 +194,14 @@ class PrefixIndex:
         ends = {}
         for tier in self.tiers_in_use():
             if held := self.announced.lower.get(tier):
-                blocks = ends[tier] = prefix_length(keys, held.copies.__contains__, blocks)
+                blocks = ends[tier] = prefix_length(keys, held.key_counts.__contains__, blocks)
         return ends
 
     def _held_tokens(self) -> int:
         sent, announced = len(self.tree.nodes), len(self.announced.in_pool)
         return self.block_size * (sent if sent > announced else announced)
 
-    def _add_to_tree(self, stored: Stored, now_s: float) -> tuple[int, int] | None:
+    def _add_to_tree(self, stored: NewKeys, now_s: float) -> tuple[int, int] | None:
         nodes = self.tree.nodes
         if not stored.keys or stored.keys[-1] in nodes:
             return None

@@ -1,4 +1,4 @@
-"""The prefill that one replica still has to do, in the order in which it was sent."""
+"""The prefill that one endpoint still has to do, in the order in which it was sent."""
 
 from dataclasses import dataclass
 
@@ -100,8 +100,8 @@ class PrefillQueue:
             self._drop(0)
         self._head_since_s = now_s
         if self._period and not self.queue:
-            began_s, tokens, depths = self._period
-            self._learn(tokens, depths, now_s - began_s, now_s)
+            began_at, tokens, depths = self._period
+            self._learn(tokens, depths, now_s - began_at, now_s)
 
     def discard(self, prefill: Prefill, now_s: float) -> None:
         """It is over, at a time that says nothing about speed."""

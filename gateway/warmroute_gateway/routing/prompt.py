@@ -1,4 +1,4 @@
-"""A request, as routing sees it."""
+"""A prompt as keys, and what an answer says that it cost."""
 
 from typing import NamedTuple
 

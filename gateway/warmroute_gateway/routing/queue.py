@@ -5,8 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from operator import attrgetter
 
-from warmroute_gateway.routing.endpoint import Endpoint
-from warmroute_gateway.routing.plan import Plan
+from warmroute_gateway.routing.endpoint import Endpoint, Plan
 from warmroute_gateway.routing.request import Flow, RouteRequest
 
 _by_order = attrgetter("order")
@@ -25,7 +24,7 @@ class QueueEntry:
     """That endpoint, for as long as it is held."""
     order: tuple[int, float] = (0, 0.0)
     """Among its flow's requests, the lowest goes first."""
-    review_s: float = 0.0
+    review_at: float = 0.0
     """When its choice is next due to be made again."""
     plan: Plan | None = None
     """Once it has left the queue. It stays None if no replica can take the request."""
@@ -40,7 +39,7 @@ class FairQueue:
 
     def __init__(self) -> None:
         self.entries: list[QueueEntry] = []
-        self._served: dict[Flow | None, float] = {}
+        self._virtual_time: dict[Flow | None, float] = {}
         """The weighted tokens that each flow has been sent while anyone waited."""
         self._held: Counter[Flow | None] = Counter()
         self._held_bytes: Counter[Flow | None] = Counter()
@@ -57,8 +56,8 @@ class FairQueue:
         flow = entry.request.flow
         bisect.insort(self.entries, entry, key=_by_order)
         if flow not in self._held:
-            level = min((self._served[each] for each in self._held), default=0.0)
-            self._served[flow] = max(self._served.get(flow, 0.0), level)
+            level = min((self._virtual_time[each] for each in self._held), default=0.0)
+            self._virtual_time[flow] = max(self._virtual_time.get(flow, 0.0), level)
         self._held[flow] += 1
         self._held_bytes[flow] += entry.request.size_bytes
 
@@ -72,35 +71,35 @@ class FairQueue:
             if not self._held[flow]:
                 del self._held[flow], self._held_bytes[flow]
         if not self._held:
-            self._served.clear()
+            self._virtual_time.clear()
 
     def sort(self) -> None:
         self.entries.sort(key=_by_order)
 
     def charge(self, entry: QueueEntry) -> None:
         """It has been sent, whether or not it was held first."""
-        if entry.request.flow in self._served:
-            self._served[entry.request.flow] += entry.weighted_tokens
+        if entry.request.flow in self._virtual_time:
+            self._virtual_time[entry.request.flow] += entry.weighted_tokens
 
     def in_turn(self) -> list[QueueEntry]:
         """Interleave the flows, and keep the order within each."""
         if not self.is_contested:
             return self.entries
-        served, turns = dict(self._served), {}
+        times, turns = dict(self._virtual_time), {}
         for entry in self.entries:
             flow = entry.request.flow
-            turns[entry] = served[flow], self._held[flow]
-            served[flow] += entry.weighted_tokens
+            turns[entry] = times[flow], self._held[flow]
+            times[flow] += entry.weighted_tokens
         return sorted(self.entries, key=turns.__getitem__)
 
     def first_to_shed(self) -> QueueEntry:
         """The newest request of the flow that has the most bytes held, for its weight."""
         flow = max(self._held, key=lambda each: self._held_bytes[each] / _weight(each))
         own = (each for each in self.entries if each.request.flow is flow)
-        return max(own, key=lambda each: each.request.arrival_s)
+        return max(own, key=lambda each: each.request.arrived_at)
 
     def longest_hold_s(self, now_s: float) -> float:
-        return max((now_s - each.request.arrival_s for each in self.entries), default=0.0)
+        return max((now_s - each.request.arrived_at for each in self.entries), default=0.0)
 
 
 def _weight(flow: Flow | None) -> float:

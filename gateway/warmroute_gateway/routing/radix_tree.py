@@ -1,4 +1,4 @@
-"""A model of one replica's cache: which blocks it holds, who uses them, and which go next.
+"""A model of one endpoint's cache: which blocks it holds, who uses them, and which go next.
 
 It is a radix tree over keys, so a request costs time for its new blocks and its branch points,
 not for its whole length.
@@ -33,7 +33,7 @@ class RadixNode:
     """Blocks from the start of the prompt to its own end."""
     ref_count: int = 0
     """Requests in flight whose prompts pass through it."""
-    used_s: float = 0.0
+    used_at: float = 0.0
     """When its last user ended."""
     served: bool = False
     """Whether the replica is known to have computed it."""
@@ -110,7 +110,7 @@ class RadixTree:
             node.served |= served
             if not node.ref_count:
                 self.active_blocks -= len(node.keys)
-                node.used_s = now_s
+                node.used_at = now_s
                 self._idle[node] = None
                 if not node.served:
                     self._shorten(node, len(node.keys))
@@ -139,7 +139,7 @@ class RadixTree:
             self._shorten(next(iter(self._idle)), excess)
 
     def trim_older_than(self, time_s: float) -> None:
-        while self._idle and (node := next(iter(self._idle))).used_s < time_s:
+        while self._idle and (node := next(iter(self._idle))).used_at < time_s:
             self._shorten(node, len(node.keys))
 
     def _ending_at(self, key: int) -> RadixNode:
@@ -153,7 +153,7 @@ class RadixTree:
         cut = node.keys.index(key) + 1
         end = node.end - (len(node.keys) - cut)
         head = RadixNode(
-            node.keys[:cut], node.parent, end, node.ref_count, node.used_s, node.served, 1
+            node.keys[:cut], node.parent, end, node.ref_count, node.used_at, node.served, 1
         )
         node.keys, node.parent = node.keys[cut:], head
         self.nodes.update(dict.fromkeys(head.keys, head))

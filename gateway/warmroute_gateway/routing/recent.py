@@ -38,16 +38,16 @@ class GenerationalMap(Generic[_V]):
 class Placement:
     """Where one prompt went."""
 
-    __slots__ = ("_endpoint", "_losses", "reach_tokens")
+    __slots__ = ("_endpoint", "_wipes", "reach_tokens")
 
     def __init__(self, reach_tokens: int) -> None:
         self.reach_tokens = reach_tokens
         """How much of it some replica has been given to compute, for this request or an earlier."""
         self._endpoint: weakref.ref[Endpoint] | None = None
-        self._losses = 0
+        self._wipes = 0
 
     def went_to(self, endpoint: Endpoint, tokens: int) -> None:
-        self._endpoint, self._losses = weakref.ref(endpoint), endpoint.index.losses
+        self._endpoint, self._wipes = weakref.ref(endpoint), endpoint.index.wipes
         self.reach_tokens = tokens
 
     @property
@@ -56,11 +56,11 @@ class Placement:
         if self._endpoint is None:
             return False
         endpoint = self._endpoint()
-        return not (endpoint and endpoint.healthy and endpoint.index.losses == self._losses)
+        return not (endpoint and endpoint.healthy and endpoint.index.wipes == self._wipes)
 
 
 @dataclass(slots=True)
-class Reuse:
+class PrefixHistory:
     """How much of one prompt had been asked for before, as looked up when it was first routed."""
 
     seen_tokens: int = 0
@@ -91,13 +91,13 @@ class RecentPrefixes:
         self._block_size = block_size
         self._placements: GenerationalMap[Placement] = GenerationalMap()
 
-    def look_up(self, keys: list[int], reuse: Reuse) -> None:
+    def look_up(self, keys: list[int], history: PrefixHistory) -> None:
         sample = keys[STRIDE - 1 :: STRIDE]
         if seen := prefix_length(sample, self._placements.has):
-            reuse.seen_tokens = seen * STRIDE * self._block_size
-            reuse.previous = self._placements.get(sample[seen - 1])
+            history.seen_tokens = seen * STRIDE * self._block_size
+            history.previous = self._placements.get(sample[seen - 1])
 
-    def remember(self, keys: list[int], reuse: Reuse, capacity_tokens: int) -> None:
-        reuse.placement = Placement(reuse.computed_tokens)
+    def remember(self, keys: list[int], history: PrefixHistory, capacity_tokens: int) -> None:
+        history.placement = Placement(history.computed_tokens)
         max_blocks = _FLEETS_KEPT * (capacity_tokens // self._block_size)
-        self._placements.put(keys[STRIDE - 1 :: STRIDE], reuse.placement, max_blocks // STRIDE)
+        self._placements.put(keys[STRIDE - 1 :: STRIDE], history.placement, max_blocks // STRIDE)

@@ -6,7 +6,7 @@ import msgspec
 
 from warmroute_gateway.routing.endpoint import Capability, Endpoint
 from warmroute_gateway.routing.prompt import Prompt
-from warmroute_gateway.routing.recent import Reuse
+from warmroute_gateway.routing.recent import PrefixHistory
 
 
 @dataclass(eq=False, slots=True)
@@ -20,12 +20,12 @@ class RouteRequest(msgspec.Struct, frozen=True, eq=False):
     """A request, as far as routing needs it. A retry is a copy with narrower constraints."""
 
     prompt: Prompt
-    arrival_s: float
+    arrived_at: float
     streamed: bool = False
     sequences: int = 1
     max_tokens: int | None = None
-    may_end_sooner: bool = False
-    """Whether a replica takes a `max_tokens` for which it has no room."""
+    clamps_max_tokens: bool = False
+    """Whether a replica lowers a `max_tokens` for which it has no room, and does not refuse it."""
     priority: int = 0
     """The lowest goes first, where the replica itself has that policy."""
     size_bytes: int = 0
@@ -38,7 +38,7 @@ class RouteRequest(msgspec.Struct, frozen=True, eq=False):
     needs: Capability | None = None
     pinned_to: Endpoint | None = None
     excluded: frozenset[Endpoint] = frozenset()
-    reuse: Reuse = msgspec.field(default_factory=Reuse)
+    history: PrefixHistory = msgspec.field(default_factory=PrefixHistory)
     """Shared by the copies, so that a prompt is counted once however often it is routed."""
 
     def prompt_for(self, endpoint: Endpoint) -> Prompt:
@@ -46,4 +46,4 @@ class RouteRequest(msgspec.Struct, frozen=True, eq=False):
 
     def was_evicted(self, cached_tokens: int) -> bool:
         """Whether much of it was asked for lately, beyond the most that any replica has."""
-        return self.reuse.seen_tokens - cached_tokens > self.prompt.length / 4
+        return self.history.seen_tokens - cached_tokens > self.prompt.length / 4

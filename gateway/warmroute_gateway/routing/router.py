@@ -12,9 +12,8 @@ from typing import NamedTuple
 from warmroute_core.chain import HashChain
 from warmroute_gateway.routing.cost import CostModel
 from warmroute_gateway.routing.eligibility import able_to_serve, is_too_long
-from warmroute_gateway.routing.endpoint import Endpoint, ReplicaState
+from warmroute_gateway.routing.endpoint import Candidates, Endpoint, Plan, ReplicaState
 from warmroute_gateway.routing.index import PrefixIndex
-from warmroute_gateway.routing.plan import Candidates, Plan
 from warmroute_gateway.routing.policies import PLAIN_POLICIES, least_loaded
 from warmroute_gateway.routing.queue import FairQueue, QueueEntry
 from warmroute_gateway.routing.recent import RecentPrefixes
@@ -25,14 +24,14 @@ from warmroute_gateway.routing.traffic import TrafficStats
 
 AGEING = 0.03
 """Seconds of prefill that a held request is forgiven for each second that it has waited."""
-LEAD_FIXED, LEAD_TYPICAL = 1.5, 0.25
+LEAD_FIXED, LEAD_PREFILLS = 1.5, 0.25
 """A replica gets its next request when its queue is down to so many fixed times and typical
 prefills. The first keeps short prompts batched; the second hides the trip from here."""
-REVIEW_TYPICAL = 1.0
+REVIEW_PREFILLS = 1.0
 """A held request's choice is made again after so many typical prefills, at the latest."""
-BACKFILL_TYPICAL = 20.0
+BACKFILL_PREFILLS = 20.0
 """After so many typical prefills, a request that waits for room has the room kept for it."""
-COURTESY_TYPICAL = 80.0
+FOREIGN_WAIT_PREFILLS = 80.0
 """For so many typical prefills, a request waits for load that is not this gateway's."""
 OUTPUT_RESERVE = 1.5
 """KV set aside for each answer, in typical answers."""
@@ -58,7 +57,7 @@ class Router:
         self.holds = True
         """False while the gateway is stopping."""
         self.wake: Callable[[], None] = lambda: None
-        """To be called when an endpoint has changed. Its owner has that lead to `route_held`."""
+        """Called when an endpoint has changed. `AsyncRouter` sets it, to call `route_held` soon."""
         self._model = model
         self._chain = chain
         self._recent = RecentPrefixes(chain.block_size)
@@ -70,10 +69,10 @@ class Router:
         """A plan, or its entry in the queue if it has to wait, or None if nothing can serve it."""
         if not (candidates := self._candidates(request, now_s)):
             return None
-        if request.prompt.length and not request.reuse.placement:
-            self._recent.look_up(request.prompt.keys, request.reuse)
-            self._recent.remember(request.prompt.keys, request.reuse, self.capacity_tokens())
-            self.traffic.seen_tokens.add(request.reuse.seen_tokens)
+        if request.prompt.length and not request.history.placement:
+            self._recent.look_up(request.prompt.keys, request.history)
+            self._recent.remember(request.prompt.keys, request.history, self.capacity_tokens())
+            self.traffic.seen_tokens.add(request.history.seen_tokens)
         entry = self._new_entry(request)
         if endpoint := self._plain_choice(request, candidates):
             return self._plan(entry, endpoint, candidates, now_s)
@@ -87,7 +86,7 @@ class Router:
     def route_held(self, now_s: float) -> list[QueueEntry]:
         """Give the entries that have left the queue, each with its `plan` if it can be served."""
         decided = []
-        lead_s, patience_s = self.lead_s(), BACKFILL_TYPICAL * self.traffic.typical_prefill_s()
+        lead_s, patience_s = self.lead_s(), BACKFILL_PREFILLS * self.traffic.typical_prefill_s()
         busy = {e for e in self.endpoints if e.healthy and e.prefills.seconds(now_s) > lead_s}
         reserved: set[Endpoint] = set()
         # A replica that has just come free may suit those at the front better than their own.
@@ -95,7 +94,7 @@ class Router:
         for entry in self.queue.in_turn():
             request, awaited = entry.request, entry.awaited
             if awaited in reserved or (awaited in busy and _waits_at_gateway(request, awaited)):
-                is_due = reviews > 0 or now_s >= entry.review_s
+                is_due = reviews > 0 or now_s >= entry.review_at
                 if not is_due or estimates >= _MAX_ESTIMATES:
                     continue
                 reviews -= 1
@@ -110,7 +109,7 @@ class Router:
             if endpoint in reserved or not self._can_start(entry, best, now_s):
                 self._hold(entry, best, now_s)
                 # Smaller requests may slip past one that needs room, but not for ever.
-                has_waited = not self.speed.is_known or now_s - request.arrival_s >= patience_s
+                has_waited = not self.speed.is_known or now_s - request.arrived_at >= patience_s
                 if has_waited or self.queue.is_contested or not best.overflow_tokens:
                     reserved.add(endpoint)
             else:
@@ -125,8 +124,8 @@ class Router:
         return decided
 
     def preview(self, request: RouteRequest, now_s: float) -> Preview:
-        """What `route` would do. Only the request's `reuse` is changed."""
-        self._recent.look_up(request.prompt.keys, request.reuse)
+        """What `route` would do. Only the request's `history` is changed."""
+        self._recent.look_up(request.prompt.keys, request.history)
         if not (candidates := self._candidates(request, now_s)):
             return Preview(None, False, {}, [])
         entry = self._new_entry(request)
@@ -160,7 +159,7 @@ class Router:
         if not (self.speed.is_known and self.holds):
             return math.inf
         # The less a prefix ties requests to a replica, the more is gained by choosing late.
-        typical = LEAD_TYPICAL * self.traffic.reuse**2
+        typical = LEAD_PREFILLS * self.traffic.reuse_share**2
         return LEAD_FIXED * self.speed.fixed_s + typical * self.traffic.typical_prefill_s()
 
     def review_delay_s(self) -> float:
@@ -217,7 +216,8 @@ class Router:
         # Other senders may never leave a gap, so in the end it queues with them.
         return (
             endpoint.foreign_sequences > 0
-            and now_s - request.arrival_s > COURTESY_TYPICAL * self.traffic.typical_prefill_s()
+            and now_s - request.arrived_at
+            > FOREIGN_WAIT_PREFILLS * self.traffic.typical_prefill_s()
             and not _has_visible_prefill(endpoint)
             and not endpoint.overflow_tokens(best.prompt, entry.reserve_tokens, own_only=True)
         )
@@ -225,8 +225,8 @@ class Router:
     def _hold(self, entry: QueueEntry, best: Estimate, now_s: float) -> None:
         request, entry.awaited = entry.request, best.endpoint
         priority = request.priority if best.endpoint.prefills.policy == "priority" else 0
-        entry.order = priority, best.prefill_s + AGEING * request.arrival_s
-        entry.review_s = now_s + REVIEW_TYPICAL * self.traffic.typical_prefill_s()
+        entry.order = priority, best.prefill_s + AGEING * request.arrived_at
+        entry.review_at = now_s + REVIEW_PREFILLS * self.traffic.typical_prefill_s()
 
     def _plan(
         self, entry: QueueEntry, endpoint: Endpoint, candidates: Candidates, now_s: float
@@ -236,7 +236,7 @@ class Router:
         for other in self.endpoints:
             other.index.tree.note_move(prompt.keys)
         self.endpoints.append(endpoint)
-        if placement := request.reuse.placement:
+        if placement := request.history.placement:
             placement.went_to(endpoint, request.prompt.length)
         self.queue.charge(entry)
         self.slow_start.note_request(endpoint, self.endpoints)

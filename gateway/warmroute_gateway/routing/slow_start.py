@@ -6,8 +6,7 @@ a long prompt that only the others have cached.
 
 from dataclasses import dataclass
 
-from warmroute_gateway.routing.endpoint import Endpoint
-from warmroute_gateway.routing.plan import Candidates
+from warmroute_gateway.routing.endpoint import Candidates, Endpoint
 from warmroute_gateway.routing.request import RouteRequest
 
 SLOW_START_REQUESTS = 32

@@ -7,11 +7,10 @@ weights were found by random search on modelled fleets, and the results are flat
 import itertools
 from dataclasses import dataclass, field
 
-from warmroute_gateway.routing.endpoint import Endpoint
-from warmroute_gateway.routing.plan import Candidates
+from warmroute_gateway.routing.endpoint import Candidates, Endpoint
 from warmroute_gateway.routing.prompt import Prompt
 from warmroute_gateway.routing.request import RouteRequest
-from warmroute_gateway.routing.tier_speed import Copied
+from warmroute_gateway.routing.tier_speed import TokensByTier
 from warmroute_gateway.routing.traffic import TrafficStats
 
 PREFILL_WEIGHT = 4.0
@@ -63,7 +62,7 @@ class Estimate:
     """To compute."""
     prefill_s: float
     wait_s: float
-    copied: Copied
+    copied: TokensByTier
     overflow_tokens: int
     """Of its KV, that would not fit beside what is running."""
     total_s: float = 0.0
@@ -91,7 +90,7 @@ def decode(here: Estimate, context: CostContext) -> float:
     running = endpoint.sequences + endpoint.foreign_sequences
     attended = endpoint.prompt_tokens + endpoint.foreign_tokens + running * here.prompt.length
     tokens = DECODE_WEIGHT * attended + running * endpoint.index.block_size
-    stall_s = STALL_WEIGHT * context.traffic.reuse**2 * running * here.prefill_s
+    stall_s = STALL_WEIGHT * context.traffic.reuse_share**2 * running * here.prefill_s
     return stall_s + context.token_s * tokens
 
 
@@ -105,7 +104,7 @@ def impatience(here: Estimate, context: CostContext) -> float:
     has_work = (each.sequences or each.foreign_sequences for each in context.candidates)
     if not here.overflow_tokens or all(has_work):
         return 0.0
-    return IMPATIENCE_WEIGHT * (context.now_s - context.request.arrival_s)
+    return IMPATIENCE_WEIGHT * (context.now_s - context.request.arrived_at)
 
 
 def affinity(here: Estimate, context: CostContext) -> float:
@@ -132,14 +131,14 @@ def eviction(here: Estimate, context: CostContext) -> float:
     worth, fade_s = 0.0, GAP_SHARE * traffic.gap_s
     for node in itertools.islice(index.tree.oldest_first(), _MAX_NODES_PRICED):
         tokens = min(left, len(node.keys) * index.block_size)
-        age_s = context.now_s - node.used_s
+        age_s = context.now_s - node.used_at
         if not node.has_moved:
             worth += tokens / (1 + age_s / fade_s) ** 2 if fade_s else tokens
         if not (left := left - tokens):
             break
-    lost_tokens = worth * max(FILL_WEIGHT, EVICTION_WEIGHT * traffic.reuse**2)
+    lost_tokens = worth * max(FILL_WEIGHT, EVICTION_WEIGHT * traffic.reuse_share**2)
     lost_tokens += CROWDING_WEIGHT * evicted if context.is_crowded_out else 0
-    return context.token_s * here.endpoint.loss_share() * lost_tokens
+    return context.token_s * here.endpoint.refetch_share() * lost_tokens
 
 
 TERMS = (wait, copy, prefill, decode, overflow, impatience, affinity, fill, eviction)

@@ -1,4 +1,4 @@
-"""How long one replica takes to bring a hit back from host memory or disk."""
+"""How long one endpoint takes to bring a hit back from host memory or disk."""
 
 from warmroute_core.events import Tier
 from warmroute_gateway.routing.speed import PrefillSpeed
@@ -8,7 +8,7 @@ TYPICAL_SHARES = {Tier.HOST: 0.1, Tier.DISK: 0.5}
 _SHARE_LIMITS = (0.001, 10.0)
 _STEP = 0.3
 
-Copied = dict[Tier, int]
+TokensByTier = dict[Tier, int]
 """The tokens of a hit that each lower tier gives."""
 
 
@@ -24,10 +24,10 @@ class TierSpeed:
             return self.reported_s[tier]
         return self._shares[tier] * self._speed.token_s
 
-    def seconds(self, copied: Copied) -> float:
+    def seconds(self, copied: TokensByTier) -> float:
         return sum(tokens * self.token_s(tier) for tier, tokens in copied.items())
 
-    def learn(self, copied: Copied, seconds: float, computing_s: float) -> None:
+    def learn(self, copied: TokensByTier, seconds: float, computing_s: float) -> None:
         """From a first token that took `seconds`, of which computing explains `computing_s`."""
         low, high = _SHARE_LIMITS
         copying_s = self.seconds(copied)

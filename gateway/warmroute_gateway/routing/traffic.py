@@ -32,7 +32,7 @@ class TrafficStats:
         """The engine's tokens for each of ours. It is 1 unless prompts are chained as text."""
 
     @property
-    def reuse(self) -> float:
+    def reuse_share(self) -> float:
         """The share of prompt tokens that a large enough cache would serve."""
         reusable = max(self.seen_tokens.value, self.cached_tokens.value)
         return min(1.0, reusable / (self.prompt_tokens.value or 1))

@@ -16,7 +16,7 @@ import click
 from warmroute_core.chain import HashChain, pack
 from warmroute_core.events import BlockStored
 from warmroute_core.scope import Scope
-from warmroute_gateway.routing.plan import Plan
+from warmroute_gateway.routing.endpoint import Plan
 from warmroute_gateway.routing.prompt import Prompt
 from warmroute_gateway.routing.queue import QueueEntry
 from warmroute_gateway.routing.request import RouteRequest
@@ -41,7 +41,7 @@ class WarmFleet:
         """Each one's seed and length."""
         for number in range(replicas):
             endpoint = self.router.add_endpoint(str(number))
-            endpoint.pool_tokens, endpoint.index.follows_events = pool_tokens, True
+            endpoint.pool_tokens, endpoint.index.is_subscribed = pool_tokens, True
             endpoint.take_gauges(None)
             handles = 0
             for _ in range(pool_tokens // prompt_tokens):

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from warmroute_core.events import LOWER_TIERS, Tier
 from warmroute_core.scope import Scope
-from warmroute_gateway.routing.endpoint import Endpoint
-from warmroute_gateway.routing.plan import Plan
+from warmroute_gateway.routing.endpoint import Endpoint, Plan
 from warmroute_gateway.routing.prompt import Prompt, Usage
 from warmroute_gateway.routing.queue import QueueEntry
 from warmroute_gateway.routing.request import Flow, RouteRequest
@@ -130,7 +129,7 @@ class SimulatedFleet:
         self, endpoint: Endpoint, hardware: Hardware, sizes: dict[Tier, int], block_size: int
     ) -> SimulatedEngine:
         """The endpoint is told what the gateway would scrape."""
-        endpoint.index.follows_events = True
+        endpoint.index.is_subscribed = True
         endpoint.index.reads_tier = {tier: True for tier in LOWER_TIERS if tier in sizes}
         endpoint.tier_speed.reported_s = hardware.copy_s
         endpoint.prefills.policy = hardware.scheduling_policy
@@ -158,7 +157,7 @@ class SimulatedFleet:
         limit_s = Limits().held_s
         while self._held:
             oldest = next(iter(self._held))
-            if oldest.request.arrival_s + limit_s >= self._now_s:
+            if oldest.request.arrived_at + limit_s >= self._now_s:
                 break
             self._router.queue.remove(oldest)
             self._fail(self._held.pop(oldest), f"429 after a hold of {limit_s:g} s")
@@ -172,7 +171,7 @@ class SimulatedFleet:
             self._engines[plan.leg.endpoint],
             self._arrivals[number].output_tokens,
         )
-        engine.add(Job(number, plan.leg, request.arrival_s, output_tokens), self._now_s)
+        engine.add(Job(number, plan.leg, request.arrived_at, output_tokens), self._now_s)
         self._touched[engine] = None
 
     def _finish_steps(self, engine: SimulatedEngine) -> bool:

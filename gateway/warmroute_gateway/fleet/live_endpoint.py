@@ -30,11 +30,11 @@ class LiveEndpoint(Endpoint):
         self.window = RollingWindow(model.window.max_requests)
         self.caught_up = asyncio.Event()
         """Set once whatever could be learned of its cache at the start has been."""
-        self.scraped_s = time.monotonic()
+        self.scraped_at = time.monotonic()
         """When its metrics were last read, or else when it joined."""
         self.gauges: Gauges | None = None
         """From the last scrape, unless that failed."""
-        self.has_events = False
+        self.publishes_events = False
         """Whether it says that it publishes events."""
         self.are_events_due = False
         """Whether some should have come: an engine with no replay is silent until it is used."""
@@ -47,10 +47,8 @@ class LiveEndpoint(Endpoint):
         self._is_clearing_due = self._is_scraping_after_reset = False
 
     @property
-    def lacks_events(self) -> bool:
-        return (
-            self.are_events_due or self.index.follows_events
-        ) and not self.index.relies_on_events
+    def has_lost_events(self) -> bool:
+        return (self.are_events_due or self.index.is_subscribed) and not self.index.trusts_events
 
     def apply_all(self, events: Iterable[KVEvent], *, is_starting: bool = False) -> None:
         now_s = time.monotonic()
@@ -79,7 +77,7 @@ class LiveEndpoint(Endpoint):
         restarted = False
         if scrape:
             earlier, self._scrape = self._scrape or scrape, scrape
-            self.scraped_s, self.pool_tokens = time.monotonic(), scrape.pool_tokens
+            self.scraped_at, self.pool_tokens = time.monotonic(), scrape.pool_tokens
             self.index.caches_prefixes = scrape.caches_prefixes
             self.index.engine_block_size = scrape.block_size or self.index.engine_block_size
             self.index.reads_tier = scrape.reads_tier
@@ -89,7 +87,7 @@ class LiveEndpoint(Endpoint):
             if scrape.counts:
                 self._count_hits(scrape.counts_since(earlier))
         if restarted:
-            self.index.losses += 1
+            self.index.wipes += 1
             self.model.losses["restart"] += 1
         self.gauges = scrape.gauges if scrape else None
         self.take_gauges(self.gauges)
