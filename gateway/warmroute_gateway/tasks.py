@@ -7,14 +7,15 @@ from collections.abc import Awaitable, Callable
 log = logging.getLogger(__name__)
 
 RESTART_DELAY_S = 1.0
+Work = Callable[[], Awaitable[object]]
 
 
 class Supervisor:
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def start(self, name: str, work: Callable[[], Awaitable[object]]) -> asyncio.Task[None]:
-        """Run `work` until it returns or is cancelled. If it fails, log that and run it again."""
+    def start(self, name: str, work: Work, *, restarts: bool = True) -> asyncio.Task[None]:
+        """Run `work` until it returns or is cancelled. A failure is logged, and it starts again."""
 
         async def supervise() -> None:
             while True:
@@ -22,7 +23,9 @@ class Supervisor:
                     await work()
                     return
                 except Exception:
-                    log.exception("%s failed, and starts again", name)
+                    log.exception("%s failed%s", name, ", and starts again" if restarts else "")
+                if not restarts:
+                    return
                 await asyncio.sleep(RESTART_DELAY_S)
 
         task = asyncio.create_task(supervise(), name=name)

@@ -29,6 +29,20 @@ async def test_work_runs_again_until_it_returns_and_closing_cancels_the_rest(cap
     assert endless.cancelled()
 
 
+async def test_tokenizer_search_that_crashes_is_not_repeated(servers, monkeypatch, caplog):
+    async def crash(*_):
+        raise RuntimeError("a fault")
+
+    monkeypatch.setattr("warmroute_gateway.catalog.tokenizers.TokenizerFinder._search", crash)
+    gateway = await servers.gateway([await servers.stand_in(echo)])
+    for _ in range(3):
+        await gateway.replicas[0].probe_soon()
+    assert [each for each in caplog.messages if "tokenizer" in each] == [
+        "Finding a tokenizer failed"
+    ]
+    assert (await gateway.post("/v1/completions", {"prompt": "a"})).status == 200
+
+
 @pytest.mark.parametrize(
     ("function", "task"),
     [

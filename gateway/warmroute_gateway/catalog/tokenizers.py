@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from functools import partial
 
 from warmroute_core.errors import StartupError, quote
 from warmroute_core.tokenizer import Tokenizer
@@ -29,11 +30,11 @@ class TokenizerFinder:
             model.reader.use_tokenizer(self._given)
         if model.reader.any_hasher:
             return
-        if not (search := self._searches.get((model.name, root))):
-            search = self._tasks.start("Finding a tokenizer", lambda: self._search(model, root))
-            self._searches[model.name, root] = search
+        if (key := (model.name, root)) not in self._searches:
+            search = partial(self._search, model, root)
+            self._searches[key] = self._tasks.start("Finding a tokenizer", search, restarts=False)
         if not model.router.endpoints:
-            await asyncio.wait([search], timeout=_WAIT_S)
+            await asyncio.wait([self._searches[key]], timeout=_WAIT_S)
 
     async def _search(self, model: ServedModel, root: str | None) -> None:
         for name in dict.fromkeys(filter(None, (root, model.name))):

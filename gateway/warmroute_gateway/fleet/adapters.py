@@ -52,8 +52,8 @@ class Adapters:
     def reconcile_soon(self) -> list[asyncio.Task[None]]:
         """Start on each replica that may need it."""
         due = [r for r in self._replicas if r.healthy and (self.declared or r.slots.versions)]
-        work = {r.name: partial(self.reconcile, r) for r in due if not r.slots.lock.locked()}
-        return [self._tasks.start(f"Loading adapters on {name}", work[name]) for name in work]
+        jobs = [partial(self.reconcile, each) for each in due if not each.slots.lock.locked()]
+        return [self._tasks.start("Loading adapters", job, restarts=False) for job in jobs]
 
     async def reconcile(self, replica: Replica) -> None:
         """Bring one replica's adapters in line with what is declared."""

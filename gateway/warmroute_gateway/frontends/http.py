@@ -32,7 +32,7 @@ def client_application(pipeline: Pipeline, upstreams: Upstreams) -> web.Applicat
             raise web.HTTPMethodNotAllowed(request.method, ["POST"])
         api, session = APIS.get(path, BY_LOAD), request.headers.get("x-session-id")
         incoming = Incoming(request_id.get(), path, api, time.monotonic(), _keys(request), session)
-        relay = Relay(request, upstreams, settings.limits)
+        relay = Relay(request, upstreams, pipeline.file)
         try:
             if reply := await pipeline.serve(incoming, relay):
                 return web.Response(status=reply.status, headers=reply.headers, body=reply.body)

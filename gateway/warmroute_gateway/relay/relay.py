@@ -12,7 +12,7 @@ from warmroute_gateway.relay.headers import lines_to_replica
 from warmroute_gateway.relay.scanner import AnswerScanner
 from warmroute_gateway.relay.transcript import Transcript
 from warmroute_gateway.relay.upstream import Upstream
-from warmroute_gateway.settings.schema import Limits
+from warmroute_gateway.settings.file import SettingsFile
 
 
 class Upstreams:
@@ -41,10 +41,10 @@ class Upstreams:
 class Relay(Downstream):
     """For one request: it feeds the client's stream from as many replicas as that takes."""
 
-    def __init__(self, request: web.Request, upstreams: Upstreams, limits: Limits) -> None:
-        super().__init__(request, limits.slow_reader_s)
+    def __init__(self, request: web.Request, upstreams: Upstreams, file: SettingsFile) -> None:
+        super().__init__(request, file.settings.limits.slow_reader_s)
         self._upstreams = upstreams
-        self._limits = limits
+        self._file = file
         self._transcript = Transcript()
 
     async def read_body(self) -> bytes:
@@ -59,7 +59,7 @@ class Relay(Downstream):
             "x-warmroute-replica": endpoint.name,
             "x-warmroute-predicted-cached-tokens": str(endpoint.in_engine_tokens(attempt.plan.leg)),
         }
-        limits, is_streamed = self._limits, attempt.request.routing.streamed
+        limits, is_streamed = self._file.settings.limits, attempt.request.routing.streamed
         first_s = limits.first_token_s if is_streamed else limits.unstreamed_answer_s
         scanner = AnswerScanner(
             attempt.on_first_token,
