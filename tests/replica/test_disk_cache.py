@@ -201,8 +201,13 @@ def test_files_that_the_limit_deletes_leave_the_cache(start, folder):
 def test_blocks_that_a_slow_disk_never_gets_leave_the_cache(start, folder, monkeypatch):
     engine = start()
     monkeypatch.setattr(disk, "_MAX_BACKLOG_BYTES", 10 * engine.runner.store.block_bytes)
-    ask(engine, PROMPT[:401])
-    assert len(files_in(folder)) == 10
+    write, may_write = BlockFolder.write, threading.Event()
+    monkeypatch.setattr(BlockFolder, "write", lambda *given: may_write.wait(60) and write(*given))
+    run(engine, [greedy(PROMPT[:401], 4)])
+    believed = len(engine.cache.prefixes.by_address[Tier.DISK])
+    may_write.set()
+    engine.backends[Tier.DISK].flush().result()
+    assert believed == len(files_in(folder)) == 10
     assert engine.backends[Tier.DISK].faults["too_slow_to_write"] == 1
     assert believes_only_what_is_there(engine, folder)
 

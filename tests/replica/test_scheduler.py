@@ -214,11 +214,11 @@ def test_lowest_priority_is_preempted_though_it_came_first():
 
 
 def test_step_that_preempts_admits_nobody():
-    scheduler = make(blocks=4)
+    scheduler = make(blocks=4, policy="priority")
     add(scheduler, range(4))
     add(scheduler, range(10, 21))
     step(scheduler)
-    add(scheduler, [50])
+    add(scheduler, [50], priority=-1)
     output = step(scheduler)
     assert (output.preemptions, output.admitted) == (1, [])
     assert scheduler.cache.pool.free

@@ -96,7 +96,9 @@ class KVCacheManager:
         if not self.prefix_caching:
             return 0
         self.extend_keys(table, tokens)
-        blocks = max((self.prefixes.known_blocks(table.keys), *table.found.values()))
+        blocks = self.prefixes.known_blocks(table.keys)
+        if table.found:
+            blocks = max(blocks, *table.found.values())
         return min(blocks, (len(tokens) - 1) // self.block_size) * self.block_size
 
     def admit(self, table: BlockTable, tokens: list[int], hit: PrefixHit) -> Transfer | None:
