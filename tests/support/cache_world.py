@@ -272,5 +272,5 @@ class World:
                 expected[tier].update(keys[(len(prefix) - self.block_size) // chain.block_size :])
         self.sync()
         for index in self.indexes:
-            shelves = {Tier.DEVICE: index.announced.pool, **index.announced.lower}
-            assert {t: set(shelves[t].copies) if t in shelves else set() for t in Tier} == expected
+            held = {Tier.DEVICE: index.announced.pool, **index.announced.lower}
+            assert {t: set(held[t].key_counts) if t in held else set() for t in Tier} == expected
