@@ -1,5 +1,6 @@
 import asyncio
 import functools
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -25,6 +26,10 @@ def pytest_addoption(parser):
     parser.addoption("--record-release", help="writes the lists in tests/release/VERSION")
     for engine in ("vllm", "llama-cpp"):
         parser.addoption(f"--{engine}", help=f"a command that serves {engine} on {{port}}")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all of torch and transformers
 
 
 def pytest_asyncio_loop_factories(config, item):
@@ -63,7 +68,7 @@ def adapters(llama, tmp_path_factory):
 async def servers():
     async with Servers() as servers:
         yield servers
-    await asyncio.sleep(0.01)  # lets closed transports finish
+    await asyncio.sleep(0.001)  # lets closed transports finish
 
 
 @pytest.fixture
@@ -76,9 +81,10 @@ def no_tokenizer(monkeypatch):
 
 @pytest.fixture
 def hurried(monkeypatch):
-    """The gateway's probes and sweeps come ten times as often."""
+    """The gateway's probes, sweeps and reconnections come ten times as often."""
     monkeypatch.setattr("warmroute_gateway.fleet.prober.PROBE_INTERVAL_S", 0.1)
     monkeypatch.setattr("warmroute_gateway.fleet.prober.MIN_PROBE_INTERVAL_S", 0.01)
+    monkeypatch.setattr("warmroute_gateway.fleet.http_events._RETRY_S", 0.1)
     monkeypatch.setattr("warmroute_gateway.tasks.RESTART_DELAY_S", 0.1)
     monkeypatch.setattr("warmroute_gateway.app.UPKEEP_INTERVAL_S", 0.05)
 

@@ -8,7 +8,7 @@ from playwright.async_api import async_playwright, expect
 from tests.support import tiny
 from tests.support.servers import cached
 
-pytestmark = pytest.mark.usefixtures("hurried")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("hurried")]
 
 MARKUP = '<img src=x onerror="document.title=1"><b>tiny</b>'
 NO_CALLING_HOME = [

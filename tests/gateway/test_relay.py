@@ -35,7 +35,7 @@ from warmroute_gateway.relay.exchange import Outgoing, exchange
 from warmroute_gateway.relay.scanner import AnswerScanner
 from warmroute_gateway.relay.sse import EventSplitter
 
-pytestmark = pytest.mark.usefixtures("no_tokenizer")
+pytestmark = pytest.mark.usefixtures("no_tokenizer", "hurried")
 
 
 @pytest.mark.parametrize(

@@ -85,13 +85,13 @@ def token_ids(answer):
 
 async def eventually(check, timeout_s=60):
     """Wait for a condition, which may be async. The limit only ends a test that has failed."""
-    deadline = time.monotonic() + timeout_s
+    deadline, pause_s = time.monotonic() + timeout_s, 0.001
     while True:
         result = check()
         if await result if asyncio.iscoroutine(result) else result:
             return
         assert time.monotonic() < deadline, "the condition never held"
-        await asyncio.sleep(0.02)
+        await asyncio.sleep(pause_s := min(0.02, 2 * pause_s))
 
 
 async def has_metric(gateway, name, expected, **labels):
