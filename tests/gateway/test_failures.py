@@ -1,6 +1,7 @@
 """Retries, ejection, recovery and time-outs, against stand-ins that fail on cue."""
 
 import asyncio
+import functools
 import gzip
 import json
 
@@ -67,6 +68,47 @@ async def test_client_errors_are_not_retried_and_eject_nobody(servers, status):
     assert await gateway.admin.metric("warmroute_replica_healthy") == [1, 1]
 
 
+async def test_request_is_tried_once_on_each_of_three_replicas_at_most(servers):
+    calls = [[] for _ in range(5)]
+    gateway = await gateway_for(servers, *[failing(500, each) for each in calls])
+    assert (await gateway.post(PATH, BODY)).status == 500
+    assert sorted(map(len, calls)) == [0, 0, 1, 1, 1]
+    calls = []
+    await (await gateway_for(servers, failing(500, calls))).post(PATH, BODY)
+    assert len(calls) == 1
+
+
+async def test_only_replica_is_tried_again_after_it_breaks_a_connection(servers):
+    answers = [raw_answer(b"not HTTP\r\n\r\n"), echo]
+
+    async def answer(request):
+        return await answers.pop(0)(request)
+
+    assert await used(await gateway_for(servers, answer), 1) == {"r0"}
+
+
+async def test_refused_prompt_is_not_taken_to_be_cached(servers):
+    answers, body = [failing(400), echo, echo], BODY | {"prompt": "a" * 5000}
+
+    async def answer(request):
+        return await answers.pop(0)(request)
+
+    gateway = await gateway_for(servers, answer)
+    assert (await gateway.post(PATH, body)).status == 400
+    assert [(await gateway.ask(PATH, body))["predicted"] > 0 for _ in range(2)] == [False, True]
+
+
+async def test_failures_with_answers_between_them_eject_nobody(servers):
+    async def answer(request):
+        return await (failing(500) if b"bad" in await request.read() else echo)(request)
+
+    gateway = await gateway_for(servers, answer, echo)
+    for _ in range(6):
+        assert (await gateway.complete("bad"))["replica"] == "r1"
+        assert await used(gateway, 2) == {"r0", "r1"}
+    assert await gateway.admin.metric("warmroute_failed_attempts_total", kind="error") == [6]
+
+
 async def test_healthy_replica_that_fails_every_request_is_ejected_and_taken_back(
     servers, monkeypatch
 ):
@@ -127,9 +169,31 @@ async def test_leaving_a_dead_replica_needs_no_budget(servers, monkeypatch):
     assert {answer["replica"] for answer in await answers} == {"r1"}
 
 
+async def test_error_that_ejects_its_replica_is_retried_with_no_budget(servers, monkeypatch):
+    monkeypatch.setattr(RetryBudget, "spend", lambda *_: False)
+    gateway = await gateway_for(servers, failing(500), echo)
+    assert [(await gateway.post(PATH, BODY)).status for _ in range(9)] == [500, 200] * 4 + [200]
+
+
+async def test_refused_connection_takes_a_replica_out_before_any_probe(servers, monkeypatch):
+    monkeypatch.setattr("warmroute_gateway.fleet.prober.MIN_PROBE_INTERVAL_S", 3600)
+    replicas = [await servers.stand_in(echo) for _ in range(2)]
+    gateway = await servers.gateway(replicas, policy="round-robin")
+    await replicas[0].stop()
+    assert await used(gateway, 1) == {"r1"}
+    assert await gateway.admin.metric("warmroute_replica_healthy") == [0, 1]
+
+
+async def test_request_that_times_out_gets_one_more_try(servers, config):
+    settings = config.write(limits={"first_token_s": 0.01})
+    gateway = await gateway_for(servers, *[Gate().answer] * 3, **settings)
+    assert (await gateway.post(PATH, STREAMED)).status == 504
+    assert sum(await gateway.admin.metric("warmroute_failed_attempts_total")) == 2
+
+
 async def test_frozen_replica_is_ejected_and_its_silent_requests_fail_over(servers, monkeypatch):
     monkeypatch.setattr("warmroute_gateway.relay.upstream.HUNG_PATIENCE_S", 0.1)
-    running = asyncio.Event()
+    running, gate = asyncio.Event(), Gate()
 
     @web.middleware
     async def freeze(request, handler):
@@ -137,11 +201,15 @@ async def test_frozen_replica_is_ejected_and_its_silent_requests_fail_over(serve
         return await handler(request)
 
     running.set()
-    replicas = await servers.stand_in(echo, middlewares=[freeze]), await servers.stand_in(echo)
-    gateway = await servers.gateway(replicas, policy="round-robin")
+    frozen = await servers.stand_in(gate.answer, middlewares=[freeze])
+    gateway = await servers.gateway([frozen, await servers.stand_in(echo)], policy="round-robin")
+    asking, control = asyncio.create_task(used(gateway)), gateway.replicas[0].control
+    await eventually(lambda: gate.waiting)
     running.clear()
-    assert await used(gateway) == {"r1"}
-    assert await gateway.admin.metric("warmroute_replica_healthy") == [0, 1]
+    with monkeypatch.context() as patch:  # only the probes that can get no answer are cut short
+        patch.setattr(control, "ask", functools.partial(control.ask, timeout_s=0.01))
+        assert await asking == {"r1"}
+        assert await gateway.admin.metric("warmroute_replica_healthy") == [0, 1]
     running.set()
     await has_metric(gateway, "replica_healthy", 2)
 
@@ -159,6 +227,7 @@ async def test_replica_that_accepts_and_never_answers_is_left(servers, config, b
     await eventually(lambda: not gate.waiting)
 
 
+@pytest.mark.slow
 async def test_overlong_requests_get_two_tries_and_eject_no_replica_that_serves_others(
     servers, config
 ):

@@ -13,7 +13,7 @@ from warmroute_gateway.pipeline.plan import AsyncRouter
 from warmroute_gateway.routing.endpoint import Gauges
 from warmroute_gateway.routing.prompt import Usage
 from warmroute_gateway.routing.queue import QueueEntry
-from warmroute_gateway.routing.request import RouteRequest
+from warmroute_gateway.routing.request import Flow, RouteRequest
 from warmroute_gateway.routing.speed import PrefillSpeed, depth_sum
 from warmroute_gateway.settings.schema import Limits
 
@@ -54,6 +54,59 @@ def test_cheapest_goes_first_and_at_once_on_a_first_token():
     running.endpoint.first_token(running, bench.now_s + 5)
     assert bench.router.route_held(bench.now_s + 5) == [short]
     assert bench.router.queue.entries == [long]
+
+
+@pytest.mark.parametrize(("waited_s", "first"), [(32, "short"), (35, "long")])
+def test_second_of_prefill_is_forgiven_after_33_seconds_of_waiting(waited_s, first):
+    bench = Bench(replicas=1).set_speed()
+    running = bench.send(tokens(5000, 0))
+    held = {"long": bench.hold(tokens(2000, 1), waited_s=waited_s)}
+    held["short"] = bench.hold(tokens(1000, 2))
+    bench.finish(running)
+    assert bench.router.route_held(bench.now_s) == [held[first]]
+
+
+def test_new_request_does_not_take_the_opening_that_another_has_waited_for():
+    bench = Bench(replicas=1).set_speed()
+    running, waiting = bench.send(tokens(5000, 0)), bench.hold(tokens(1000, 1))
+    bench.finish(running)
+    bench.hold(tokens(2000, 2))
+    assert bench.router.route_held(bench.now_s) == [waiting]
+
+
+def test_held_request_moves_up_when_its_prefix_gets_cached():
+    bench, chat = Bench(replicas=1, capacity=5000).set_speed(), tokens(3500, 1)
+    running = bench.decode(tokens(4000, 0))
+    longer, _ = bench.hold(chat), bench.hold(tokens(3000, 2))
+    running.endpoint.apply(BlockStored([1], None, chat[:800], 800), bench.now_s)
+    assert bench.router.route_held(bench.now_s) == []
+    bench.finish(running)
+    assert bench.router.route_held(bench.now_s) == [longer]
+
+
+@pytest.mark.parametrize(
+    ("waited_s", "flow", "slips"), [(115, None, True), (125, None, False), (115, Flow(), False)]
+)
+def test_room_is_kept_after_twenty_typical_prefills_or_from_another_tenant(waited_s, flow, slips):
+    bench = Bench(replicas=1, capacity=10_000).set_speed()
+    bench.decode(tokens(6000, 0))  # so a typical prefill is 6 s
+    bench.hold(tokens(5000, 1), waited_s=waited_s)
+    smaller = bench.hold(tokens(3000, 2), flow=flow)
+    assert bench.router.route_held(bench.now_s) == [smaller] * slips
+
+
+def test_stopping_gateway_holds_nothing_even_for_room():
+    bench = Bench(replicas=1, capacity=1000)
+    bench.send(tokens(900, 0))
+    entry = bench.hold(tokens(900, 1))
+    bench.router.holds = False
+    assert bench.router.route_held(bench.now_s) == [entry]
+
+
+def test_long_wait_is_no_reason_to_queue_behind_our_own_prefill():
+    bench = Bench(replicas=1).set_speed()
+    bench.send(tokens(1000, 0), streamed=False)
+    assert bench.hold(tokens(1000, 1), waited_s=1000)
 
 
 @pytest.mark.parametrize(("policy", "first"), [("priority", 0), ("cheapest", 1)])
@@ -183,10 +236,26 @@ def test_prompt_that_fits_nowhere_is_sent_at_once_to_be_refused():
     assert bench.send(tokens(1000, 1))
 
 
+def test_prompt_that_just_fits_or_whose_length_is_a_guess_waits_its_turn():
+    bench = Bench(replicas=1, capacity=1000)
+    bench.endpoints[0].replica.max_model_len = 1000
+    bench.send(tokens(900, 0))
+    assert bench.hold(tokens(999, 1))
+    guessed = bench.prompt(tokens(1200, 2))._replace(by_text=True)
+    assert bench.router.preview(RouteRequest(guessed, 0), bench.now_s).is_held
+
+
 def test_room_is_kept_for_no_more_answer_than_was_asked_for():
     bench = Bench(replicas=1, capacity=30_000)
     bench.endpoints[0].release(bench.send([5]), 0, served=True, usage=Usage(1, 10_000, None))
     assert all(bench.send(tokens(30, seed), max_tokens=5) for seed in range(40))
+
+
+def test_each_sequence_has_room_kept_for_one_and_a_half_typical_answers():
+    bench = Bench(replicas=1)
+    bench.endpoints[0].release(bench.send([5]), 0, served=True, usage=Usage(1, 100, None))
+    bench.send(tokens(160, 0), sequences=4)
+    assert bench.endpoints[0].own_kv_tokens() == 160 + 4 * 150 + 16  # and a partly filled block
 
 
 def test_one_odd_request_teaches_nothing_that_harms_the_others():
@@ -215,7 +284,9 @@ def test_idle_home_is_kept_even_if_it_is_slower():
     assert spread(asked) == [40]
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))]
+)
 def test_nobody_starves_under_endless_overload_and_every_count_returns_to_zero(seed):
     rng, bench = random.Random(seed), Bench(replicas=3, capacity=4000).teach()
     router, running, free_s = bench.router, {}, dict.fromkeys(bench.endpoints, 0.0)
@@ -302,3 +373,21 @@ async def test_client_that_leaves_the_queue_leaves_no_load(full, turns_after_rel
     with pytest.raises(asyncio.CancelledError):
         await waiting
     assert (bench.router.queue.entries, bench.endpoints[0].in_flight) == ([], set())
+    assert bench.predicted(tokens(900, 1)) == 0
+
+
+async def test_held_request_is_looked_at_again_with_no_news(full):
+    bench, running, planner, request = full
+    bench.set_speed()  # so that reviews are frequent
+    waiting = asyncio.create_task(planner.plan(request, Limits(held_s=10)))
+    await asyncio.sleep(0.01)
+    bench.finish(running)
+    assert (await waiting).leg.endpoint is running.endpoint
+
+
+async def test_fault_in_the_router_reaches_those_who_wait_and_empties_the_queue(full):
+    bench, _, planner, request = full
+    bench.router.route_held = lambda _: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        await planner.plan(request, Limits(held_s=10))
+    assert bench.router.queue.entries == []

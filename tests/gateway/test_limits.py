@@ -39,6 +39,20 @@ async def test_request_past_a_limit_of_the_hold_is_refused_with_it(servers, conf
     await filling
 
 
+async def test_end_of_a_request_lets_a_held_one_go_without_waiting_for_a_timer(
+    servers, monkeypatch
+):
+    monkeypatch.setattr("warmroute_gateway.fleet.prober.PROBE_INTERVAL_S", 3600)
+    monkeypatch.setattr("warmroute_gateway.routing.router._LONGEST_REVIEW_S", 3600)
+    gate, page = Gate(), 'vllm:cache_config_info{block_size="16",num_gpu_blocks="64"} 1'
+    gateway = await servers.gateway([await servers.stand_in(gate.answer, pages={"/metrics": page})])
+    asking = asyncio.gather(*(gateway.complete(tiny.tokens(900, seed)) for seed in range(2)))
+    await has_metric(gateway, "held_requests", 1)
+    gate.open()
+    await has_metric(gateway, "held_requests", 0)
+    await asking
+
+
 async def test_client_that_stops_reading_is_cut_off_and_so_is_its_work(servers, config, caplog):
     ended = asyncio.Event()
 
@@ -73,6 +87,7 @@ async def test_endless_answer_is_given_up(servers, monkeypatch):
     assert (status, "its answer is over 1 MiB" in message) == (502, True)
 
 
+@pytest.mark.slow
 async def test_replica_bounds_its_queue(servers, llama):
     replica = await servers.replica(llama, max_num_seqs=1, max_num_queued_reqs=3)
     body = BODY | {"max_tokens": 300, "ignore_eos": True}

@@ -164,6 +164,25 @@ async def test_explain_foretells_a_request_and_then_recalls_it(servers, llama):
     assert "`messages`" in error_of(await gateway.admin.post("/explain", {"model": "tiny"}))[1]
 
 
+async def test_explain_names_each_term_and_they_add_up_to_the_cost(servers, llama):
+    gateway = await servers.gateway([await servers.stand_in(echo, llama) for _ in range(2)])
+    body = {"prompt": tiny.tokens(1000, seed=0)}
+    unknown = (await read(gateway, "/explain", body))["replicas"]
+    assert [(each["terms_s"], each["cost_s"]) for each in unknown] == [(None, None)] * 2
+
+    await gateway.complete(body["prompt"][:800])
+    speed = gateway.fleet.catalog.models["tiny"].router.speed
+    speed.token_s, speed.is_known = 1e-3, True
+    warm, cold = (await read(gateway, "/explain", body))["replicas"]
+    names = "wait", "copy", "decode", "overflow", "impatience", "affinity", "eviction"
+    for row, terms_s, cost_s in [
+        (warm, {"prefill": 4 * 0.2, "fill": 0.3 * 0.2}, 0.86),
+        (cold, {"prefill": 4 * 1.0, "fill": 0}, 4),
+    ]:
+        assert row["terms_s"] == pytest.approx(dict.fromkeys(names, 0) | terms_s)
+        assert [row["cost_s"], sum(row["terms_s"].values())] == pytest.approx([cost_s] * 2)
+
+
 async def test_explain_looks_within_one_tenants_cache(servers, llama, config):
     _, gateway = await two_replicas(servers, llama, **config.write(tenants=tenants(a={}, b={})))
     await gateway.with_key("a-key").complete(PROMPT)

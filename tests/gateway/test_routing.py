@@ -9,7 +9,7 @@ from tests.support.tiny import tokens
 from warmroute_core.chain import HashChain, pack
 from warmroute_core.events import AllBlocksCleared, BlockRemoved, BlockStored
 from warmroute_core.scope import Scope
-from warmroute_gateway.routing.endpoint import Gauges
+from warmroute_gateway.routing.endpoint import Capability, Gauges
 from warmroute_gateway.routing.prompt import Usage
 from warmroute_gateway.routing.radix_tree import RadixTree
 from warmroute_gateway.routing.request import RouteRequest
@@ -147,6 +147,21 @@ def test_request_goes_only_where_it_can_be_served():
     assert bench.send([5], adapter="a").endpoint is third
     third.replica.healthy = False
     assert bench.send([5], adapter="a") is None
+
+
+def test_candidates_have_room_for_the_answer_and_the_capability_and_have_not_failed_it():
+    bench = Bench(replicas=2)
+    small, large = bench.endpoints
+    small.replica.max_model_len, large.replica.max_model_len = 100, 1000
+    small.replica.capabilities = frozenset([Capability.SALTS])
+
+    def candidates(**fields):
+        return set(bench.preview(SYSTEM[:60], **fields).candidates)
+
+    assert candidates(max_tokens=40) == {small, large}
+    assert candidates(max_tokens=41) == {large}
+    assert candidates(needs=Capability.SALTS) == {small}
+    assert candidates(excluded=frozenset([small])) == {large}
 
 
 def test_failed_leg_is_taken_back_and_what_came_before_is_kept():

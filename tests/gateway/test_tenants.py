@@ -1,6 +1,7 @@
 import asyncio
 import json
 import logging
+import re
 
 import openai
 import pytest
@@ -9,12 +10,24 @@ from aiohttp import web
 from tests.support import tiny
 from tests.support.config_file import hashed, tenants
 from tests.support.servers import cached, error_of, eventually, has_metric
-from tests.support.stand_ins import BODY, PATH, Gate, echo, failing, gateway_for
+from tests.support.stand_ins import (
+    BODY,
+    CHUNKED_HEAD,
+    EVENTS,
+    PATH,
+    Gate,
+    chunk,
+    echo,
+    failing,
+    gateway_for,
+    raw_answer,
+)
 from warmroute_core.errors import ApiError
-from warmroute_gateway.pipeline.admit import Tenant
+from warmroute_gateway.pipeline.admit import Tenant, Tenants
+from warmroute_gateway.pipeline.salts import Salter
 from warmroute_gateway.settings.schema import TenantSettings
 
-pytestmark = pytest.mark.usefixtures("no_tokenizer")
+pytestmark = pytest.mark.usefixtures("no_tokenizer", "hurried")
 
 PROMPT = tiny.tokens(100, seed=0)
 CHAT = {"model": "tiny", "messages": [{"role": "user", "content": "a"}]}
@@ -63,6 +76,41 @@ async def test_salt_outlives_a_key_and_a_gateway_and_depends_on_the_secret(serve
     assert await salt_sent(other.with_key("new")) != salt
 
 
+def test_each_part_of_a_salt_changes_it_and_it_has_nothing_that_vllm_refuses():
+    salts = {
+        Salter(secret, tenant, client_salt).salt(version)
+        for secret in "ab"
+        for tenant in ("a", "ab")
+        for client_salt in (None, "", "b")
+        for version in (None, "", "b")
+    }
+    assert len(salts) == 2 * 2 * 3 * 3
+    assert all(re.fullmatch(r"[\w-]{32}", salt) for salt in salts)
+
+
+def test_reload_keeps_a_tenants_counts_and_gives_it_its_new_weight():
+    known, keys = Tenants(), (hashed("key").removeprefix("sha256:"),)
+    known.apply({"a": TenantSettings(keys, tokens_per_minute=600)})
+    known.authenticate(["key"]).spend(600, 0)
+    known.apply({"a": TenantSettings(keys, tokens_per_minute=600, weight=3)})
+    assert known.authenticate(["key"]).flow.weight == 3
+    with pytest.raises(ApiError, match="600 tokens a minute"):
+        known.authenticate(["key"]).spend(1, 0)
+
+
+async def test_empty_list_of_tenants_lets_nobody_in(servers, config):
+    gateway = await gateway_for(servers, echo, **config.write(tenants={}))
+    for client in (gateway, gateway.with_key("a-key")):
+        assert (await client.post(PATH, BODY)).status == 401
+
+
+async def test_request_that_names_no_model_is_judged_by_the_only_one(servers, config):
+    settings = config.write(tenants=tenants(a={"models": "tiny"}, b={"models": "other"}))
+    gateway = await gateway_for(servers, echo, **settings)
+    asked = [await gateway.with_key(f"{name}-key").post(PATH, {"prompt": "a"}) for name in "ab"]
+    assert [response.status for response in asked] == [200, 403]
+
+
 async def test_keys_and_allowed_models_through_the_sdk(servers, config):
     models = {"data": [{"id": "tiny"}, {"id": "private", "parent": "tiny"}]}
     replica = await servers.stand_in(echo, pages={"/v1/models": models})
@@ -107,6 +155,48 @@ def test_tokens_a_minute_come_back_evenly():
     tenant.spend(6000, 80)
     with pytest.raises(ApiError):
         tenant.spend(1, 600)
+
+
+def test_idle_tenant_saves_up_no_more_than_a_minutes_worth_and_at_its_limit_gets_nothing():
+    tenant = Tenant("a", TenantSettings((), tokens_per_minute=600))
+    tenant.adjust(600, 3600)  # a long answer has ended
+    with pytest.raises(ApiError):
+        tenant.spend(0, 3600)
+
+
+@pytest.fixture
+def charge_for(servers, llama, config, monkeypatch):
+    """Gives a request's status, and what it added to its tenant's bucket before any leaked."""
+    amounts = []
+    monkeypatch.setattr(Tenant, "adjust", lambda _, tokens, now_s: amounts.append(tokens))
+
+    async def charge_for(answer, prompt=PROMPT, **limits):
+        amounts.clear()
+        settings = config.write(tenants=tenants(a={}), limits=limits)
+        gateway = await gateway_for(servers, answer, tokenizer=llama, **settings)
+        response = await gateway.with_key("a-key").post(PATH, {"prompt": prompt})
+        await has_metric(gateway, "requests_total", 1)
+        return response.status, sum(amounts)
+
+    return charge_for
+
+
+async def test_tenant_is_charged_its_usage_or_else_its_prompts_and_a_token_an_event(charge_for):
+    usage = b'{"usage": {"prompt_tokens": 90, "completion_tokens": 7}}'
+    assert await charge_for(failing(200, body=usage)) == (200, 97)
+    assert await charge_for(echo, [PROMPT, PROMPT[:30]]) == (200, 130)
+    assert await charge_for(raw_answer(CHUNKED_HEAD, chunk(EVENTS), chunk(b""))) == (200, 120)
+
+
+async def test_prompt_is_charged_if_it_timed_out_but_not_if_it_failed(charge_for):
+    assert await charge_for(Gate().answer, unstreamed_answer_s=0.01) == (504, 100)
+    assert await charge_for(failing(500)) == (500, 0)
+    assert await charge_for(raw_answer()) == (502, 0)
+
+
+async def test_prompt_that_no_replica_could_take_is_not_charged(charge_for, monkeypatch):
+    monkeypatch.setattr("warmroute_gateway.routing.router.able_to_serve", lambda *_: [])
+    assert await charge_for(echo) == (503, 0)
 
 
 async def test_answers_count_against_the_limit_and_refused_prompts_do_not(servers, llama, config):
@@ -195,6 +285,8 @@ async def test_stored_response_is_only_its_own_tenants(servers, config):
     body = {"input": "y", "previous_response_id": "resp_1"}
     asked = [await gateway.with_key(f"{name}-key").post("/v1/responses", body) for name in "ab"]
     assert [response.status for response in asked] == [200, 404]
+    unknown = body | {"previous_response_id": "resp_made_through_another_gateway"}
+    assert (await gateway.with_key("a-key").post("/v1/responses", unknown)).status == 404
 
 
 async def test_no_key_salt_or_prompt_is_in_a_log_a_metric_or_an_error(servers, config, caplog):

@@ -11,7 +11,7 @@ from tests.support.servers import cached, eventually, has_metric
 from warmroute_core.events import BlockRemoved, BlockStored, Tier
 from warmroute_gateway.engines.kv_events import EngineEventDecoder
 from warmroute_gateway.fleet.scrape import parse_scrape
-from warmroute_gateway.routing.request import Flow, RouteRequest
+from warmroute_gateway.routing.request import Flow
 
 CHAT = tiny.tokens(3201, seed=0)
 
@@ -27,7 +27,7 @@ def bench_with(*tiers):
 
 
 def ranked(bench, ids=CHAT):
-    return bench.router.preview(RouteRequest(bench.prompt(ids), bench.now_s), bench.now_s).estimates
+    return bench.preview(ids).estimates
 
 
 def test_hit_costs_more_the_lower_its_tier_and_less_than_computing():

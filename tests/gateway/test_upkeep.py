@@ -72,6 +72,17 @@ async def test_reset_with_no_event_is_noticed_from_the_answers(servers, llama):
     assert predicted == [992, 992, 0, 0, 0, 0]
 
 
+async def test_miss_that_the_request_itself_caused_is_not_taken_for_a_reset(servers, llama):
+    engine, prompts = Engine(), [tiny.tokens(1000, seed) for seed in range(3)]
+    gateway = await servers.gateway([await engine.start(servers, llama)])
+    for prompt in prompts:
+        await gateway.complete(prompt)
+    engine.seen.clear()  # an engine reads no cache for a prompt whose logprobs are wanted
+    for prompt in prompts[1:]:
+        await gateway.complete(prompt, prompt_logprobs=1)
+    assert (await gateway.complete(prompts[0]))["predicted"] == 992
+
+
 async def test_restarted_gateway_relearns_a_chat_with_no_events(servers, llama):
     replicas = [await Engine().start(servers, llama) for _ in range(3)]
     await (await servers.gateway(replicas)).complete(PROMPT)

@@ -26,14 +26,25 @@ class Bench:
             self.router.speed.learn(tokens, depth_sum(0, tokens), fixed_s + token_s * tokens)
         return self
 
+    def set_speed(self, token_s=1e-3):
+        """As `teach`, but exactly and with no fixed part, for figures worked out by hand."""
+        self.router.speed.token_s, self.router.speed.is_known = token_s, True
+        return self
+
     def prompt(self, ids, adapter=None, salt=None):
         scope = Scope("m", adapter, salt)
         return Prompt(scope, self.chain.extend(self.chain.start(scope), pack(ids))[0], len(ids))
 
-    def route(self, ids, adapter=None, salt=None, streamed=True, **fields):
+    def request(self, ids, adapter=None, salt=None, streamed=True, waited_s=0, **fields):
+        prompt = self.prompt(ids, adapter, salt)
+        return RouteRequest(prompt, self.now_s - waited_s, streamed, **fields)
+
+    def preview(self, ids, **fields):
+        return self.router.preview(self.request(ids, **fields), self.now_s)
+
+    def route(self, ids, **fields):
         self.now_s += 0.001
-        request = RouteRequest(self.prompt(ids, adapter, salt), self.now_s, streamed, **fields)
-        return self.router.route(request, self.now_s)
+        return self.router.route(self.request(ids, **fields), self.now_s)
 
     def hold(self, ids, **fields):
         """Route a request that must be held, and give its entry in the queue."""
@@ -47,6 +58,12 @@ class Bench:
         assert not isinstance(plan, QueueEntry), "it was held"
         return plan and plan.leg
 
+    def decode(self, ids, **fields):
+        """Send a request, and leave it running with its prefill done."""
+        leg = self.send(ids, **fields)
+        leg.endpoint.first_token(leg, self.now_s)
+        return leg
+
     def finish(self, leg, served=True, cached=None):
         self.now_s += 1
         usage = Usage(leg.prompt.length, 1, cached)
@@ -56,8 +73,8 @@ class Bench:
     def ask(self, ids, **fields):
         return self.finish(self.send(ids, **fields))
 
-    def predicted(self, ids):
-        return self.endpoints[0].index.cached_tokens(self.prompt(ids), self.now_s)
+    def predicted(self, ids, **scope):
+        return self.endpoints[0].index.cached_tokens(self.prompt(ids, **scope), self.now_s)
 
 
 def spread(legs):
