@@ -25,6 +25,7 @@ from tests.support.stand_ins import (
 )
 from warmroute_gateway.fleet.health import Health
 from warmroute_gateway.pipeline.retry_budget import RetryBudget
+from warmroute_gateway.routing.endpoint import Capability
 
 pytestmark = pytest.mark.usefixtures("no_tokenizer", "hurried")
 
@@ -243,6 +244,17 @@ async def test_overlong_requests_get_two_tries_and_eject_no_replica_that_serves_
         assert await gateway.admin.metric("warmroute_replica_healthy") == [1, 1, 1]
     assert {response.status for response in await asking} == {504}
     assert (await gateway.admin.metric("warmroute_failed_attempts_total"))[0] <= 2 * 18
+
+
+async def test_broken_stream_goes_on_only_where_it_can_be_resumed(servers):
+    event = b'data: {"id": "a", "created": 1, "choices": [{"token_ids": [5]}]}\n\n'
+    stock, ours = [], []
+    breaking = raw_answer(CHUNKED_HEAD, chunk(event))
+    gateway = await gateway_for(servers, breaking, failing(400, stock), failing(400, ours))
+    for replica in gateway.replicas[::2]:
+        replica.capabilities |= {Capability.RESUME}
+    await gateway.post(PATH, STREAMED)
+    assert (len(stock), len(ours)) == (0, 1)
 
 
 async def test_stream_that_falls_silent_ends_with_an_error(servers, config):
