@@ -1,1 +1,1 @@
-"""Everything that touches a tensor."""
+"""The model and its tensors: weights, the KV store, attention and sampling."""
