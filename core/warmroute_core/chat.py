@@ -9,12 +9,14 @@ from typing import Any
 
 import msgspec
 
+from warmroute_core.bodies import Json
 from warmroute_core.errors import ApiError, quote
+from warmroute_core.template_syntax import loops_over_content
 
-_LOOPS_OVER_CONTENT = re.compile(r"""\bfor\s+\w+\s+in\s+\w+(\.content\b|\[['"]content['"]\])""")
 _NAMES_DEVELOPER = re.compile(r"""['"]developer['"]""")
 _BILLING_LINE = "x-anthropic-billing-header"
-_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+_ROLES = dict.fromkeys(("system", "developer", "user", "assistant", "tool", "function"))
+_decode = msgspec.json.Decoder().decode
 
 
 class Part(msgspec.Struct):
@@ -48,103 +50,114 @@ class Chat(msgspec.Struct):
 
 
 @dataclass(frozen=True, slots=True)
-class Rules:
-    """Where engines differ in what they give a template."""
-
-    part_separator: str = "\n"
-    keeps_tool_key_order: bool = False
-    prints_only_chosen_tools: bool = False
-
-
-VLLM_RULES = Rules()
-
-
 class TemplateStyle:
-    """The forms that one template expects its messages in."""
+    """The forms in which an engine gives one template its messages."""
 
-    def __init__(self, template: str) -> None:
-        self.wants_parts = bool(_LOOPS_OVER_CONTENT.search(template))
-        self.knows_developer = bool(_NAMES_DEVELOPER.search(template))
-
-
-def template_messages(chat: Chat, style: TemplateStyle, rules: Rules) -> list[dict[str, Any]]:
-    if not chat.messages:
-        raise ApiError("`messages` is empty. Send at least one message.", "messages")
-    messages = chat.messages
-    if not style.knows_developer and any(message.role == "developer" for message in messages):
-        messages = _developer_as_system(messages)
-    return [_template_message(message, style, rules) for message in messages]
+    wants_parts: bool = False
+    knows_developer: bool = False
 
 
-def template_tools(chat: Chat, rules: Rules) -> list[dict[str, Any]] | None:
-    """Templates print these as JSON, so even the order of their keys changes the tokens."""
-    tools = []
-    for tool in chat.tools or ():
+@dataclass(frozen=True, slots=True)
+class Rules:
+    """What an engine gives a template. One that goes about it differently has a subclass."""
+
+    sorts_call_keys: bool = False
+    """vLLM puts a past call's `arguments` before its `name`, which is not how models write them."""
+
+    def style(self, template: str) -> TemplateStyle:
+        return TemplateStyle(loops_over_content(template), bool(_NAMES_DEVELOPER.search(template)))
+
+    def ending(self, chat: Chat) -> tuple[Chat, str]:
+        """The chat to render, and any text that goes after what the template prints."""
+        return chat, ""
+
+    def messages(self, chat: Chat, style: TemplateStyle) -> list[Json]:
+        if not chat.messages:
+            raise ApiError("`messages` is empty. Send at least one message.", "messages")
+        messages = [self.message(message, style) for message in chat.messages]
+        if style.knows_developer or "developer" not in {each.role for each in chat.messages}:
+            return messages
+        return _developer_as_system(messages)
+
+    def message(self, message: Message, style: TemplateStyle) -> Json:
+        role = message.role
+        if role not in _ROLES:
+            raise ApiError(
+                f"Unknown role {quote(role)}. Use one of: {', '.join(_ROLES)}.", "messages"
+            )
+        content: object = message.content
+        if style.wants_parts:
+            texts = _texts(message)
+            content = "\n".join(texts) if role == "tool" else as_parts(texts)
+        elif content is None:
+            content = message.refusal or ""
+        elif role == "system" or not isinstance(content, str):
+            content = "\n".join(filter(None, _texts(message)))
+        result = {"role": role, "content": content}
+        if role == "assistant":
+            if message.tool_calls:
+                result["tool_calls"] = [self.call(call) for call in message.tool_calls]
+            if reasoning := message.reasoning or message.reasoning_content:
+                result["reasoning"] = result["reasoning_content"] = reasoning
+        elif role == "tool" and message.tool_call_id is not None:
+            result["tool_call_id"] = message.tool_call_id
+        if message.name is not None:
+            result["name"] = message.name
+        return result
+
+    def call(self, call: Json) -> Json:
+        function = call.get("function")
+        if not isinstance(function, dict):
+            raise ApiError("A tool call has no `function` object.", "messages")
+        parsed = {"arguments": _as_object(function.get("arguments"))}
+        if self.sorts_call_keys and "id" in call:
+            first = {"id": call["id"], "function": {**parsed, **function, **parsed}}
+            return {**first, **call, **first}
+        return call | {"function": function | parsed}
+
+    def tools(self, chat: Chat) -> list[Json] | None:
+        """Templates print these as JSON, so even the order of their keys changes the tokens."""
+        return [self.tool(tool) for tool in chat.tools] if chat.tools else None
+
+    def tool(self, tool: Json) -> Json:
         given = tool.get("function")
         if not isinstance(given, dict):
             raise ApiError("A tool has no `function` object.", "tools")
-        function = {key: given.get(key) for key in ("name", "description", "parameters")}
-        function |= {key: given[key] for key in ("strict", "defer_loading") if key in given}
-        if rules.keeps_tool_key_order:
-            function = {key: function[key] for key in given if key in function} | function
-        if not rules.prints_only_chosen_tools or _is_chosen(function["name"], chat.tool_choice):
-            tools.append({"type": "function", "function": function})
-    return tools or None
+        function = {
+            "name": given.get("name"),
+            "description": given.get("description"),
+            "parameters": given.get("parameters"),
+        }
+        for key in ("strict", "defer_loading"):
+            if given.get(key) is not None:
+                function[key] = given[key]
+        result = {"type": "function", "function": function}
+        if (is_deferred := tool.get("defer_loading")) is not None:
+            result["defer_loading"] = is_deferred
+            function.setdefault("defer_loading", is_deferred)
+        return result
+
+    def variables(self, chat: Chat) -> Json:
+        variables = dict(chat.chat_template_kwargs or {})
+        if chat.reasoning_effort is not None:
+            variables["reasoning_effort"] = chat.reasoning_effort
+            variables.setdefault("enable_thinking", chat.reasoning_effort != "none")
+        return variables
+
+    def amend_responses(self, chat: Json) -> Json:
+        """The chat that it makes of a request to /v1/responses, given the one that vLLM makes."""
+        return chat
 
 
-def template_variables(chat: Chat) -> dict[str, Any]:
-    variables = dict(chat.chat_template_kwargs or {})
-    if chat.reasoning_effort is not None:
-        variables["reasoning_effort"] = chat.reasoning_effort
-        variables.setdefault("enable_thinking", chat.reasoning_effort != "none")
-    return variables
+DEFAULT_RULES = Rules()
+VLLM_RULES = Rules(sorts_call_keys=True)
 
 
-def _is_chosen(name: object, choice: str | dict[str, Any] | None) -> bool:
-    if isinstance(choice, dict) and isinstance(function := choice.get("function"), dict):
-        return function.get("name") == name
-    return choice != "none"
+def as_parts(texts: list[str]) -> list[Json]:
+    return [{"type": "text", "text": text} for text in texts]
 
 
-def _template_message(message: Message, style: TemplateStyle, rules: Rules) -> dict[str, Any]:
-    if message.role not in _ROLES:
-        known = ", ".join(_ROLES)
-        raise ApiError(f"Unknown role {quote(message.role)}. Use one of: {known}.", "messages")
-    content: object = message.content
-    if style.wants_parts and message.role != "tool":
-        content = [{"type": "text", "text": text} for text in _texts(message)]
-    elif not isinstance(content, str):
-        content = rules.part_separator.join(_texts(message))
-    result = {"role": message.role, "content": content}
-    if message.role == "assistant":
-        if message.tool_calls:
-            result["tool_calls"] = [_with_parsed_arguments(call) for call in message.tool_calls]
-        if reasoning := message.reasoning or message.reasoning_content:
-            result["reasoning"] = result["reasoning_content"] = reasoning
-    elif message.role == "tool" and message.tool_call_id is not None:
-        result["tool_call_id"] = message.tool_call_id
-    if message.name is not None:
-        result["name"] = message.name
-    return result
-
-
-def _texts(message: Message) -> list[str]:
-    content = message.refusal if message.content is None else message.content
-    if content is None:
-        return []
-    if isinstance(content, str):
-        return [content]
-    texts = [_part_text(part) for part in content]
-    if message.role == "system":
-        # Claude Code opens its system prompt with a line that changes on every request.
-        texts = [
-            text.partition("\n")[2] if text.startswith(_BILLING_LINE) else text for text in texts
-        ]
-        return [text for text in texts if text]
-    return texts
-
-
-def _part_text(part: Part | str) -> str:
+def part_text(part: Part | str) -> str:
     if isinstance(part, str):
         return part
     if part.type not in ("text", "input_text", "output_text", "refusal"):
@@ -156,27 +169,40 @@ def _part_text(part: Part | str) -> str:
     return text
 
 
-def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
-    function = call.get("function")
-    if not isinstance(function, dict):
-        raise ApiError("A tool call has no `function` object.", "messages")
-    arguments = function.get("arguments")
+def _texts(message: Message) -> list[str]:
+    content = message.content or message.refusal or message.content
+    if content is None:
+        return []
+    texts = [content] if isinstance(content, str) else [*map(part_text, content)]
+    if message.role != "system":
+        return texts
+    # Claude Code opens its system prompt with a line that changes on every request.
+    return [
+        kept
+        for text in texts
+        if (kept := text.partition("\n")[2] if text.startswith(_BILLING_LINE) else text) or not text
+    ]
+
+
+def _as_object(arguments: object) -> Json:
     if isinstance(arguments, str):
         try:
-            arguments = msgspec.json.decode(arguments)
+            arguments = _decode(arguments)
         except (ValueError, RecursionError):
-            arguments = None
-    parsed = arguments if isinstance(arguments, dict) else {}
-    return call | {"function": function | {"arguments": parsed}}
+            return {}
+    return arguments if isinstance(arguments, dict) else {}
 
 
-def _developer_as_system(messages: list[Message]) -> list[Message]:
+def _developer_as_system(messages: list[Json]) -> list[Json]:
     renamed = [
-        msgspec.structs.replace(message, role="system") if message.role == "developer" else message
-        for message in messages
+        each | {"role": "system"} if each["role"] == "developer" else each for each in messages
     ]
-    if all(message.role != "system" for message in renamed[1:]):
+    if all(each["role"] != "system" for each in renamed[1:]):
         return renamed
-    texts = ["\n".join(_texts(message)) for message in renamed if message.role == "system"]
-    others = [message for message in renamed if message.role != "system"]
-    return [Message("system", "\n\n".join(texts)), *others]
+    contents = (each["content"] for each in renamed if each["role"] == "system")
+    texts = (
+        content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+        for content in contents
+    )
+    merged = {"role": "system", "content": "\n\n".join(filter(None, texts))}
+    return [merged, *(each for each in renamed if each["role"] != "system")]

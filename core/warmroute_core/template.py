@@ -5,14 +5,14 @@
 
 from typing import Any
 
-from warmroute_core.chat import Chat, TemplateStyle
+from warmroute_core.chat import Chat, Rules
 
 
 class Template:
-    def __init__(self, source: str, special_tokens: dict[str, Any]) -> None:
+    def __init__(self, source: str, special_tokens: dict[str, Any], rules: Rules) -> None:
         from transformers.utils import chat_template_utils
 
-        self.style = TemplateStyle(source)
+        self.style = rules.style(source)
         self._compiled = self._variables = None
         # A release without this private function is served by `apply_chat_template` alone.
         if compile := getattr(chat_template_utils, "_compile_jinja_template", None):

@@ -1,16 +1,10 @@
 """A model's tokenizer and chat template: messages to text, text to tokens, and back."""
 
+import functools
 import inspect
 from typing import Any, Self
 
-from warmroute_core.chat import (
-    VLLM_RULES,
-    Chat,
-    Rules,
-    template_messages,
-    template_tools,
-    template_variables,
-)
+from warmroute_core.chat import DEFAULT_RULES, VLLM_RULES, Chat, Message, Rules
 from warmroute_core.errors import ApiError, StartupError, quote
 from warmroute_core.template import Template
 
@@ -28,7 +22,7 @@ class Tokenizer:
         self.backend.no_padding()
         self.eos_token_id: int | None = pretrained.eos_token_id
         self.longest_token_chars: int = max(map(len, self.backend.get_vocab()))
-        self._templates: dict[str, Template] = {}
+        self._templates: dict[tuple[str, type[Rules]], Template] = {}
         self._reserved_variables = {
             *inspect.signature(pretrained.apply_chat_template).parameters,
             "messages",
@@ -66,24 +60,40 @@ class Tokenizer:
     def prints_tools(self) -> bool:
         return "tools" in self.control_text
 
-    def render(self, chat: Chat, rules: Rules = VLLM_RULES) -> str:
+    @functools.cached_property
+    def prints_whole_calls(self) -> bool:
+        """Whether the order of the keys in a past tool call shows in the prompt."""
+        function = {"name": "f", "arguments": "{}"}
+        call = {"id": "123456789", "type": "function", "function": function}
+        messages = [
+            Message("user", "a"),
+            Message("assistant", tool_calls=[call]),
+            Message("tool", "b", tool_call_id="123456789"),
+        ]
+        try:
+            return self.render(Chat(messages)) != self.render(Chat(messages), VLLM_RULES)
+        except ApiError:
+            return False
+
+    def render(self, chat: Chat, rules: Rules = DEFAULT_RULES) -> str:
         if not self.has_chat_template:
             raise ApiError(
                 "This model has no chat template. Use /v1/completions, or start the server with "
                 "--chat-template FILE.",
                 "messages",
             )
+        chat, suffix = rules.ending(chat)
         if chat.continue_final_message and chat.add_generation_prompt:
             raise ApiError(
                 "`continue_final_message` needs `add_generation_prompt` set to false.",
                 "continue_final_message",
             )
-        tools, variables = template_tools(chat, rules), template_variables(chat)
+        tools, variables = rules.tools(chat), rules.variables(chat)
         if reserved := sorted(variables.keys() & self._reserved_variables):
             message = f"`chat_template_kwargs` may not set {quote(reserved[0])}."
             raise ApiError(message, "chat_template_kwargs")
         try:
-            return self._apply_template(chat, rules, tools, variables)
+            return self._apply_template(chat, rules, tools, variables) + suffix
         except ApiError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
@@ -95,10 +105,9 @@ class Tokenizer:
     ) -> str:
         pretrained = self._pretrained
         source = pretrained.get_chat_template(tools=tools)
-        if source not in self._templates:
-            self._templates[source] = Template(source, pretrained.special_tokens_map)
-        template = self._templates[source]
-        messages = template_messages(chat, template.style, rules)
+        if not (template := self._templates.get(key := (source, type(rules)))):
+            template = self._templates[key] = Template(source, pretrained.special_tokens_map, rules)
+        messages = rules.messages(chat, template.style)
         variables |= {"tools": tools, "add_generation_prompt": chat.add_generation_prompt}
         if template.can_render(chat):
             return template.render(variables | {"messages": messages})

@@ -9,6 +9,8 @@ from warmroute_core.errors import ApiError
 from warmroute_core.tokenizer import Tokenizer
 
 PARTS = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
+WANTS_PARTS = "{% for m in messages %}{% for part in m['content'] %}{% endfor %}{% endfor %}"
+BILLING = "x-anthropic-billing-header: cc_version=2.1; cch=1f3;"
 
 
 def render(template, *messages, **fields):
@@ -30,8 +32,7 @@ def test_parts_are_joined_by_a_newline_and_null_is_empty():
 
 
 def test_template_that_loops_over_content_gets_parts():
-    loop = "{% for m in [] %}{% for part in m['content'] %}{% endfor %}{% endfor %}"
-    messages = given(said("user", "one"), said("tool", PARTS), template=loop)
+    messages = given(said("user", "one"), said("tool", PARTS), template=WANTS_PARTS)
     assert messages == [said("user", PARTS[:1]), said("tool", "one\ntwo")]
 
 
@@ -60,9 +61,29 @@ def test_developer_is_system_unless_the_template_knows_it():
     assert given(*messages, template="{% if 'developer' %}{% endif %}") == messages
 
 
-def test_billing_line_is_dropped():
-    billing = {"type": "text", "text": "x-anthropic-billing-header: 1f3\nrest"}
-    assert given(said("system", [billing])) == [said("system", "rest")]
+@pytest.mark.parametrize(
+    "system",
+    [
+        f"{BILLING}\nrest",
+        f"{BILLING}\r\nrest",
+        [{"type": "text", "text": f"{BILLING}\nrest"}],
+        [{"type": "text", "text": BILLING}, {"type": "text", "text": "rest"}],
+    ],
+)
+def test_billing_line_is_dropped_and_the_rest_is_kept(system):
+    assert given(said("system", system)) == [said("system", "rest")]
+    rest = [{"type": "text", "text": "rest"}]
+    assert given(said("system", system), template=WANTS_PARTS) == [said("system", rest)]
+
+
+def test_billing_line_stays_where_it_does_not_open_a_system_prompt():
+    messages = [said("system", f"a\n{BILLING}"), said("user", f"{BILLING}\nb")]
+    assert given(*messages) == messages
+
+
+def test_empty_part_adds_no_line():
+    empty = {"type": "text", "text": ""}
+    assert given(said("user", [PARTS[0], empty, PARTS[1]])) == [said("user", "one\ntwo")]
 
 
 def test_variables_reach_the_template():

@@ -5,8 +5,9 @@ import json
 import pytest
 
 from tests.support import tiny
+from tests.support.stand_ins import echo
 from warmroute_core.chain import HashChain
-from warmroute_core.chat import Chat, template_tools
+from warmroute_core.chat import VLLM_RULES, Chat
 from warmroute_core.scope import Scope
 from warmroute_core.tokenizer import Tokenizer
 from warmroute_gateway.engines.sglang import Sglang
@@ -113,13 +114,70 @@ async def test_request_that_cannot_be_read_is_still_routed(reader, method, junk)
 
 def test_sglang_prints_only_the_chosen_tool_in_the_clients_order():
     tools = [{"function": {"parameters": {}, "name": name}} for name in "fg"]
-    [tool] = template_tools(Chat([], tools, {"function": {"name": "g"}}), Sglang.rules)
+    [tool] = Sglang.rules.tools(Chat([], tools, {"function": {"name": "g"}}))
     assert list(tool["function"].items()) == [
         ("parameters", {}),
         ("name", "g"),
         ("description", None),
     ]
-    assert template_tools(Chat([], tools, "none"), Sglang.rules) is None
+    assert Sglang.rules.tools(Chat([], tools, "none")) is None
+
+
+@pytest.mark.parametrize("as_blocks", [False, True])
+@pytest.mark.parametrize(("rules", "hits"), [(VLLM_RULES, True), (Sglang.rules, False)])
+async def test_billing_line_is_in_the_prefix_only_where_the_engine_keeps_it(
+    reader, rules, hits, as_blocks
+):
+    def system(number):
+        texts = [f"x-anthropic-billing-header: cch={number};", TEXT * 3]
+        return [{"type": "text", "text": text} for text in texts] if as_blocks else "\n".join(texts)
+
+    ask = [{"role": "user", "content": "a"}]
+    for read, make in (
+        (reader.read_messages, lambda n: {"system": system(n), "messages": ask}),
+        (
+            reader.read_chat,
+            lambda n: {"messages": [{"role": "system", "content": system(n)}, *ask]},
+        ),
+    ):
+        share = shared(await read(make(1), SCOPE, rules), await read(make(2), SCOPE, rules))
+        assert share == 1 if hits else share < 0.2
+
+
+async def test_text_and_calls_of_one_response_are_one_turn(reader):
+    text = {"role": "assistant", "content": TEXT}
+    item = {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"}
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    as_items = await reader.read_responses({"input": [text, item, item]}, SCOPE)
+    as_chat = await reader.read_chat({"messages": [text | {"tool_calls": [call, call]}]}, SCOPE)
+    assert (as_items.keys, "tool_calls" in text) == (as_chat.keys, False)
+
+
+@pytest.mark.parametrize(
+    ("engines", "template", "reads"),
+    [
+        (["sglang"], TEMPLATE, 1),
+        (["vllm"], TEMPLATE, 1),
+        (["vllm", "llamacpp"], tiny.CHAT_TEMPLATE, 1),
+        (["vllm", "llamacpp"], TEMPLATE, 2),
+        (["vllm", "sglang"], tiny.CHAT_TEMPLATE, 2),
+    ],
+)
+async def test_chat_is_read_once_for_each_way_that_the_fleet_reads_it(
+    servers, llama, monkeypatch, engines, template, reads
+):
+    stand_ins = [await servers.stand_in(echo, llama, engine) for engine in engines]
+    gateway = await servers.gateway(stand_ins, chat_template=template)
+    texts, chain = [], PromptHasher.chain
+
+    def note(self, scope, text, **options):
+        texts.append(text)
+        return chain(self, scope, text, **options)
+
+    monkeypatch.setattr(PromptHasher, "chain", note)
+    body = chat("{}", 1)
+    await gateway.chat([{"role": "user", "content": ["a", "b"]}, *body["messages"]])
+    assert len(texts) == len(set(texts)) == reads
 
 
 def test_usage_of_an_anthropic_stream_adds_up_over_its_events():

@@ -98,6 +98,17 @@ async def test_same_chat_shares_its_cache_between_the_two_apis(sdk, gateway):
     assert (read, cached(answer)) == (0, answer["predicted"]) == (0, (tokens - 1) // 16 * 16)
 
 
+async def test_string_system_is_served_without_its_billing_line_and_hits(sdk, gateway):
+    system, billing = tiny.words(200, 0), "x-anthropic-billing-header: cch={};\n"
+    tokens = sum(await usage_of(sdk, system=billing.format(1) + system, messages=question(1)))
+    for again in (billing.format(22) + system, system):
+        read, *rest = await usage_of(sdk, system=again, messages=question(1))
+        assert (read, read + sum(rest)) == ((tokens - 1) // 16 * 16, tokens)
+    billed = {"role": "system", "content": billing.format(333) + system}
+    answer = await gateway.chat([billed, *question(1)])
+    assert cached(answer) == answer["predicted"] == read
+
+
 async def test_stream_has_its_events_in_order_and_ends_for_each_reason(sdk, gateway, monkeypatch):
     script(monkeypatch, "warm river stone")
     asked = {"model": "tiny", "messages": question(0), "max_tokens": 20}

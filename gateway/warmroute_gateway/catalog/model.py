@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import xxhash
 
 from warmroute_core.chain import HashChain
-from warmroute_core.chat import VLLM_RULES, Rules
+from warmroute_core.chat import DEFAULT_RULES, Rules
 from warmroute_core.events import Tier
 from warmroute_core.window import RollingWindow
 from warmroute_gateway.config import GatewayConfig
@@ -48,8 +48,9 @@ class ServedModel:
         suits = block_size >= _MIN_BLOCK_SIZE
         self.chain = HashChain(block_size if suits else _DEFAULT_BLOCK_SIZE, seed=seed)
         self.router = Router(name, self.chain, config.policy)
+        self.rules = DEFAULT_RULES
         self.other_rules: dict[str, Rules] = {}
-        """For the dialects in its fleet that do not read a chat as vLLM does."""
+        """By engine, for those in its fleet that do not read a chat by `rules`."""
         self.responses: OrderedDict[str, tuple[Endpoint | None, str | None]] = OrderedDict()
         """Who made each recent `/v1/responses` answer, and so keeps its state, and for whom."""
         self.reader = PromptReader(self.chain)
@@ -65,8 +66,10 @@ class ServedModel:
         """Call when one of its replicas has come or changed."""
         replicas = {each.replica for each in self.router.endpoints}
         self.reader.limit_tokens = max(r.max_model_len or UNKNOWN_LIMIT_TOKENS for r in replicas)
-        dialects = {DIALECTS[each.engine] for each in replicas}
-        self.other_rules = {each.name: each.rules for each in dialects if each.rules != VLLM_RULES}
+        engines = {each.engine for each in replicas}
+        rules = {name: dialect.rules for name, dialect in DIALECTS.items() if name in engines}
+        self.rules = next(iter(rules.values()))
+        self.other_rules = {name: each for name, each in rules.items() if each != self.rules}
 
     def note_departure(self, name: str, totals: Counts | None) -> None:
         self.departed_totals[name] = totals

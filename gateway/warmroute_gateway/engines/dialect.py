@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from warmroute_core.bodies import Json
-from warmroute_core.chat import VLLM_RULES
+from warmroute_core.chat import DEFAULT_RULES
 from warmroute_gateway.engines.control import Control, StatusError
 from warmroute_gateway.routing.endpoint import Capability
 
@@ -37,7 +37,7 @@ class Dialect:
     """What the engine puts in `owned_by`."""
 
     # Requests
-    rules = VLLM_RULES
+    rules = DEFAULT_RULES
     """For turning messages into text."""
     streams_usage = True
     """Whether it is known to take `stream_options.include_usage`."""

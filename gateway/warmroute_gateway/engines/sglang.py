@@ -2,9 +2,9 @@
 
 import msgspec
 
-from warmroute_core.chat import Rules
 from warmroute_gateway.engines.control import Control
 from warmroute_gateway.engines.dialect import Dialect, EventPorts
+from warmroute_gateway.engines.sglang_rules import SglangRules
 from warmroute_gateway.engines.vllm import PUBLISHER
 from warmroute_gateway.routing.endpoint import Capability
 
@@ -21,7 +21,7 @@ class _ServerInfo(msgspec.Struct):
 
 class Sglang(Dialect):
     name = "sglang"
-    rules = Rules(part_separator=" ", keeps_tool_key_order=True, prints_only_chosen_tools=True)
+    rules = SglangRules()
     steering_fields = ("lora_path", "session_params")
     capabilities = {Capability.SALTS: (0, 5, 12)}
     version_route = "/server_info"

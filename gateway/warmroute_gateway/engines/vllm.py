@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from warmroute_core.bodies import Json
+from warmroute_core.chat import VLLM_RULES
 from warmroute_gateway.engines.control import PROBE_TIMEOUT_S, Control, StatusError
 from warmroute_gateway.engines.dialect import Dialect, EventPorts
 from warmroute_gateway.routing.endpoint import Capability
@@ -38,6 +39,7 @@ def _lora_config(labels: dict[str, str]) -> dict[str, Any]:
 
 class Vllm(Dialect):
     name = "vllm"
+    rules = VLLM_RULES
     steering_fields = ("kv_transfer_params",)
     capabilities = {Capability.SALTS: (0, 10, 2), Capability.MESSAGE_SALTS: (0, 27)}
     version_route = "/version"

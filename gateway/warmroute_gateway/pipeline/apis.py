@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from warmroute_core.bodies import Json
+from warmroute_core.chat import Rules
 from warmroute_core.errors import ApiError
 from warmroute_core.scope import Scope
 from warmroute_gateway.prompts.reader import PromptReader
@@ -35,12 +36,17 @@ class StreamMarkers:
 class Api:
     """One kind of request: how to read its prompt, and how to follow its stream."""
 
-    read: Callable[[PromptReader, Json, Scope], Awaitable[Prompt]]
+    read: Callable[[PromptReader, Json, Scope, Rules], Awaitable[Prompt]]
     markers: StreamMarkers
     has_choices: bool = False
     """Whether its stream is OpenAI's usual one, which has its usage only when asked."""
     salts: Capability = Capability.SALTS
     """What an engine needs to keep tenants apart on this route."""
+
+    @property
+    def is_chat(self) -> bool:
+        """Whether its prompt goes through the chat template, by each engine's rules."""
+        return self.read not in (PromptReader.read_completion, PromptReader.read_nothing)
 
     def error_event(self, error: ApiError) -> bytes:
         return error.event() if self.has_choices else error.named_event()

@@ -79,9 +79,10 @@ async def read(
     if scope.salt != client_salt and given_salt != client_salt:
         raise ApiError("`cache_salt` must be a string.", "cache_salt")
 
-    prompt, variants = await api.read(model.reader, body, scope), {}
-    for engine, rules in model.other_rules.items() if api is apis.CHAT else ():
-        variants[engine] = await model.reader.read_chat(body, scope, rules)
+    prompt, variants = await api.read(model.reader, body, scope, model.rules), {}
+    for engine, rules in model.other_rules.items() if api.is_chat else ():
+        if model.reader.tells_apart(rules, model.rules):
+            variants[engine] = await api.read(model.reader, body, scope, rules)
     session, batch = incoming.session or body.get("prompt_cache_key"), apis.batch_in(body)
     sequences = (apis.count_in(body, "n") or 1) * max(1, len(batch))
     route = RouteRequest(

@@ -6,18 +6,9 @@ from collections.abc import Awaitable, Callable
 
 import msgspec
 
-from warmroute_core import anthropic
 from warmroute_core.bodies import Json
 from warmroute_core.chain import TOKEN_BYTES, HashChain, pack
-from warmroute_core.chat import (
-    VLLM_RULES,
-    Chat,
-    Rules,
-    TemplateStyle,
-    template_messages,
-    template_tools,
-    template_variables,
-)
+from warmroute_core.chat import DEFAULT_RULES, Chat, Rules, TemplateStyle
 from warmroute_core.errors import ApiError, quote
 from warmroute_core.scope import Scope
 from warmroute_core.tokenizer import Tokenizer
@@ -33,7 +24,7 @@ UNKNOWN_LIMIT_TOKENS = 2**20
 _DISAGREEMENTS_TO_GIVE_UP = 10
 _TRIAL_INTERVAL = 20
 """A tokenizer that was set aside still counts one prompt in so many, and may earn its way back."""
-_PLAIN_STYLE = TemplateStyle("")
+_PLAIN_STYLE = TemplateStyle()
 _UNREADABLE = (msgspec.ValidationError, ApiError, TypeError, LookupError, AttributeError)
 
 
@@ -58,19 +49,31 @@ class PromptReader:
         if not self.any_hasher:
             self.hasher = PromptHasher(tokenizer, self._chain)
 
-    async def read_chat(self, body: Json, scope: Scope, rules: Rules = VLLM_RULES) -> Prompt:
+    def tells_apart(self, one: Rules, other: Rules) -> bool:
+        """False where two engines differ only in what this model's template does not print."""
+        if type(one) is not type(other):
+            return True
+        return self.hasher is not None and self.hasher.tokenizer.prints_whole_calls
+
+    async def read_chat(self, body: Json, scope: Scope, rules: Rules = DEFAULT_RULES) -> Prompt:
         try:
             return await self._with_trial(lambda h: self.read_chat_with(h, body, scope, rules))
         except _UNREADABLE:
-            return await self._approximate(body, scope, lambda chat: chat)
+            return await self._approximate(body, scope, rules, lambda chat: chat)
 
-    async def read_messages(self, body: Json, scope: Scope) -> Prompt:
-        return await self._approximate(body, scope, anthropic.as_chat)
+    async def read_messages(self, body: Json, scope: Scope, rules: Rules = DEFAULT_RULES) -> Prompt:
+        return await self._approximate(body, scope, rules, shapes.from_messages)
 
-    async def read_responses(self, body: Json, scope: Scope) -> Prompt:
-        return await self._approximate(body, scope, shapes.from_responses)
+    async def read_responses(
+        self, body: Json, scope: Scope, rules: Rules = DEFAULT_RULES
+    ) -> Prompt:
+        return await self._approximate(
+            body, scope, rules, lambda body: rules.amend_responses(shapes.from_responses(body))
+        )
 
-    async def read_completion(self, body: Json, scope: Scope) -> Prompt:
+    async def read_completion(
+        self, body: Json, scope: Scope, rules: Rules = DEFAULT_RULES
+    ) -> Prompt:
         prompt = body.get("prompt")
         if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
             prompt = prompt[0]  # a batch goes whole to where its first prompt is cached
@@ -87,7 +90,7 @@ class PromptReader:
                 return Prompt(scope, keys, len(packed) // TOKEN_BYTES)
         return self._from_json(scope, prompt)
 
-    async def read_nothing(self, body: Json, scope: Scope) -> Prompt:
+    async def read_nothing(self, body: Json, scope: Scope, rules: Rules = DEFAULT_RULES) -> Prompt:
         """For routes that use no KV cache."""
         return Prompt(scope, [], 0, exact=False)
 
@@ -125,7 +128,7 @@ class PromptReader:
     ) -> Prompt:
         chat = _parse_chat(body)
         if hasher is None:
-            return self._from_json(scope, outline(chat))
+            return self._from_json(scope, outline(chat, rules))
         if len(chat.messages) > _INLINE_MESSAGES:
             text = await off_loop(lambda: hasher.tokenizer.render(chat, rules))
         else:
@@ -133,16 +136,16 @@ class PromptReader:
         return await self._from_text(hasher, scope, text, body.get("add_special_tokens") is True)
 
     async def _approximate(
-        self, body: Json, scope: Scope, to_chat: Callable[[Json], Json]
+        self, body: Json, scope: Scope, rules: Rules, to_chat: Callable[[Json], Json]
     ) -> Prompt:
         """For a request whose tokens only the engine can know. It will say if it is wrong."""
         try:
             chat = shapes.without_media(to_chat(body))
             try:
-                prompt = await self.read_chat_with(self.hasher, chat, scope, VLLM_RULES)
+                prompt = await self.read_chat_with(self.hasher, chat, scope, rules)
                 return prompt._replace(exact=False)
             except ApiError:  # the template's own complaint
-                return self._from_json(scope, outline(_parse_chat(chat)))
+                return self._from_json(scope, outline(_parse_chat(chat), rules))
         except _UNREADABLE:
             return self._from_json(scope, body.get("messages") or body.get("input"))
 
@@ -169,7 +172,6 @@ def _parse_chat(body: Json) -> Chat:
     return msgspec.convert({name: value for name, value in body.items() if value is not None}, Chat)
 
 
-def outline(chat: Chat) -> object:
+def outline(chat: Chat, rules: Rules = DEFAULT_RULES) -> object:
     """What a template would print, in the order that templates print it."""
-    messages = template_messages(chat, _PLAIN_STYLE, VLLM_RULES)
-    return [template_variables(chat), template_tools(chat, VLLM_RULES), messages]
+    return [rules.variables(chat), rules.tools(chat), rules.messages(chat, _PLAIN_STYLE)]

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import xxhash
 
-from warmroute_core.anthropic import chat_tool, tool_call, tool_result
+from warmroute_core.anthropic import as_chat, chat_tool, tool_call, tool_result
 from warmroute_core.bodies import Json
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
@@ -34,6 +34,11 @@ def without_media(body: Json) -> Json:
     return body | {"messages": messages}
 
 
+def from_messages(body: Json) -> Json:
+    choice = body.get("tool_choice") or {}
+    return as_chat(body) | {"tool_choice": _tool_choice(choice.get("type"), choice.get("name"))}
+
+
 def from_responses(body: Json) -> Json:
     instructions, items = body.get("instructions"), body["input"]
     messages = [{"role": "system", "content": instructions}] if instructions else []
@@ -42,15 +47,36 @@ def from_responses(body: Json) -> Json:
         if kind == "message":
             messages.append(item)
         elif kind == "function_call":
+            # An answer's text and its calls are items of their own, and one turn of the chat.
+            is_begun = messages and messages[-1].get("role") == "assistant"
+            turn = messages.pop() if is_begun else {"role": "assistant"}
             call = tool_call(item["call_id"], item["name"], item["arguments"])
-            messages.append({"role": "assistant", "tool_calls": [call]})
+            messages.append(turn | {"tool_calls": [*turn.get("tool_calls", ()), call]})
         elif kind == "function_call_output":
             messages.append(tool_result(item["call_id"], item["output"]))
         elif kind != "reasoning":  # templates drop it from earlier turns
             messages.append({"role": "user", "content": [item]})
-    tools = [chat_tool(tool, tool.get("parameters")) for tool in body.get("tools") or ()]
-    variables = body.get("chat_template_kwargs")
-    return {"messages": messages, "tools": tools, "chat_template_kwargs": variables}
+    choice = body.get("tool_choice")
+    name = choice.get("name") if isinstance(choice, dict) else None
+    return {
+        "messages": messages,
+        # Built-in tools have no name, and engines show them to no template.
+        "tools": [_responses_tool(tool) for tool in body.get("tools") or () if "name" in tool],
+        "tool_choice": _tool_choice(choice, name),
+        "chat_template_kwargs": body.get("chat_template_kwargs"),
+    }
+
+
+def _tool_choice(kind: object, name: object) -> Json | str:
+    if name:
+        return {"type": "function", "function": {"name": name}}
+    return "none" if kind == "none" else "auto"
+
+
+def _responses_tool(tool: Json) -> Json:
+    result = chat_tool(tool, tool.get("parameters"))
+    result["function"]["strict"] = tool.get("strict")
+    return result
 
 
 def _as_text(part: Any, fillers: Iterator[str]) -> Any:
