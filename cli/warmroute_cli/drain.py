@@ -9,6 +9,8 @@ import click
 from warmroute_cli.admin import AdminClient
 
 _POLL_S = 0.2
+_NO_OTHER = "No other replica of its model is in service: requests get a 503."
+"""For an older gateway, which gives no warning of its own."""
 
 
 def run_drain(admin: AdminClient, replica: str, *, undo: bool, is_quiet: bool) -> dict[str, Any]:
@@ -20,7 +22,7 @@ def run_drain(admin: AdminClient, replica: str, *, undo: bool, is_quiet: bool) -
         say(f"{name} is no longer drained.")
         return state
     if not state["others_in_service"]:
-        click.echo("No other replica of its model is in service: requests get a 503.", err=True)
+        click.echo(f"Warning: {state.get('warning', _NO_OTHER)}", err=True)
     while left := state["requests_in_flight"]:
         if left != shown:
             say(f"{name} gets no new requests. Waiting for {left} to end.")

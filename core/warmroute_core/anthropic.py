@@ -1,6 +1,7 @@
 """A request to Anthropic's Messages API, as the chat that gateway and replica both make of it."""
 
 from warmroute_core.bodies import Json
+from warmroute_core.errors import ApiError
 
 
 def as_chat(body: Json) -> Json:
@@ -46,3 +47,13 @@ def tool_call(identifier: str, name: str, arguments: object) -> Json:
 
 def tool_result(identifier: str, content: object) -> Json:
     return {"role": "tool", "tool_call_id": identifier, "content": content}
+
+
+def prompt_too_long(prompt_tokens: int, max_tokens: int, limit: int) -> ApiError:
+    """In Anthropic's exact words, by which its clients know to compact a chat or ask for less."""
+    if prompt_tokens < limit < prompt_tokens + max_tokens:
+        counts = f"{prompt_tokens} + {max_tokens} > {limit}"
+        message = f"input length and `max_tokens` exceed context limit: {counts}"
+        return ApiError(message, "max_tokens")
+    over = max(prompt_tokens, limit + 1)
+    return ApiError(f"prompt is too long: {over} tokens > {limit} maximum", "messages")

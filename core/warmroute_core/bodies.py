@@ -1,6 +1,7 @@
 """Parses a request's JSON body, within limits that bound what one request can cost."""
 
 import gc
+import json
 from typing import Any, TypeVar
 
 import msgspec
@@ -23,9 +24,9 @@ def parse_object(raw: bytes) -> dict[str, Any]:
         message = f"The request body has over {MAX_SEPARATORS:,} commas and opening brackets."
         raise ApiError(message, status=413)
     try:
-        body = _object_decoder.decode(raw)
+        body = _decode(raw)
     except ValueError as error:
-        raise ApiError(f"The request body is not a valid JSON object: {error}") from None
+        raise ApiError(f"The request body is not a valid JSON object: {error}") from error
     except RecursionError:
         body = None
     if body is None or _is_too_deep(body):
@@ -44,6 +45,19 @@ def read_fields(body: dict[str, Any], fields: type[_S]) -> _S:
         if not where:
             raise ApiError(f"Invalid request: {problem}.") from None
         raise ApiError(f"Invalid `{where}`: {problem}.", where) from None
+
+
+def _decode(raw: bytes) -> Json:
+    """vLLM and SGLang take whatever Python's own parser does, which is slower and more lenient.
+
+    That includes UTF-16, NaN, and half of an emoji. The half becomes U+FFFD, so that it is text.
+    """
+    try:
+        return _object_decoder.decode(raw)
+    except ValueError:
+        text = json.dumps(json.loads(raw, strict=False), ensure_ascii=False)
+    text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return msgspec.convert(json.loads(text), Json)
 
 
 def _is_too_deep(body: object) -> bool:

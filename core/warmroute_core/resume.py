@@ -6,8 +6,10 @@ RESUME_FIELD = "warmroute_resume"
 """Added to the original request."""
 
 
-class Resume(msgspec.Struct):
+class Resume(msgspec.Struct, omit_defaults=True):
     id: str
     created: int
     token_ids: list[int]
     """Every token that the client has been sent."""
+    weights_digest: str | None = None
+    """Of the replica that began it. One with other weights answers 409."""

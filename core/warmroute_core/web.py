@@ -8,6 +8,7 @@ import ipaddress
 import logging
 import random
 import re
+import socket
 from collections.abc import Callable
 
 import msgspec
@@ -28,6 +29,7 @@ SECRET_HEADER = "x-warmroute-secret"
 request_id = contextvars.ContextVar("request_id", default="")
 """The client's `x-request-id` when it is safe to repeat in a header or a log, or a new one."""
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
+_HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::\d*)?")
 _ids = random.Random()
 """Ids need not be secret, and this makes no system call."""
 _CHALLENGE = {"WWW-Authenticate": 'Basic realm="warmroute"'}
@@ -161,10 +163,22 @@ def _password(request: web.BaseRequest) -> str:
         return ""
 
 
+def _names_this_machine(request: web.BaseRequest) -> bool:
+    """A page whose name has been pointed at loopback, or a local proxy, gives another `Host`."""
+    if not (match := _HOST.fullmatch(request.headers.get("Host", "localhost").lower())):
+        return False
+    name = match[1] or match[2]
+    try:
+        address = ipaddress.ip_address(name)
+    except ValueError:
+        return name.removesuffix(".") in ("localhost", socket.gethostname().lower())
+    return address.is_loopback or address.is_unspecified
+
+
 def is_trusted(request: web.BaseRequest, token: str | None) -> bool:
     """Whether it has the token, or comes from this machine and not from a web page open there."""
     is_local = request.remote and ipaddress.ip_address(request.remote).is_loopback
-    if is_local and "Origin" not in request.headers:
+    if is_local and "Origin" not in request.headers and _names_this_machine(request):
         return True
     given = request.headers.get(SECRET_HEADER) or bearer_token(request) or _password(request)
     return bool(token and hmac.compare_digest(given.encode(errors="replace"), token.encode()))
@@ -175,7 +189,8 @@ def guarded(handler: Handler, token: str | None, flag: str) -> Handler:
 
     async def check_first(request: web.Request) -> web.StreamResponse:
         if not is_trusted(request, token):
-            message = f"From another machine, {request.path} needs {flag} as a bearer token."
+            message = f"From another machine or host name, {request.path} needs {flag}"
+            message += " as a bearer token."
             if "Authorization" in request.headers:
                 message += " The one given is not it." if token else " None has been set."
             raise ApiError(message, status=401, headers=_CHALLENGE if token else None)

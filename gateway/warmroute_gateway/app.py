@@ -18,6 +18,7 @@ from warmroute_gateway.monitoring.access_log import AccessLog
 from warmroute_gateway.monitoring.recording import Recording
 from warmroute_gateway.monitoring.request_stats import RequestStats
 from warmroute_gateway.monitoring.sources import Sources
+from warmroute_gateway.monitoring.warnings import WarningLog
 from warmroute_gateway.pipeline.events import Listener
 from warmroute_gateway.pipeline.pipeline import Pipeline
 from warmroute_gateway.relay.relay import Upstreams
@@ -54,6 +55,7 @@ async def open_gateway(config: GatewayConfig) -> AsyncIterator[Gateway]:
         file.subscribe(lambda settings: pipeline.tenants.apply(settings.tenants))
         file.subscribe(lambda settings: fleet.adapters.declare_from_file(settings.adapters))
         file.subscribe(lambda settings: discovery.list_from_file(settings.replicas))
+        file.checks.append(lambda settings: fleet.adapters.check_change(settings.adapters))
         await discovery.start()
 
         tasks.start("Following the config file", file.follow)
@@ -61,5 +63,7 @@ async def open_gateway(config: GatewayConfig) -> AsyncIterator[Gateway]:
         tasks.repeat("Timing out silent replicas", UPKEEP_INTERVAL_S, upstreams.sweep)
         tasks.repeat("Sizing the prompt caches", UPKEEP_INTERVAL_S, fleet.catalog.fit_caches)
         tasks.repeat("Reconciling adapters", UPKEEP_INTERVAL_S, fleet.adapters.reconcile_soon)
-        admin_app = admin_application(pipeline, Sources(fleet, discovery, file, stats))
+        sources = Sources(fleet, discovery, file, stats)
+        tasks.repeat("Logging warnings", 4 * UPKEEP_INTERVAL_S, WarningLog(sources).update)
+        admin_app = admin_application(pipeline, sources)
         yield Gateway(client_application(pipeline, upstreams), admin_app, fleet, file)

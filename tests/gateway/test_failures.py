@@ -170,10 +170,10 @@ async def test_leaving_a_dead_replica_needs_no_budget(servers, monkeypatch):
     assert {answer["replica"] for answer in await answers} == {"r1"}
 
 
-async def test_error_that_ejects_its_replica_is_retried_with_no_budget(servers, monkeypatch):
+async def test_error_that_is_not_retried_ejects_nobody(servers, monkeypatch):
     monkeypatch.setattr(RetryBudget, "spend", lambda *_: False)
     gateway = await gateway_for(servers, failing(500), echo)
-    assert [(await gateway.post(PATH, BODY)).status for _ in range(9)] == [500, 200] * 4 + [200]
+    assert [(await gateway.post(PATH, BODY)).status for _ in range(14)] == [500, 200] * 7
 
 
 async def test_refused_connection_takes_a_replica_out_before_any_probe(servers, monkeypatch):
@@ -266,7 +266,7 @@ async def test_stream_that_falls_silent_ends_with_an_error(servers, config):
 
 @pytest.mark.parametrize("path", ["/v1/completions", "/v1/messages", "/v1/responses"])
 async def test_stream_that_stops_early_with_a_clean_end_is_not_passed_off_as_whole(servers, path):
-    event = b'data: {"type": "a.delta", "choices": [{"finish_reason": null}]}\n\n'
+    event = b'data: {"type": "a.delta", "choices": [{"text": "a", "finish_reason": null}]}\n\n'
     gateway = await gateway_for(servers, raw_answer(CHUNKED_HEAD, chunk(event), chunk(b"")))
     data = (await gateway.post(path, STREAMED)).data
     assert data.startswith(event)

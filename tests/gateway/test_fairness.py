@@ -139,9 +139,9 @@ def test_newcomer_is_owed_half_a_share_until_each_replica_could_have_had_32(requ
     assert offered(joined(to_old=requests)[0]) == ({"new"} if is_owed else {"r0", "new"})
 
 
-def test_newcomer_is_owed_nothing_during_a_prefill_nor_a_salt_whose_home_is_idle():
+def test_newcomer_is_owed_new_chats_under_a_salt_too_but_nothing_during_a_prefill():
     bench, new = joined(to_old=10)
-    assert offered(bench, salt="s") == {"r0", "new"}
+    assert offered(bench, salt="s") == {"new"}
     leg = bench.send(tokens(100, 0), pinned_to=new)
     assert offered(bench) == {"r0", "new"}
     bench.finish(leg)

@@ -44,6 +44,8 @@ class Bench:
 
     def route(self, ids, **fields):
         self.now_s += 0.001
+        if "pinned_to" in fields:
+            fields["pinned_to"] = fields["pinned_to"].name
         return self.router.route(self.request(ids, **fields), self.now_s)
 
     def hold(self, ids, **fields):

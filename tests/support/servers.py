@@ -148,7 +148,7 @@ class Servers(contextlib.AsyncExitStack):
         app.router.add_post("/{path:.*}", answer)
         return await self.serve(contextlib.nullcontext(app), **options)
 
-    async def gateway(self, replicas, **settings):
+    async def gateway(self, replicas, awaits_events=True, **settings):
         """Returns once it follows the events of each of our own replicas."""
         urls = {f"r{index}": replica.url for index, replica in enumerate(replicas)}
         ports = GatewayPorts.claim("127.0.0.1", 0, 0)
@@ -168,5 +168,7 @@ class Servers(contextlib.AsyncExitStack):
         for model in gateway.fleet.catalog.models.values():
             model.router.endpoints.sort(key=client.endpoints.index)
         ours = [each for each in client.endpoints if each.replica.dialect.streams_events]
-        await eventually(lambda: all(each.index.is_subscribed for each in ours))
+        await eventually(
+            lambda: not awaits_events or all(each.index.is_subscribed for each in ours)
+        )
         return client

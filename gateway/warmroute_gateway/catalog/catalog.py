@@ -1,13 +1,24 @@
 """The models that the replicas list, and the names by which they can be asked for."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from warmroute_core.bodies import Json
-from warmroute_gateway.catalog.listing import Listing
+from warmroute_gateway.catalog.listing import Listing, ModelListing
 from warmroute_gateway.catalog.model import ServedModel
 from warmroute_gateway.catalog.tokenizers import TokenizerFinder
 from warmroute_gateway.config import GatewayConfig
 from warmroute_gateway.settings.schema import AdapterSettings
+
+
+class Resolved(NamedTuple):
+    """One thing that a name stands for. It may stand for others too, on other replicas."""
+
+    model: ServedModel
+    name: str
+    """As the replicas list it."""
+    is_adapter: bool = False
 
 
 class Catalog:
@@ -23,24 +34,41 @@ class Catalog:
         self._config = config
         self._tokenizers = tokenizers
         self._listings = listings
+        self._by_name: dict[str, list[Resolved]] | None = None
 
-    async def model_for(self, listing: Listing, block_size: int | None) -> ServedModel:
-        name = listing.names[0]
-        if name not in self.models:
+    async def model_for(
+        self, listed: ModelListing, block_size: int | None, tokenizer: str | None
+    ) -> ServedModel:
+        if (name := listed.names[0]) not in self.models:
             self.models[name] = ServedModel(name, block_size, self._config)
-        await self._tokenizers.provide(self.models[name], listing.root)
+        await self._tokenizers.provide(self.models[name], tokenizer or listed.root)
         return self.models[name]
 
-    def look_up(self, name: str | None) -> tuple[ServedModel, str | None] | None:
-        """The base model and the adapter that a name stands for. No name means the only model."""
-        if not name:
-            names = {listing.names[0] for listing in self._listings()}
-            return (self.models[names.pop()], None) if len(names) == 1 else None
+    def note_change(self) -> None:
+        """Call when a replica has come or gone, or lists something else."""
+        self._by_name = None
+
+    def look_up(self, name: str | None) -> list[Resolved]:
+        """What a name stands for, on any replica. No name means the only model."""
+        if self._by_name is None:
+            self._by_name = self._gather_names()
+        return self._by_name.get(name or "", [])
+
+    def _gather_names(self) -> dict[str, list[Resolved]]:
+        found: defaultdict[str, dict[Resolved, None]] = defaultdict(dict)
         for listing in self._listings():
-            own = name.removeprefix(listing.dialect.adapter_prefix(listing.names[0]))
-            if own in listing.entries:
-                return self.models[listing.names[0]], own if own in listing.adapters else None
-        return None
+            for listed in listing.models:
+                model, dialect = self.models[listed.names[0]], listing.dialect
+                found[""][Resolved(model, model.name)] = None
+                for name in listed.names:
+                    for asked in (name, dialect.short_name(name)):
+                        found[asked][Resolved(model, name)] = None
+                for name in listed.adapters:
+                    for asked in (name, dialect.adapter_prefix(model.name) + name):
+                        found[asked][Resolved(model, name, is_adapter=True)] = None
+        if len(found[""]) > 1:
+            del found[""]
+        return {name: list(each) for name, each in found.items()}
 
     def entries(self, declared: dict[str, AdapterSettings]) -> dict[str, Json]:
         """Every model and adapter, loaded or only `declared`, as `/v1/models` lists it."""

@@ -1,13 +1,14 @@
 """Reads a replica's `/v1/models`."""
 
 from collections.abc import Container
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import msgspec
 
+from warmroute_core.bodies import Json
 from warmroute_gateway.engines.dialect import Dialect
-from warmroute_gateway.engines.registry import DIALECTS, GENERIC
+from warmroute_gateway.engines.registry import BY_OWNER, GENERIC
 
 
 class _ModelCard(msgspec.Struct):
@@ -16,42 +17,77 @@ class _ModelCard(msgspec.Struct):
     parent: str | None = None
     owned_by: str | None = None
     max_model_len: int | None = None
+    weights_digest: str | None = None
+    """Our own replicas add this."""
 
 
 class _ModelCards(msgspec.Struct):
-    data: list[dict[str, Any]]
+    data: list[Json] | None
+
+
+class ModelListing(NamedTuple):
+    """One set of base weights on one replica, and so one cache."""
+
+    names: tuple[str, ...]
+    """The first is the one that the gateway knows it by."""
+    root: str | None
+    adapters: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Listing:
-    """A replica serves one base model, perhaps under several names."""
-
-    names: tuple[str, ...]
-    adapters: tuple[str, ...]
-    root: str | None
+    models: tuple[ModelListing, ...]
     max_model_len: int | None
     dialect: Dialect
-    entries: dict[str, dict[str, Any]]
+    entries: dict[str, Json]
     """By name, as the replica gave them."""
+    weights: dict[str, str]
+    """For each name, what stands for its weights. Other weights never give an equal one."""
+
+    @property
+    def adapters(self) -> tuple[str, ...]:
+        return tuple(name for model in self.models for name in model.adapters)
 
     def without(self, adapters: Container[str]) -> "Listing":
-        entries = {name: entry for name, entry in self.entries.items() if name not in adapters}
-        kept = tuple(name for name in self.adapters if name in entries)
-        return replace(self, adapters=kept, entries=entries)
+        return _listing(
+            [
+                each
+                for name, each in self.entries.items()
+                if name not in adapters or not each.get("parent")
+            ]
+        )
 
 
 def parse_listing(body: bytes) -> Listing:
     """Raises `ValueError` if it is not a list with a base model in it."""
-    given = msgspec.json.decode(body, type=_ModelCards).data
-    entries = msgspec.convert(given, list[_ModelCard])
-    bases = [entry for entry in entries if entry.parent is None]
-    if not bases:
+    return _listing(msgspec.json.decode(body, type=_ModelCards).data or [])
+
+
+def _listing(given: list[Json]) -> Listing:
+    cards = msgspec.convert(given, list[_ModelCard])
+    if not (bases := [card for card in cards if card.parent is None]):
         raise ValueError("/v1/models lists no base model")
+    dialect = next(filter(None, (BY_OWNER.get(card.owned_by or "") for card in bases)), GENERIC)
+    groups: dict[str | None, list[_ModelCard]] = {}
+    for card in bases:
+        groups.setdefault(card.root or (None if dialect.serves_one_model else card.id), []).append(
+            card
+        )
+    models: list[ModelListing] = []
+    weights: dict[str, str] = {}
+    strays = {card.parent for card in cards} - {card.id for card in bases}
+    for first, *others in groups.values():
+        names = tuple(card.id for card in (first, *others))
+        parents = names if models else (*names, *strays)
+        adapters = [card for card in cards if card.parent is not None and card.parent in parents]
+        models.append(ModelListing(names, first.root, tuple(card.id for card in adapters)))
+        base = first.weights_digest or first.root or first.id
+        weights |= dict.fromkeys(names, base)
+        weights |= {card.id: card.weights_digest or f"{base} {card.root}" for card in adapters}
     return Listing(
-        names=tuple(entry.id for entry in bases),
-        adapters=tuple(entry.id for entry in entries if entry.parent is not None),
-        root=bases[0].root,
-        max_model_len=bases[0].max_model_len,
-        dialect=DIALECTS.get(bases[0].owned_by or "", GENERIC),
-        entries={entry.id: raw for entry, raw in zip(entries, given, strict=True)},
+        tuple(models),
+        max((card.max_model_len or 0 for card in bases), default=0) or None,
+        dialect,
+        {card.id: raw for card, raw in zip(cards, given, strict=True)},
+        weights,
     )

@@ -12,7 +12,6 @@ from warmroute_core.window import RollingWindow
 from warmroute_gateway.config import GatewayConfig
 from warmroute_gateway.engines.registry import DIALECTS
 from warmroute_gateway.prompts.reader import UNKNOWN_LIMIT_TOKENS, PromptReader
-from warmroute_gateway.routing.endpoint import Endpoint
 from warmroute_gateway.routing.router import Router
 
 _DEFAULT_BLOCK_SIZE = 16
@@ -49,10 +48,14 @@ class ServedModel:
         self.chain = HashChain(block_size if suits else _DEFAULT_BLOCK_SIZE, seed=seed)
         self.router = Router(name, self.chain, config.policy)
         self.rules = DEFAULT_RULES
+        """By which its chats are read."""
         self.other_rules: dict[str, Rules] = {}
-        """By engine, for those in its fleet that do not read a chat by `rules`."""
-        self.responses: OrderedDict[str, tuple[Endpoint | None, str | None]] = OrderedDict()
-        """Who made each recent `/v1/responses` answer, and so keeps its state, and for whom."""
+        """For the engines in its fleet that read a chat in another way."""
+        self.namespace_fields: set[str] = set()
+        self.responses: OrderedDict[str, tuple[str | None, str | None]] = OrderedDict()
+        """The endpoint that made and keeps each recent `/v1/responses` answer, and its tenant."""
+        self.request_faults: dict[str, float] = {}
+        """For each kind of failure, when one last followed a request to every replica tried."""
         self.reader = PromptReader(self.chain)
         self.window = RollingWindow(config.rolling_window)
         self.totals = Counts(None)
@@ -66,17 +69,19 @@ class ServedModel:
         """Call when one of its replicas has come or changed."""
         replicas = {each.replica for each in self.router.endpoints}
         self.reader.limit_tokens = max(r.max_model_len or UNKNOWN_LIMIT_TOKENS for r in replicas)
-        engines = {each.engine for each in replicas}
-        rules = {name: dialect.rules for name, dialect in DIALECTS.items() if name in engines}
-        self.rules = next(iter(rules.values()))
-        self.other_rules = {name: each for name, each in rules.items() if each != self.rules}
+        dialects = [
+            each for each in DIALECTS.values() if any(r.engine == each.name for r in replicas)
+        ]
+        self.rules = dialects[0].rules
+        self.other_rules = {each.name: each.rules for each in dialects if each.rules != self.rules}
+        self.namespace_fields = {each.namespace_field for each in dialects if each.namespace_field}
 
     def note_departure(self, name: str, totals: Counts | None) -> None:
         self.departed_totals[name] = totals
         if len(self.departed_totals) > _MAX_DEPARTED:
             del self.departed_totals[next(iter(self.departed_totals))]
 
-    def remember_response(self, response_id: str, endpoint: Endpoint, tenant: str | None) -> None:
+    def remember_response(self, response_id: str, endpoint: str, tenant: str | None) -> None:
         self.responses[response_id] = endpoint, tenant
         if len(self.responses) > _MAX_RESPONSES:
             self.responses.popitem(last=False)

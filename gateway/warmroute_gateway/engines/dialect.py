@@ -12,6 +12,14 @@ from warmroute_core.chat import DEFAULT_RULES
 from warmroute_gateway.engines.control import Control, StatusError
 from warmroute_gateway.routing.endpoint import Capability
 
+COMMON_ROUTES = (
+    "/detokenize",
+    "/tokenize",
+    "/v1/embeddings",
+    "/v1/messages",
+    "/v1/messages/count_tokens",
+    "/v1/responses",
+)
 Version = tuple[int, ...]
 CounterKey = Literal[
     "requests", "queries", "hits", "block_queries", "block_hits", "cached", "prompt", "computed"
@@ -34,15 +42,32 @@ class Dialect:
     """How to talk to one engine. A subclass states where its engine differs from these defaults."""
 
     name: str
-    """What the engine puts in `owned_by`."""
+    owner: str | None = None
+    """What the engine puts in `owned_by`, if that is not its `name`."""
+    title = ""
+    """Its name in a sentence."""
+    serves_one_model = True
+    """Whether the names that it lists with no `root` all stand for the same weights."""
 
     # Requests
     rules = DEFAULT_RULES
     """For turning messages into text."""
     streams_usage = True
     """Whether it is known to take `stream_options.include_usage`."""
+    routes: tuple[str, ...] = ()
+    """Those that it can serve, of the ones that not every engine has."""
     steering_fields: tuple[str, ...] = ()
-    """With these it would use an adapter or a cache that `model` and the salt do not name."""
+    """What no tenant may send, as `field` or `object.field`: with these it would use another
+    adapter, cache, rank or prompt than the request seems to, or call a host, or run code."""
+    steering_headers: tuple[str, ...] = ()
+    """The same, as the starts of headers' names. They are dropped."""
+    namespace_field: str | None = None
+    """One that keeps caches apart as a salt does, and that its events leave out."""
+    unknown_name_statuses: tuple[int, ...] = (404,)
+    unknown_name_error = re.compile(rb"model", re.IGNORECASE)
+    """How it says that it lacks the model or adapter asked for."""
+    too_long_error: re.Pattern[bytes] | None = None
+    """Its words for a request that is over its context. The first group that matches is that."""
     unsupported_statuses: tuple[int, ...] = (404, 405, 501)
     """Its answers to a request that another kind of engine may be able to serve."""
     capabilities: Mapping[Capability, Version] = {
@@ -52,6 +77,8 @@ class Dialect:
     """Each with the first release that is sure to have it."""
 
     # Control
+    health_route: str | None = "/health"
+    """It must be cheap, and may be missing."""
     version_route: str | None = None
     adapter_routes: str | None = None
     """What comes before `/load_lora_adapter`, if it has that."""
@@ -71,6 +98,8 @@ class Dialect:
     info_metrics: Mapping[str, Callable[[dict[str, str]], dict[str, Any]]] = {}
     """Those whose values are in their labels, each with a function that reads them."""
     rank_label: str | None = None
+    counts_lazily = False
+    """Whether its counters are missing from the page until its first request."""
 
     # What `doctor` advises for a lack of KV events, `cached_tokens`, gauges, adapters and a cache
     events_flag: str | None = None
@@ -84,9 +113,17 @@ class Dialect:
         """What must come before an adapter's name in a request's `model`."""
         return ""
 
+    def short_name(self, listed: str) -> str:
+        """Another name by which it takes a model that it lists."""
+        return listed
+
     def sanitize(self, body: Json) -> Json:
         """New values for any fields with which a request would mislead the gateway."""
         return {}
+
+    async def find_tokenizer(self, control: Control) -> str | None:
+        """Its tokenizer's name or folder, if `root` in `/v1/models` does not give that."""
+        return None
 
     async def find_event_ports(self, control: Control) -> dict[int, EventPorts]:
         """By rank. Empty if it publishes no events."""

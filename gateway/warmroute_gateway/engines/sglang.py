@@ -1,12 +1,23 @@
 """SGLang."""
 
+import contextlib
+import re
+
 import msgspec
 
-from warmroute_gateway.engines.control import Control
-from warmroute_gateway.engines.dialect import Dialect, EventPorts
+from warmroute_gateway.engines.control import PROBE_TIMEOUT_S, Control, StatusError
+from warmroute_gateway.engines.dialect import COMMON_ROUTES, Dialect, EventPorts
 from warmroute_gateway.engines.sglang_rules import SglangRules
 from warmroute_gateway.engines.vllm import PUBLISHER
 from warmroute_gateway.routing.endpoint import Capability
+
+_FLUSH_WAIT_S = 10
+"""It flushes only when idle, and waits so long for that."""
+
+
+class _ModelInfo(msgspec.Struct):
+    tokenizer_path: str | None = None
+    model_path: str | None = None
 
 
 class _EventConfig(msgspec.Struct):
@@ -21,9 +32,22 @@ class _ServerInfo(msgspec.Struct):
 
 class Sglang(Dialect):
     name = "sglang"
+    title = "SGLang"
     rules = SglangRules()
-    steering_fields = ("lora_path", "session_params")
-    capabilities = {Capability.SALTS: (0, 5, 12)}
+    routes = (*COMMON_ROUTES, "/v1/rerank", "/v1/score")
+    steering_fields = (
+        *("bootstrap_host", "bootstrap_port", "bootstrap_room"),
+        *("data_parallel_rank", "disagg_prefill_dp_rank", "routed_dp_rank"),
+        *("custom_logit_processor", "custom_params", "sampling_params.custom_params"),
+        *("extra_key", "input_ids", "lora_path", "rid", "session_params"),
+    )
+    steering_headers = ("x-override-", "x-sgl-", "x-sglext-")
+    namespace_field = "extra_key"
+    unknown_name_statuses = (400, 404)
+    unknown_name_error = re.compile(rb"never been loaded|no longer loaded|LoRA is not enabled")
+    too_long_error = re.compile(rb"context length (?:is |of |\()(\d+)|allowed length \((\d+)")
+    capabilities = {Capability.SALTS: (0, 5, 12), Capability.MESSAGE_SALTS: (1, 0, 1)}
+    health_route = "/ready"  # its /health generates a token, and waits behind any prefill
     version_route = "/server_info"
     adapter_routes = ""
     block_size = 1
@@ -42,6 +66,7 @@ class Sglang(Dialect):
     }
     tier_metrics = {"sglang:cached_tokens_total": ("hits", "cache_source")}
     rank_label = "dp_rank"
+    counts_lazily = True
     events_flag = f"--kv-events-config '{{{PUBLISHER}}}'"
     hits_flag = "--enable-cache-report"
     metrics_flag = "--enable-metrics"
@@ -51,6 +76,13 @@ class Sglang(Dialect):
     def adapter_prefix(self, model: str) -> str:
         return f"{model}:"
 
+    async def find_tokenizer(self, control: Control) -> str | None:
+        for route in ("/model_info", "/get_model_info"):  # the second in older releases
+            with contextlib.suppress(StatusError, msgspec.DecodeError):
+                info = msgspec.json.decode(await control.ask(route), type=_ModelInfo)
+                return info.tokenizer_path or info.model_path
+        return None
+
     async def find_event_ports(self, control: Control) -> dict[int, EventPorts]:
         config = msgspec.json.decode(await control.ask("/server_info"), type=_ServerInfo).kv_events
         if config is None:
@@ -59,7 +91,9 @@ class Sglang(Dialect):
         return {n: EventPorts(live + n, replay and replay + n) for n in range(config.dp_size)}
 
     async def reset_cache(self, control: Control, *, external: bool) -> None:
-        await control.ask("/flush_cache", {})
+        await control.ask(
+            f"/flush_cache?timeout={_FLUSH_WAIT_S}", {}, timeout_s=_FLUSH_WAIT_S + PROBE_TIMEOUT_S
+        )
 
 
 DIALECT = Sglang()

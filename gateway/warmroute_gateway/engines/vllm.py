@@ -8,10 +8,11 @@ import msgspec
 from warmroute_core.bodies import Json
 from warmroute_core.chat import VLLM_RULES
 from warmroute_gateway.engines.control import PROBE_TIMEOUT_S, Control, StatusError
-from warmroute_gateway.engines.dialect import Dialect, EventPorts
+from warmroute_gateway.engines.dialect import COMMON_ROUTES, Dialect, EventPorts
 from warmroute_gateway.routing.endpoint import Capability
 
-PUBLISHER = '"publisher": "zmq", "endpoint": "tcp://*:5557", "replay_endpoint": "tcp://*:5558"'
+PUBLISHER = '"publisher": "zmq", "endpoint": "tcp://*:5557", "replay_endpoint": "tcp://*:5657"'
+"""Each rank adds its number to both ports, so they must lie well apart."""
 _ERASE_TIMEOUT_S = 120.0
 
 
@@ -39,8 +40,19 @@ def _lora_config(labels: dict[str, str]) -> dict[str, Any]:
 
 class Vllm(Dialect):
     name = "vllm"
+    title = "vLLM"
     rules = VLLM_RULES
-    steering_fields = ("kv_transfer_params",)
+    routes = (*COMMON_ROUTES, "/v1/rerank", "/v1/score")
+    steering_fields = (
+        "ec_transfer_params",
+        "kv_transfer_params",
+        "vllm_xargs.ec_transfer_params",
+        "vllm_xargs.kv_transfer_params",
+        "vllm_xargs.prefix_lm_len",
+        "vllm_xargs.session_id",
+    )
+    steering_headers = ("x-vllm-",)
+    too_long_error = re.compile(rb"maximum (?:context length is|model length of) (\d+)")
     capabilities = {Capability.SALTS: (0, 10, 2), Capability.MESSAGE_SALTS: (0, 27)}
     version_route = "/version"
     adapter_routes = "/v1"

@@ -8,6 +8,8 @@ from warmroute_gateway.routing.endpoint import Capability
 
 class Warmroute(Dialect):
     name = "warmroute"
+    title = "warmroute's own engine"
+    routes = ("/tokenize", "/v1/messages", "/v1/messages/count_tokens")
     unsupported_statuses = (400, *Dialect.unsupported_statuses)  # as for images
     capabilities = dict.fromkeys(Capability, ())
     adapter_routes = "/v1"

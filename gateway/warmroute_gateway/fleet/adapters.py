@@ -10,6 +10,7 @@ from functools import partial
 from warmroute_core.errors import ApiError, quote, unavailable
 from warmroute_gateway.fleet.replica import Replica
 from warmroute_gateway.routing.affinity import rendezvous_weight
+from warmroute_gateway.settings.parse import SettingsError
 from warmroute_gateway.settings.schema import AdapterSettings
 from warmroute_gateway.tasks import Supervisor
 
@@ -48,6 +49,28 @@ class Adapters:
 
     def up_to_date(self, name: str, adapter: AdapterSettings) -> list[Replica]:
         return [each for each in self._replicas if each.slots.holds(name, adapter)]
+
+    def check_change(self, adapters: dict[str, AdapterSettings]) -> None:
+        """Refuse a config file that adds or changes an adapter with no clear base model."""
+        for name, adapter in adapters.items():
+            is_ambiguous = adapter.model is None and len(self.base_models()) > 1
+            if is_ambiguous and adapter != self._from_file.get(name):
+                raise SettingsError(f"`adapters.{name}`: {self.obstacle(name, adapter)}")
+
+    def obstacle(self, name: str, adapter: AdapterSettings) -> str | None:
+        """Why an adapter cannot be used, as long as the fleet stays as it is."""
+        models = self.base_models()
+        listed = [each.listing for each in self._replicas if each.listing]
+        if adapter.model is None and len(models) > 1:
+            return f"it needs a `model`, since there are several: {', '.join(models)}."
+        if any(name in model.names for listing in listed for model in listing.models):
+            return "a base model has that name."
+        bases = [each for each in listed if adapter.model is None or adapter.model in each.weights]
+        if not bases:
+            return f"no replica serves its `model`. There are: {', '.join(models)}."
+        if all(each.dialect.adapter_routes is None for each in bases):
+            return "the engines of its model cannot load adapters."
+        return None
 
     def reconcile_soon(self) -> list[asyncio.Task[None]]:
         """Start on each replica that may need it."""
@@ -129,13 +152,13 @@ class Adapters:
         return sorted(able, key=lambda each: -rendezvous_weight(each.name, name.encode()))
 
     def _serving(self, adapter: AdapterSettings) -> list[Replica]:
-        models = {each.listing.names for each in self._replicas if each.listing}
-        return [
-            each
-            for each in self._replicas
-            if each.healthy and each.listing and each.slots.can_load
-            if adapter.model in each.listing.names or (not adapter.model and len(models) == 1)
-        ]
+        if adapter.model is None and len(self.base_models()) != 1:
+            return []
+        able = [each for each in self._replicas if each.healthy and each.slots.can_load]
+        return [each for each in able if adapter.model is None or adapter.model in each.weights]
+
+    def base_models(self) -> list[str]:
+        return sorted({model.name for each in self._replicas for model, _ in each.endpoints})
 
     def _victims(self, replicas: list[Replica]) -> list[tuple[Replica, str | None]]:
         """Declared adapters that could give up a slot: idle ones, spare copies, the stalest."""
@@ -179,9 +202,5 @@ async def _swap(replica: Replica, victim: str | None, name: str, adapter: Adapte
 
 def _is_in_use(name: str, replica: Replica) -> bool:
     running = [each.prompt for own in replica.endpoints.values() for each in own.in_flight]
-    held = (
-        [each.request.prompt for each in replica.model.router.queue.entries]
-        if replica.model
-        else []
-    )
+    held = [e.request.prompt for model, _ in replica.endpoints for e in model.router.queue.entries]
     return any(prompt.scope.adapter == name for prompt in (*running, *held))

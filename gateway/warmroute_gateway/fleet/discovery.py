@@ -47,6 +47,8 @@ class Discovery:
             waits.append(self._tasks.start("Reading a cache", endpoint.caught_up.wait))
         if waits:
             await asyncio.wait(waits, timeout=_CATCH_UP_WAIT_S)
+        for model in self._fleet.catalog.models.values():
+            model.router.slow_start.is_on = True
 
     def _update(self) -> None:
         urls, fleet = self._from_file, self._fleet
@@ -59,7 +61,8 @@ class Discovery:
             self._remove(replica)
         for name, url in urls.items():
             if name not in fleet.replicas:
-                replica = Replica(name, ControlClient(url, fleet.config, self._http))
+                control = ControlClient(url, fleet.config, self._http)
+                replica = Replica(name, control, fleet.replicas.values())
                 fleet.replicas[name], prober = replica, Prober(replica, fleet.catalog, self._tasks)
                 self._probers[replica] = self._tasks.start(f"Probing {name}", prober.run)
 
@@ -69,4 +72,5 @@ class Discovery:
         del self._fleet.replicas[replica.name]
         self._probers.pop(replica).cancel()
         replica.remove()
+        self._fleet.catalog.note_change()
         self._tasks.start(f"Probing {replica.name}", lambda: probe_until_idle(replica))

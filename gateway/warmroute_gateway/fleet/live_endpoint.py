@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from warmroute_core.events import AllBlocksCleared, BlockRemoved, KVEvent, Tier
 from warmroute_core.window import RollingWindow
 from warmroute_gateway.catalog.model import Counts, ServedModel
+from warmroute_gateway.fleet.reported_hits import ReportedHits
 from warmroute_gateway.fleet.scrape import Scrape
 from warmroute_gateway.routing.endpoint import Endpoint, Gauges
 from warmroute_gateway.routing.prompt import Usage
@@ -38,8 +39,7 @@ class LiveEndpoint(Endpoint):
         """Whether it says that it publishes events."""
         self.are_events_due = False
         """Whether some should have come: an engine with no replay is silent until it is used."""
-        self.reports_hits: bool | None = None
-        """Whether a usage of its has had `cached_tokens`. None until one should have."""
+        self.reported_hits = ReportedHits()
         self.evicted_tokens = 0
         self.was_reset = asyncio.Event()
         self._scrape: Scrape | None = None
@@ -49,6 +49,22 @@ class LiveEndpoint(Endpoint):
     @property
     def has_lost_events(self) -> bool:
         return (self.are_events_due or self.index.is_subscribed) and not self.index.trusts_events
+
+    @property
+    def has_hit_rate(self) -> bool:
+        """False if its totals would cover only some of its answers."""
+        return self.replica.counts_hits or self.reported_hits.are_complete
+
+    def note_health(self) -> None:
+        if self.healthy:
+            self.model.router.slow_start.begin(self)
+        self.model.router.wake()
+
+    def leave(self) -> None:
+        self.has_left = True
+        self.model.router.endpoints.remove(self)
+        self.model.note_departure(self.name, self.totals)
+        self.model.router.wake()
 
     def apply_all(self, events: Iterable[KVEvent], *, is_starting: bool = False) -> None:
         now_s = time.monotonic()
@@ -96,15 +112,23 @@ class LiveEndpoint(Endpoint):
             self.model.window.clear()
         return restarted
 
-    def note_answer(self, usage: Usage | None, predicted_tokens: int) -> None:
-        """For engines that count no requests, or no hits, our own answers stand in."""
+    def note_answer(self, route: object, usage: Usage | None, predicted: int) -> Usage | None:
+        """For engines that count no requests, or no hits, our own answers stand in.
+
+        Gives the usage, with any count of zero that the engine left out.
+        """
         self._answers_since_scrape += 1
         self.are_events_due = True
-        # An engine may leave out a count of zero.
-        if usage and (predicted_tokens or usage.cached_tokens is not None):
-            self.reports_hits = usage.cached_tokens is not None or bool(self.reports_hits)
-        if usage and usage.cached_tokens is not None and not (self._scrape and self._scrape.counts):
-            self._count_hits(Counts(1, usage.prompt_tokens, usage.cached_tokens))
+        if usage is None or not usage.prompt_tokens:
+            return usage
+        had_rate = self.has_hit_rate
+        usage = self.reported_hits.complete(route, usage, predicted)
+        if not self.replica.counts_hits and (counts := self.reported_hits.count(usage)):
+            self._count_hits(counts)
+        elif had_rate and not self.has_hit_rate and self.totals:
+            self.window.clear()
+            self.model.window.clear()
+        return usage
 
     def _count_hits(self, counts: Counts) -> None:
         """Every hit rate that the gateway gathers from replicas is counted here."""

@@ -1,6 +1,7 @@
 """All that the gateway knows of one replica. `prober.py` finds it out."""
 
 import asyncio
+import itertools
 import logging
 import time
 from collections.abc import Collection
@@ -22,15 +23,17 @@ log = logging.getLogger(__name__)
 class Replica(ReplicaState):
     """The one owner of a replica's state. The router's endpoints read it from here."""
 
-    def __init__(self, name: str, control: Control) -> None:
+    def __init__(self, name: str, control: Control, fleet: "Collection[Replica]") -> None:
         super().__init__(healthy=False, engine=GENERIC.name)
         self.name, self.url, self.control = name, control.url, control
+        self._fleet = fleet
         self.health = Health()
         self.slots = AdapterSlots(self)
         self.listing: Listing | None = None
-        self.model: ServedModel | None = None
-        self.endpoints: dict[int, LiveEndpoint] = {}
-        """By data-parallel rank. It has no listing, model or endpoint until it first answers."""
+        self.endpoints: dict[tuple[ServedModel, int], LiveEndpoint] = {}
+        """By model and data-parallel rank. There are none until it has first answered."""
+        self.counts_hits = False
+        """Whether its own metrics do. If not, our answers stand in."""
         self.is_removed = self.is_probe_wanted = False
         self.next_probe: asyncio.Future[None] = asyncio.Future()
         self.wake_prober = asyncio.Event()
@@ -46,10 +49,19 @@ class Replica(ReplicaState):
     def requests_in_flight(self) -> int:
         return sum(len(endpoint.in_flight) for endpoint in self.endpoints.values())
 
+    def sole_names(self) -> list[str]:
+        """The base models' names that no other replica in service lists."""
+        return [
+            name
+            for listed in (self.listing.models if self.listing else ())
+            for name in listed.names
+            if not any(
+                each.healthy and name in each.weights for each in self._fleet if each is not self
+            )
+        ]
+
     def is_last_healthy(self) -> bool:
-        """Whether no other replica of its model is in service."""
-        endpoints = self.model.router.endpoints if self.model else []
-        return not any(each.healthy and each.replica is not self for each in endpoints)
+        return bool(self.sole_names())
 
     def probe_soon(self) -> asyncio.Future[None]:
         """Done when a probe that has yet to start has ended. Many share it: never cancel it."""
@@ -63,39 +75,52 @@ class Replica(ReplicaState):
         self.apply_health(reason)
 
     def note_failure(self) -> None:
-        """A request got a 5xx from it, or no whole answer."""
+        """It has failed a request, through a fault of its own."""
         self.health.request_failed(time.monotonic(), is_last_healthy=self.is_last_healthy())
         self.apply_health("its requests keep failing")
 
     def drain(self, is_drained: bool) -> None:
         self.health.is_drained = is_drained
         self.apply_health("it is being drained")
+        if warning := self.drain_warning():
+            log.warning("%s", warning)
+
+    def drain_warning(self) -> str | None:
+        if not (self.health.is_drained and (names := self.sole_names())):
+            return None
+        down = ", ".join(map(quote, names))
+        return f"With {self.name} drained, {down} is down for want of another: requests get a 503."
 
     def apply_health(self, reason: str = "") -> None:
         """Put it in or out of service as its health says. `reason` is logged if it goes out."""
         if self.event_feed and not self.health.answers_probes:
             self.event_feed.cancel()
             self.event_feed = None
-        if self.healthy == self.health.in_service or not self.model:
+        if self.healthy == self.health.in_service or not self.endpoints:
             return
         self.healthy = self.health.in_service
         if self.healthy:
-            model = quote(self.model.name)
-            log.info("%s (%s, %s) serves %s", self.name, self.url, self.engine, model)
-            for endpoint in self.endpoints.values():
-                self.model.router.slow_start.begin(endpoint)
+            models = ", ".join(dict.fromkeys(quote(model.name) for model, _ in self.endpoints))
+            log.info("%s (%s, %s) serves %s", self.name, self.url, self.engine, models)
         else:
             log.warning("%s (%s) is out of service: %s", self.name, self.url, reason)
-        self.model.router.wake()
+        for endpoint in self.endpoints.values():
+            endpoint.note_health()
 
-    def join(self, model: ServedModel, ranks: Collection[int], block_size: int | None) -> None:
-        """Enter a model's router. An address can come back with another model, or other ranks."""
-        self._leave()
-        self.model, self.endpoints = model, {}
-        for rank in ranks:
+    def join(
+        self, models: list[ServedModel], ranks: Collection[int], block_size: int | None
+    ) -> None:
+        """Be in these models' routers and no others. An address can come back as anything."""
+        wanted = list(itertools.product(models, ranks))
+        if set(ranks) != {rank for _, rank in self.endpoints} or not self.endpoints.keys() & wanted:
+            self._leave()
+            self.endpoints = {}
+        for key in self.endpoints.keys() - wanted:
+            self.endpoints.pop(key).leave()
+        for model, rank in [key for key in wanted if key not in self.endpoints]:
             endpoint = LiveEndpoint(self, model, rank if len(ranks) > 1 else None)
             endpoint.index.engine_block_size = block_size or model.chain.block_size
-            self.endpoints[rank] = endpoint
+            self.endpoints[model, rank] = endpoint
             model.router.endpoints.append(endpoint)
 
     def remove(self) -> None:
@@ -109,6 +134,7 @@ class Replica(ReplicaState):
     def take_listing(self, listing: Listing) -> None:
         self.listing, self.engine = listing, listing.dialect.name
         self.adapters, self.max_model_len = listing.adapters, listing.max_model_len
+        self.weights = listing.weights
         self.announces_when_done = streams_events = listing.dialect.streams_events
         has_new_weights = self.slots.take_listing(listing)
         for endpoint in self.endpoints.values():
@@ -122,12 +148,11 @@ class Replica(ReplicaState):
         """Whatever comes back at its address has a clean record, and no adapter of ours."""
         self.health.process_ended()
         self.slots.forget()
+        for endpoint in self.endpoints.values():
+            endpoint.reported_hits.forget()
 
     def _leave(self) -> None:
         self.health.answers_probes = self.healthy = False
         self.apply_health()
         for endpoint in self.endpoints.values():
-            endpoint.has_left, model = True, endpoint.model
-            model.router.endpoints.remove(endpoint)
-            model.note_departure(endpoint.name, endpoint.totals)
-            model.router.wake()
+            endpoint.leave()

@@ -25,10 +25,10 @@ async def follow(replica: Replica) -> None:
     """Until cancelled. Returns at once if the engine publishes no events."""
     ports = await _find_ports(replica.control, replica.dialect)
     if len(replica.endpoints) == len(ports) == 1:
-        ports = dict(zip(replica.endpoints, ports.values(), strict=True))
+        ports = dict.fromkeys((rank for _, rank in replica.endpoints), *ports.values())
     host = urlsplit(replica.url).hostname or ""  # never one that the engine names
     async with asyncio.TaskGroup() as group:
-        for rank, endpoint in replica.endpoints.items():
+        for (_, rank), endpoint in replica.endpoints.items():
             endpoint.publishes_events = rank in ports
             if endpoint.publishes_events:
                 group.create_task(Subscriber(host, ports[rank], endpoint).follow())

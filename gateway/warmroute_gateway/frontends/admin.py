@@ -90,6 +90,7 @@ def admin_application(pipeline: Pipeline, sources: Sources) -> web.Application:
                 "drained": replica.health.is_drained,
                 "requests_in_flight": replica.requests_in_flight,
                 "others_in_service": not replica.is_last_healthy(),
+                "warning": replica.drain_warning(),
             }
         )
 

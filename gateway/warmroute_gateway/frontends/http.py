@@ -1,5 +1,6 @@
 """The client port: OpenAI's and Anthropic's routes."""
 
+import re
 import time
 
 from aiohttp import web
@@ -20,6 +21,9 @@ from warmroute_gateway.pipeline.pipeline import Pipeline
 from warmroute_gateway.pipeline.read import Incoming
 from warmroute_gateway.relay.relay import Relay, Upstreams
 
+_JSON_TYPES = re.compile("json|text/plain|octet-stream|urlencoded")
+"""Clients send JSON under the last three when they are not told to give a type."""
+
 
 def client_application(pipeline: Pipeline, upstreams: Upstreams) -> web.Application:
     fleet = pipeline.fleet
@@ -31,7 +35,8 @@ def client_application(pipeline: Pipeline, upstreams: Upstreams) -> web.Applicat
         if request.method != "POST":
             raise web.HTTPMethodNotAllowed(request.method, ["POST"])
         api, session = APIS.get(path, BY_LOAD), request.headers.get("x-session-id")
-        incoming = Incoming(request_id.get(), path, api, time.monotonic(), _keys(request), session)
+        keys, is_opaque = _keys(request), _may_not_be_json(request)
+        incoming = Incoming(request_id.get(), path, api, time.monotonic(), keys, session, is_opaque)
         relay = Relay(request, upstreams, pipeline.file)
         try:
             if reply := await pipeline.serve(incoming, relay):
@@ -45,7 +50,9 @@ def client_application(pipeline: Pipeline, upstreams: Upstreams) -> web.Applicat
 
     def entries_for(request: web.Request) -> dict[str, Json]:
         tenant, entries = pipeline.tenants.authenticate(_keys(request)), fleet.entries()
-        return {name: each for name, each in entries.items() if not tenant or tenant.may_use(name)}
+        if tenant is None:
+            return entries
+        return {name: _public(each) for name, each in entries.items() if tenant.may_use(name)}
 
     async def models(request: web.Request) -> web.Response:
         return json_response({"object": "list", "data": list(entries_for(request).values())})
@@ -80,6 +87,18 @@ def client_application(pipeline: Pipeline, upstreams: Upstreams) -> web.Applicat
     app.router.add_get("/ready", ready)
     app.router.add_route("*", "/{path:.*}", forward)  # the config file can add paths
     return app
+
+
+def _public(entry: Json) -> Json:
+    """A folder's name can say who else is served here."""
+    root = str(entry.get("root"))
+    is_private = entry.get("parent") or root.startswith(("/", ".", "~")) or "://" in root
+    return entry | {"root": entry["id"]} if is_private else entry
+
+
+def _may_not_be_json(request: web.Request) -> bool:
+    kind = request.headers.get("Content-Type", "json").lower()
+    return "Content-Encoding" in request.headers or not _JSON_TYPES.search(kind)
 
 
 def _keys(request: web.Request) -> list[str]:

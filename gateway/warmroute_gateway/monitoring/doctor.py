@@ -14,6 +14,7 @@ from warmroute_gateway.fleet.replica import Replica
 from warmroute_gateway.monitoring.sources import Sources
 from warmroute_gateway.pipeline.apis import StreamMarkers
 from warmroute_gateway.relay.scanner import AnswerScanner
+from warmroute_gateway.routing.endpoint import Capability
 from warmroute_gateway.routing.prompt import Prompt, Usage
 
 _ANSWER_WAIT_S = 60.0
@@ -127,6 +128,11 @@ class _Examination:
         return Verdict("failed", "A repeated prompt was not cached.", remedy)
 
     async def _check_salts(self, repeat_hit: int | None) -> Verdict:
+        settings, able = self._sources.file.settings, self._endpoint.replica.capabilities
+        has_some = Capability.SALTS in able and Capability.MESSAGE_SALTS not in able
+        if has_some and settings.tenants and not settings.allow_unsalted_engines:
+            detail = "Its release ignores `cache_salt` on /v1/messages, so gets no tenant's there."
+            return Verdict("failed", detail, "Upgrade the engine.")
         if not repeat_hit:
             return Verdict("skipped", "This needs `cached_tokens`.")
         hit = (await self._ask(self._model.name, secrets.token_hex())).cached_tokens

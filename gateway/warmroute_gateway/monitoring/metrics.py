@@ -47,6 +47,7 @@ _MEANINGS = {
     "cache_losses_total": "Times that a replica's whole cache has gone.",
     "requests_total": "Requests that have ended.",
     "failed_attempts_total": "Times that a replica failed a request, even if another served it.",
+    "unreadable_requests_total": "Requests routed by load, since their prompts could not be read.",
     "prompt_tokens_total": "Each prompt token through this gateway, once.",
     "prediction_error_tokens_total": "By how much predicted hits were over or under the real ones.",
     "prefill_saved_seconds_total": "The learned prefill time of the tokens that were cached.",
@@ -131,6 +132,7 @@ def _add_model(add: _Add, model: ServedModel, stats: ModelStats) -> None:
     add("longest_hold_seconds", router.queue.longest_hold_s(now_s))
     add("healthy_replicas", sum(each.healthy for each in router.endpoints))
     add("routing_by_text", model.reader.hasher is None)
+    add("unreadable_requests_total", stats.unreadable_requests)
     add("speeds_known", router.speed.is_known)
     add("prefill_saved_seconds_total", stats.saved_s)
     for kind, count in model.losses.items():

@@ -68,6 +68,7 @@ class ModelStats:
         self.time_to_first_token = Histogram(0.005, 15)
         self.hold = Histogram(0.000625, 20)
         self.time_per_output_token = Histogram(0.001, 11)
+        self.unreadable_requests = 0
         self.failed_attempts: Counter[str] = Counter()
         self.prediction_error_tokens: Counter[str] = Counter()
         """`over` and `under`. Empty until an engine reports its hits."""

@@ -1,6 +1,9 @@
 """What became of each token of a prompt: served from a cache, or missed, and why."""
 
 from warmroute_gateway.pipeline.events import Served
+from warmroute_gateway.routing.endpoint import Leg
+from warmroute_gateway.routing.prompt import Prompt
+from warmroute_gateway.routing.radix_tree import prefix_length
 
 HITS = ("cached", "assumed_cached")
 MISSES = {
@@ -44,6 +47,8 @@ def divide_prompt(served: Served) -> dict[str, int]:
     is_lost = history.previous is not None and history.previous.is_lost
     # Only whole blocks can hit, and never the last token.
     computed = min(int(history.computed_tokens * scale), total - 1)
+    if leg.prompt is not served.request.routing.prompt:  # what was seen is another engine's text
+        computed = min(computed, _common_tokens(leg, served.request.routing.prompt))
     computed -= computed % leg.endpoint.index.engine_block_size
     causes = (
         ("mispredicted", predicted),
@@ -61,3 +66,8 @@ def divide_prompt(served: Served) -> dict[str, int]:
             outcomes[outcome] = min(reach, total) - covered
             covered += outcomes[outcome]
     return outcomes
+
+
+def _common_tokens(leg: Leg, other: Prompt) -> int:
+    blocks = prefix_length(leg.prompt.keys, set(other.keys).__contains__)
+    return blocks * leg.endpoint.index.block_size

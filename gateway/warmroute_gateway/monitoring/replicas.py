@@ -19,7 +19,7 @@ DEGRADED_MODES: dict[str, Callable[[LiveEndpoint], bool]] = {
     "no_events": lambda e: not e.publishes_events,
     "events_lost": lambda e: e.publishes_events and e.has_lost_events,
     "no_metrics": lambda e: not e.gauges or time.monotonic() - e.scraped_at > _STALE_S,
-    "no_cached_tokens": lambda e: e.reports_hits is False,
+    "no_cached_tokens": lambda e: e.reported_hits.are_given is False,
     "no_pool_size": lambda e: e.pool_tokens is None,
     "no_prefix_cache": lambda e: not e.index.caches_prefixes,
     "smaller_cache": lambda e: e.index.usable_share < _SMALLER_SHARE,
@@ -84,7 +84,7 @@ def _view(endpoint: LiveEndpoint, now_s: float) -> ReplicaView:
         metrics_age_s=now_s - endpoint.scraped_at,
         tiers=_tiers(endpoint),
     )
-    if endpoint.totals:
+    if endpoint.totals and endpoint.has_hit_rate:
         view.queries, view.hits = endpoint.totals.queries, endpoint.totals.hits
     if endpoint.publishes_events:
         view.evicted_tokens = endpoint.evicted_tokens
@@ -97,7 +97,7 @@ def _view(endpoint: LiveEndpoint, now_s: float) -> ReplicaView:
         length = max(1, int(router.traffic.prompt_tokens.value))
         seconds = router.speed.prefill_s(0, length) * endpoint.prefills.slowness(now_s)
         view.prefill_tokens_per_second = length / seconds
-    inferred = "answers" if endpoint.reports_hits else "requests"
+    inferred = "answers" if endpoint.reported_hits.are_given else "requests"
     view.index_source = "events" if endpoint.index.trusts_events else inferred
     view.degraded = [mode for mode, applies in DEGRADED_MODES.items() if applies(endpoint)]
     return view

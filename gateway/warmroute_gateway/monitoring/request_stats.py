@@ -60,6 +60,8 @@ class RequestStats(Listener):
     def on_end(self, info: RequestInfo) -> None:
         model = info.request.model.name if info.request else ""
         self.requests[model, info.tenant.name if info.tenant else "", str(info.status)] += 1
+        if info.request and info.request.is_unreadable:
+            self.by_model[model].unreadable_requests += 1
         if (held_s := info.held_s()) is not None:
             self.by_model[model].hold.observe(held_s)
 

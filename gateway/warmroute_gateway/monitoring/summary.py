@@ -7,11 +7,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from warmroute_gateway.catalog.model import ServedModel
+from warmroute_gateway.fleet.live_endpoint import LiveEndpoint
 from warmroute_gateway.monitoring import model_stats
 from warmroute_gateway.monitoring.model_stats import Divergence, ModelStats, Period
 from warmroute_gateway.monitoring.outcomes import HITS, MISSES, OUTCOMES
 from warmroute_gateway.monitoring.replicas import view_replicas
 from warmroute_gateway.monitoring.sources import Sources
+from warmroute_gateway.monitoring.warnings import find_warnings
 
 _DIVERGENCES_SHOWN = 5
 
@@ -22,7 +24,7 @@ def gather_stats(sources: Sources) -> dict[str, Any]:
     return {
         "policy": fleet.config.policy,
         "window_s": model_stats.PERIOD_S * model_stats.PERIODS_KEPT,
-        "warnings": _warnings(sources),
+        "warnings": list(find_warnings(sources)),
         "models": [_of_model(each, stats.by_model[each.name]) for each in in_use_first],
         "replicas": list(view_replicas(fleet)),
     }
@@ -30,6 +32,8 @@ def gather_stats(sources: Sources) -> dict[str, Any]:
 
 def _of_model(model: ServedModel, stats: ModelStats) -> dict[str, Any]:
     periods, speed, totals = stats.periods, model.router.speed, model.totals
+    live = [each for each in model.router.endpoints if isinstance(each, LiveEndpoint)]
+    is_counted = all(each.has_hit_rate or not each.totals for each in live)
     outcomes: Counter[str] = Counter(dict.fromkeys(OUTCOMES, 0))
     for period in periods:
         outcomes.update(period.outcomes)
@@ -39,7 +43,7 @@ def _of_model(model: ServedModel, stats: ModelStats) -> dict[str, Any]:
         "model": model.name,
         "rolling_hit_rate": model.window.hit_rate,
         "rolling_span_s": model.window.span_s(time.monotonic()),
-        "cumulative_hit_rate": _share(totals.hits, totals.queries),
+        "cumulative_hit_rate": _share(totals.hits, totals.queries) if is_counted else None,
         "held_requests": len(model.router.queue.entries),
         "mean_time_per_output_token_s": _share(gaps.sum_s, sum(gaps.counts)),
         "prefill_saved_s": stats.saved_s,
@@ -80,23 +84,6 @@ def _divergences(periods: Iterable[Period]) -> list[Divergence]:
     for key, each in [item for period in periods for item in period.divergences.items()]:
         merged[key] = merged[key].plus(each) if key in merged else each
     return sorted(merged.values(), key=lambda each: -each.tokens)[:_DIVERGENCES_SHOWN]
-
-
-def _warnings(sources: Sources) -> list[str]:
-    fleet, discovery, file, _ = sources
-    warnings = [] if fleet.ready else ["No replica is healthy."]
-    if not file.is_valid:
-        warnings.append("The config file is bad, and an earlier one is in force. See the log.")
-    for watch in discovery.services:
-        if not watch.is_current:
-            warnings.append(f"The pods of {watch.service.name} cannot be read. See the log.")
-    for name, model in fleet.catalog.models.items():
-        if model.reader.hasher is None:
-            warnings.append(f"{name} is routed by text. Check --tokenizer and --chat-template.")
-        for endpoint in model.router.endpoints:
-            if not endpoint.index.caches_prefixes:
-                warnings.append(f"{endpoint.name} has its prefix cache turned off.")
-    return warnings
 
 
 def _share(part: float, whole: float) -> float | None:

@@ -13,6 +13,7 @@ from warmroute_gateway.routing.request import Flow
 from warmroute_gateway.settings.schema import TenantSettings
 
 _STEERING_FIELDS = sorted(name for each in DIALECTS.values() for name in each.steering_fields)
+_STEERING_PATHS = [(name, *name.partition(".")[::2]) for name in _STEERING_FIELDS]
 
 
 class Tenant:
@@ -91,6 +92,9 @@ def check_rights(tenant: Tenant, body: Json, catalog: Catalog) -> None:
         asked = f"may not use {quote(model)}" if model else "must name a model"
         message = f"This key {asked}. It may use: {', '.join(allowed) or 'nothing'}."
         raise ApiError(message, "model", status=403)
-    for name in _STEERING_FIELDS:
-        if body.get(name):
+    for name, outer, inner in _STEERING_PATHS:
+        value = body.get(outer)
+        if inner:
+            value = value.get(inner) if isinstance(value, dict) else None
+        if value or type(value) in (int, float):  # rank 0 is a rank too
             raise ApiError(f"`{name}` is not allowed through this gateway.", name, status=403)

@@ -1,5 +1,6 @@
 """The routes that are forwarded, and what the gateway reads in a request to each."""
 
+import json
 import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -23,8 +24,6 @@ _raw_decoder = msgspec.json.Decoder(dict[str, msgspec.Raw])
 class StreamMarkers:
     """How to tell where one API's stream stands, by searching its bytes."""
 
-    token: bytes = b""
-    """In the first token's event, if others come before it."""
     answer: bytes | None = None
     """In every event. Nothing is expected of a stream without it."""
     end: re.Pattern[bytes] | None = None
@@ -62,7 +61,6 @@ _MESSAGE_MARKERS = StreamMarkers(
     answer=b'"type"', end=re.compile(rb'"type": ?"(?:message_stop|error)"')
 )
 _RESPONSE_MARKERS = StreamMarkers(
-    token=b'.delta"',
     answer=b'"type"',
     end=re.compile(rb'"type": ?"(?:response\.(?:completed|incomplete|failed)|error)"'),
 )
@@ -97,4 +95,7 @@ def batch_in(body: Json) -> list[Any]:
 
 def with_fields(raw: bytes, overrides: dict[str, Any]) -> bytes:
     """The body with some fields set. Other values keep their bytes, and no duplicate key stays."""
-    return msgspec.json.encode(_raw_decoder.decode(raw) | overrides) if overrides else raw
+    try:
+        return msgspec.json.encode(_raw_decoder.decode(raw) | overrides) if overrides else raw
+    except ValueError:  # it is JSON only as Python reads it, and so must be written back that way
+        return json.dumps(json.loads(raw, strict=False) | msgspec.to_builtins(overrides)).encode()

@@ -1,13 +1,15 @@
 """Attempt: one try at a request, on the endpoint that its plan names."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
+from urllib.parse import urlsplit
 
 from warmroute_core.bodies import Json
 from warmroute_core.resume import Resume
 from warmroute_gateway.fleet.adapters import Adapters
 from warmroute_gateway.fleet.live_endpoint import LiveEndpoint
+from warmroute_gateway.fleet.replica import Replica
 from warmroute_gateway.pipeline.apis import with_fields
 from warmroute_gateway.pipeline.read import ParsedRequest
 from warmroute_gateway.routing.endpoint import Capability, Plan
@@ -37,9 +39,12 @@ class Reply(NamedTuple):
 class Transport(Protocol):
     """Moves one request's bytes. Each front end has its own, and HTTP's is `relay/relay.py`."""
 
+    has_output: bool
+    """Whether the client has been sent any of an answer."""
+
     @property
     def has_begun(self) -> bool:
-        """Whether the client has been sent the start of a stream."""
+        """Whether it has been sent a stream's headers, which can come sooner."""
 
     async def read_body(self) -> bytes: ...
 
@@ -56,13 +61,22 @@ class Transport(Protocol):
 class Attempt:
     """What is sent to one replica, and what came of it. It must be settled, whatever happens."""
 
-    def __init__(self, request: ParsedRequest, plan: Plan, upstream_id: str) -> None:
+    def __init__(
+        self,
+        request: ParsedRequest,
+        plan: Plan,
+        upstream_id: str,
+        on_output: Callable[[Replica], None],
+    ) -> None:
         assert isinstance(plan.leg.endpoint, LiveEndpoint)
         self.request, self.plan, self.upstream_id = request, plan, upstream_id
         self.endpoint, self.replica = plan.leg.endpoint, plan.leg.endpoint.replica
         self.adds_usage = bool(request.options_with_usage) and self.replica.dialect.streams_usage
         """Whether we ask for a usage event that the client did not, and must not get."""
         self.can_resume = request.may_resume and Capability.RESUME in self.replica.capabilities
+        self.listing = self.replica.listing
+        """As it was when the request was sent."""
+        self._on_output = on_output
         self.began_at = time.monotonic()
         self.first_token_at: float | None = None
         self.was_sent = self.was_prefilled = False
@@ -89,18 +103,26 @@ class Attempt:
             raise
         if reply and (reply.status != 200 or self.error_status):
             self.was_refused = True
-            if salt := overrides.get("cache_salt"):  # vLLM repeats a request that it refuses
-                return reply._replace(body=reply.body.replace(salt.encode(), b"[salt]"))
-            return reply
+            return reply._replace(body=self._redact(reply.body, overrides.get("cache_salt")))
         self.was_prefilled = True
         if leg.prompt.length:
-            self.endpoint.note_answer(self.usage, leg.cached_tokens)
+            self.usage = self.endpoint.note_answer(self.request.api, self.usage, leg.cached_tokens)
         return reply
 
     def on_first_token(self) -> None:
         self.was_prefilled, self.first_token_at = True, time.monotonic()
         self.endpoint.first_token(self.plan.leg, self.first_token_at)
         self.request.model.router.wake()
+        self._on_output(self.replica)
+
+    def _redact(self, error: bytes, salt: str | None) -> bytes:
+        """An engine's error may repeat the request, or say where the engine is."""
+        if salt:
+            error = error.replace(salt.encode(), b"[salt]")
+        if self.request.tenant:
+            address = urlsplit(self.replica.url).netloc
+            error = error.replace(address.encode(), self.replica.name.encode())
+        return error
 
     def _overrides(self, adapters: Adapters) -> Json:
         """The fields of the body to replace for this replica."""
@@ -113,6 +135,6 @@ class Attempt:
         # The salt goes by the weights that this replica has, which may not be the latest.
         unknown = "" if adapter in adapters.declared else None
         version = self.replica.slots.versions.get(adapter, unknown) if adapter else None
-        if request.tenant or version is not None:
+        if request.salter.is_ours(version):
             overrides["cache_salt"] = request.salter.salt(version)
         return overrides

@@ -4,14 +4,15 @@ import asyncio
 import os
 import time
 
-from warmroute_core.bodies import parse_object
+from msgspec.structs import replace
+
 from warmroute_core.errors import ApiError
 from warmroute_gateway.fleet.fleet import Fleet
 from warmroute_gateway.pipeline.admit import Tenant, Tenants, admit, check_rights
 from warmroute_gateway.pipeline.attempt import Attempt, Reply, Transport, UpstreamError
 from warmroute_gateway.pipeline.events import Listener, RequestInfo
 from warmroute_gateway.pipeline.plan import Planner
-from warmroute_gateway.pipeline.read import Incoming, ParsedRequest, read
+from warmroute_gateway.pipeline.read import Incoming, ParsedRequest, parse_body, read
 from warmroute_gateway.pipeline.resolve import resolve
 from warmroute_gateway.pipeline.retry import Retries
 from warmroute_gateway.pipeline.retry_budget import RetryBudget
@@ -47,12 +48,19 @@ class Pipeline:
 
     async def prepare(self, incoming: Incoming, raw: bytes, tenant: Tenant | None) -> ParsedRequest:
         """The steps before a plan. `/explain` takes these too."""
-        body, fleet, settings = parse_object(raw), self.fleet, self.file.settings
+        body, fleet, settings = parse_body(incoming, raw, tenant), self.fleet, self.file.settings
         if tenant:
-            check_rights(tenant, body, fleet.catalog)
+            check_rights(tenant, body or {}, fleet.catalog)
             tenant.spend(0, incoming.arrived_at)  # before any adapter gives up its slot for this
-        resolved = await resolve(body.get("model"), fleet, settings)
-        return await read(incoming, raw, body, tenant, resolved, fleet, settings)
+        choices = await resolve(body or {}, incoming.session, fleet, settings)
+        return await read(incoming, raw, body, tenant, choices, fleet, settings)
+
+    async def _fall_back(self, incoming: Incoming, request: ParsedRequest) -> ParsedRequest:
+        """Read it again, for the next model that has the name."""
+        raw, tenant, settings = request.raw, request.tenant, self.file.settings
+        body = parse_body(incoming, raw, tenant)
+        again = await read(incoming, raw, body, tenant, request.fallbacks, self.fleet, settings)
+        return replace(again, prompt_tokens=request.prompt_tokens)  # as it has been charged
 
     async def _answer(
         self, info: RequestInfo, request: ParsedRequest, transport: Transport
@@ -64,11 +72,19 @@ class Pipeline:
         if upstream_id in self._ids_in_use:  # an engine may take two with one id for one request
             upstream_id = f"{upstream_id[:100]}-{os.urandom(8).hex()}"
         self._ids_in_use.add(upstream_id)
-        info.routed_at, retries = now_s, Retries(request, self._budget, transport)
+        info.routed_at = now_s
+        retries = Retries(request, info.incoming.path, self._budget, transport)
         try:
-            while plan := await self._planner.next_plan(retries, self.file.settings.limits):
-                info.attempts.append(attempt := Attempt(request, plan, upstream_id))
-                await self._try(attempt, retries, transport)
+            while True:
+                if plan := await self._planner.next_plan(retries, self.file.settings.limits):
+                    attempt = Attempt(request, plan, upstream_id, retries.suspects.blame_all_but)
+                    info.attempts.append(attempt)
+                    await self._try(attempt, retries, transport)
+                elif retries.can_fall_back:
+                    request = info.request = await self._fall_back(info.incoming, request)
+                    retries.turn_to(request)
+                else:
+                    break
             return retries.final_reply()
         finally:
             self._ids_in_use.remove(upstream_id)

@@ -19,13 +19,15 @@ class Planner:
         self._routers: dict[Router, AsyncRouter] = {}
 
     async def next_plan(self, retries: Retries, limits: Limits) -> Plan | None:
-        """None if there is to be no further attempt."""
+        """None if there is to be no further attempt on this model."""
         if retries.are_over:
             return None
         if (router := retries.router) not in self._routers:
             self._routers[router] = AsyncRouter(router)
         if plan := await self._routers[router].plan(retries.request, limits):
             return plan
+        if retries.can_fall_back:
+            return None
         await self._fleet.probe_until(lambda: router.has_candidate(retries.request))
         if not router.has_candidate(retries.request):
             retries.readmit()

@@ -1,22 +1,26 @@
 """Read: from a request's body to its prompt's keys, and all else that later steps need of it."""
 
+import logging
 from collections.abc import Sequence
 
 import msgspec
 
-from warmroute_core.bodies import Json
+from warmroute_core.bodies import Json, parse_object
 from warmroute_core.errors import ApiError
 from warmroute_core.resume import RESUME_FIELD
 from warmroute_core.scope import Scope
+from warmroute_gateway.catalog.catalog import Resolved
 from warmroute_gateway.catalog.model import ServedModel
 from warmroute_gateway.engines.registry import DIALECTS
 from warmroute_gateway.fleet.fleet import Fleet
 from warmroute_gateway.pipeline import apis
 from warmroute_gateway.pipeline.admit import Tenant
 from warmroute_gateway.pipeline.salts import Salter
-from warmroute_gateway.routing.endpoint import Endpoint
+from warmroute_gateway.routing.prompt import Prompt
 from warmroute_gateway.routing.request import RouteRequest
 from warmroute_gateway.settings.schema import Settings
+
+log = logging.getLogger(__name__)
 
 _MAX_SEQUENCES = 1024
 _TOKEN_TEXT_BYTES = 4
@@ -40,6 +44,8 @@ class Incoming(msgspec.Struct, frozen=True):
     arrived_at: float
     api_keys: Sequence[str] = ()
     session: str | None = None
+    is_opaque: bool = False
+    """Whether its headers say that its body is not plain JSON."""
 
 
 class ParsedRequest(msgspec.Struct, frozen=True):
@@ -51,6 +57,10 @@ class ParsedRequest(msgspec.Struct, frozen=True):
     tenant: Tenant | None
     routing: RouteRequest
     salter: Salter
+    fallbacks: list[Resolved]
+    """The other models that have the name which it asks for."""
+    is_unreadable: bool
+    """If so, it is routed by load."""
     overrides: Json
     """The fields to replace, whichever replica gets it."""
     prompt_tokens: int
@@ -62,27 +72,42 @@ class ParsedRequest(msgspec.Struct, frozen=True):
     may_resume: bool
 
 
+def parse_body(incoming: Incoming, raw: bytes, tenant: Tenant | None) -> Json | None:
+    """None for a body that we cannot parse and an engine may. It goes on as it is.
+
+    A tenant's cannot: its rights could not be checked, nor its salt put in.
+    """
+    try:
+        return parse_object(raw)
+    except ApiError as error:
+        may_be_valid = incoming.is_opaque or isinstance(error.__cause__, UnicodeDecodeError)
+        if tenant or error.status != 400 or not may_be_valid:
+            raise
+        return None
+
+
 async def read(
     incoming: Incoming,
     raw: bytes,
-    body: Json,
+    parsed: Json | None,
     tenant: Tenant | None,
-    resolved: tuple[ServedModel, str | None],
+    choices: list[Resolved],
     fleet: Fleet,
     settings: Settings,
 ) -> ParsedRequest:
-    api, (model, adapter), given_salt = incoming.api, resolved, body.get("cache_salt")
+    """For the first of `choices`."""
+    api, body, (model, name, is_adapter) = incoming.api, parsed or {}, choices[0]
+    adapter, given_salt = name if is_adapter else None, body.get("cache_salt")
     client_salt = given_salt if isinstance(given_salt, str) else None
-    salter = Salter(fleet.config.secret, tenant.name if tenant else None, client_salt)
+    namespace = next(filter(None, map(body.get, model.namespace_fields)), None)
+    salter = Salter(fleet.config.secret, tenant.name if tenant else None, client_salt, namespace)
     # The scope is the root of the hash chain, so this is where the salt enters every key.
     scope = Scope(model.name, adapter, salter.salt(fleet.adapters.version_in_use(adapter)))
     if scope.salt != client_salt and given_salt != client_salt:
         raise ApiError("`cache_salt` must be a string.", "cache_salt")
 
-    prompt, variants = await api.read(model.reader, body, scope, model.rules), {}
-    for engine, rules in model.other_rules.items() if api.is_chat else ():
-        if model.reader.tells_apart(rules, model.rules):
-            variants[engine] = await api.read(model.reader, body, scope, rules)
+    prompts = None if parsed is None else await _read_prompts(api, model, body, scope)
+    prompt, variants = prompts or (Prompt(scope, [], 0, exact=False), {})
     session, batch = incoming.session or body.get("prompt_cache_key"), apis.batch_in(body)
     sequences = (apis.count_in(body, "n") or 1) * max(1, len(batch))
     route = RouteRequest(
@@ -98,6 +123,7 @@ async def read(
         variants=variants,
         flow=tenant.flow if tenant else None,
         needs=api.salts if tenant and not settings.allow_unsalted_engines else None,
+        name=name,
         pinned_to=_holder_of_previous(body, model, tenant) if api is apis.RESPONSES else None,
     )
     is_openai_stream = route.streamed and api.has_choices
@@ -108,6 +134,8 @@ async def read(
         tenant,
         route,
         salter,
+        fallbacks=choices[1:],
+        is_unreadable=prompts is None,
         overrides={k: v for each in DIALECTS.values() for k, v in each.sanitize(body).items()},
         prompt_tokens=prompt.length + sum(map(_rough_tokens, batch[1:])),
         options_with_usage=_with_usage(body.get("stream_options")) if is_openai_stream else None,
@@ -115,6 +143,21 @@ async def read(
         and all(body.get(name) is None for name in _UNPREDICTABLE_FIELDS),
         may_resume=is_openai_stream and sequences == 1 and RESUME_FIELD not in body,
     )
+
+
+async def _read_prompts(
+    api: apis.Api, model: ServedModel, body: Json, scope: Scope
+) -> tuple[Prompt, dict[str, Prompt]] | None:
+    """The prompt, and its variants for other engines. Nothing in a body can make this fail."""
+    try:
+        prompt, variants = await api.read(model.reader, body, scope, model.rules), {}
+        for engine, rules in model.other_rules.items() if api.is_chat else ():
+            if model.reader.tells_apart(rules, model.rules):
+                variants[engine] = await api.read(model.reader, body, scope, rules)
+    except Exception as error:
+        log.debug("A prompt could not be read: %s", type(error).__name__)
+        return None
+    return prompt, variants
 
 
 def _with_usage(options: object) -> Json | None:
@@ -131,7 +174,7 @@ def _rough_tokens(prompt: object) -> int:
     return len(prompt) if isinstance(prompt, list) else 0
 
 
-def _holder_of_previous(body: Json, model: ServedModel, tenant: Tenant | None) -> Endpoint | None:
+def _holder_of_previous(body: Json, model: ServedModel, tenant: Tenant | None) -> str | None:
     """An engine would give any client any stored conversation, so a tenant gets only its own."""
     if not (response_id := body.get("previous_response_id")):
         return None

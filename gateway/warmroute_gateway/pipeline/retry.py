@@ -15,6 +15,8 @@ from warmroute_gateway.pipeline.attempt import (
     UnreachableError,
     UpstreamError,
 )
+from warmroute_gateway.pipeline.blame import Suspects
+from warmroute_gateway.pipeline.engine_errors import has_lost_name, reword
 from warmroute_gateway.pipeline.read import ParsedRequest
 from warmroute_gateway.pipeline.retry_budget import RetryBudget
 from warmroute_gateway.routing.endpoint import Capability, Endpoint
@@ -26,24 +28,40 @@ MAX_FAILURES = 3
 class Retries:
     """Of one request. It takes in each attempt's result, until they `are_over`."""
 
-    def __init__(self, request: ParsedRequest, budget: RetryBudget, transport: Transport) -> None:
-        self.router, self.request = request.model.router, request.routing
-        """What to ask the router next."""
+    def __init__(
+        self, parsed: ParsedRequest, path: str, budget: RetryBudget, transport: Transport
+    ) -> None:
         self.overrides: Json = {}
         """To the body, so that a broken stream goes on."""
+        self.suspects = Suspects()
+        self._path = path
         self._budget = budget
         self._transport = transport
-        self._failures = self._tries = 0
+        self._failures = 0
         """Since the client last got a token."""
         self._may_recover: set[Endpoint] = set()
         self._result: Reply | ApiError | None = None
         """What the client gets if nothing better comes."""
+        self._digest: str | None = None
+        """Of the weights that began the stream."""
         self._is_final = self._is_streamed_whole = False
+        self.turn_to(parsed)
+
+    def turn_to(self, parsed: ParsedRequest) -> None:
+        """Go on with the request as read for one model."""
+        self._model, self.router, self._tries = parsed.model, parsed.model.router, 0
+        self.request = parsed.routing
+        """What to ask the router next."""
+        self._has_fallback = bool(parsed.fallbacks) and not parsed.routing.pinned_to
 
     @property
     def are_over(self) -> bool:
         most_tries = len(self.router.endpoints) + MAX_FAILURES
         return self._is_final or self._failures >= MAX_FAILURES or self._tries > most_tries
+
+    @property
+    def can_fall_back(self) -> bool:
+        return self._has_fallback and not self.are_over and not self._transport.has_output
 
     def readmit(self) -> None:
         """With no other to go to, one that broke a connection may be back, or never have gone."""
@@ -53,39 +71,48 @@ class Retries:
         status, replica = attempt.error_status or (reply.status if reply else 200), attempt.replica
         self._result, self._is_streamed_whole = reply, reply is None
         self._tries += 1
-        adapter = self.request.prompt.scope.adapter
         if reply is None or status == 200:
             replica.health.request_succeeded(time.monotonic())
+            self.suspects.blame_all_but(replica)
             self._is_final = True
-        elif adapter and reply.status == 404 and b"model" in reply.body.lower():
+        elif has_lost_name(attempt, status, reply):
             replica.probe_soon()
-            self._may_recover.add(attempt.endpoint)  # the gateway may load the adapter there again
-            self._result = None  # its answer may name other tenants' adapters
+            self._may_recover.add(attempt.endpoint)  # the gateway may load an adapter there again
+            if attempt.request.tenant or self.request.prompt.scope.adapter:
+                self._result = None  # its answer may name other tenants' adapters
             self._fail(attempt, "error", f"status {status}", 1)
+        elif status == 409 and self.overrides:  # it has other weights than it last listed
+            replica.probe_soon()
+            self._result = _broken_off("no other replica has the same weights")
+            self._exclude(attempt.endpoint)
         elif status in replica.dialect.unsupported_statuses:
+            self._result = reword(attempt, reply, self._path) or reply
             self._exclude(*(e for e in self.router.endpoints if e.replica.engine == replica.engine))
-            self._is_final = not self.router.has_candidate(self.request)
-        elif status < 500 and status != 429:
-            self._is_final = True
+            self._is_final = not (self.router.has_candidate(self.request) or self.can_fall_back)
+        elif (error := reword(attempt, reply, self._path)) or (status < 500 and status != 429):
+            self._result, self._is_final = error or reply, True
         else:
-            if status >= 500:
-                replica.note_failure()
             self._fail(attempt, "error", f"status {status}", 1)
-            self._is_final = replica.healthy and not self._budget.spend(time.monotonic())
+            if status >= 500:
+                self._suspect(attempt, str(status))
+            if not self._is_final and replica.healthy:
+                self._is_final = not self._budget.spend(time.monotonic())
 
     async def take_error(self, attempt: Attempt, error: UpstreamError) -> None:
         """The replica gave no whole answer."""
         self._tries += 1
         if attempt.first_token_at is not None:
             self._failures = self._tries = 0
-        kind = "broken_stream" if self._transport.has_begun else "no_answer"
-        failures = self._blame(attempt, error) if attempt.was_sent else 0
-        self._fail(attempt, kind, str(error), failures)
+        has_output, is_unreachable = self._transport.has_output, isinstance(error, UnreachableError)
+        self._fail(attempt, "broken_stream" if has_output else "no_answer", str(error), 0)
+        if attempt.was_sent:
+            self._weigh(attempt, error)
         self._may_recover.add(attempt.endpoint)
-        if self._transport.has_begun:
-            self._result = _broken_off(str(error))
-            await self._prepare_resume()
-        elif not isinstance(error, UnreachableError):
+        if has_output:
+            # The system's own words for a failed connection may hold the address.
+            self._result = _broken_off("it has stopped answering" if is_unreachable else str(error))
+            await self._prepare_resume(attempt)
+        elif not is_unreachable:
             message = f"{attempt.endpoint.name} did not answer: {error}."
             self._result = ApiError(message, status=504 if isinstance(error, SilenceError) else 502)
 
@@ -93,34 +120,50 @@ class Retries:
         """None if the client has had its answer. Raises if there is no answer to give."""
         if self._is_streamed_whole:
             return None
+        if self._failures >= MAX_FAILURES or not self._is_final:
+            self.suspects.acquit(self._model)
         if not isinstance(self._result, Reply):
             raise self._result or self._no_replica_error()
         if self._transport.has_begun:
             raise _broken_off(f"the next replica answered with status {self._result.status}")
         return self._result
 
-    def _blame(self, attempt: Attempt, error: UpstreamError) -> int:
-        """Tell the replica's health, and give the failures that this counts as for the request."""
+    def _weigh(self, attempt: Attempt, error: UpstreamError) -> None:
+        """Count a missing answer against the request's tries, and perhaps against the replica."""
         replica = attempt.replica
         if isinstance(error, UnreachableError):  # leaving one that may be dead costs no budget
             replica.mark_unreachable(str(error))
-            return 0
-        if isinstance(error, SilenceError):
+        elif isinstance(error, SilenceError):
             # It gets one more try at most, and is no fault of a replica that serves others.
+            self._failures += 2 if self._budget.spend(time.monotonic()) else MAX_FAILURES
             if replica.health.last_success_at < attempt.began_at:
-                replica.note_failure()
-            return 2 if self._budget.spend(time.monotonic()) else MAX_FAILURES
-        replica.note_failure()
-        replica.probe_soon()
-        return 1
+                self._suspect(attempt, "silence")
+        else:
+            self._failures += 1
+            replica.probe_soon()
+            self._suspect(attempt, "broken connection")
 
-    async def _prepare_resume(self) -> None:
-        if point := self._transport.resume_point():
-            self.overrides[RESUME_FIELD], self._is_streamed_whole = point
-            self.request = replace(self.request, needs=Capability.RESUME)
-        self._is_final = point is None or self._is_streamed_whole
+    def _suspect(self, attempt: Attempt, fault: str) -> None:
+        if attempt.first_token_at is not None:  # it may be tried nowhere else, so this must count
+            attempt.replica.note_failure()
+            return
+        self.suspects.add(attempt.replica, fault)
+        self._is_final |= self.suspects.point_to_request(self._model)
+
+    async def _prepare_resume(self, attempt: Attempt) -> None:
+        if not (point := self._transport.resume_point()):
+            self._is_final = True
+            return
+        resume, self._is_streamed_whole = point
         if self._is_streamed_whole:
+            self._is_final = True
             await self._transport.finish(b"data: [DONE]\n\n")
+        if self.request.weights is None and (listing := attempt.listing):
+            name = self.request.name or ""
+            self._digest = listing.entries.get(name, {}).get("weights_digest")
+            weights = listing.weights.get(name, "unknown")
+            self.request = replace(self.request, weights=weights, needs=Capability.RESUME)
+        self.overrides[RESUME_FIELD] = replace(resume, weights_digest=self._digest)
 
     def _fail(self, attempt: Attempt, kind: str, reason: str, failures: int) -> None:
         attempt.failure = kind, reason
@@ -132,9 +175,9 @@ class Retries:
 
     def _no_replica_error(self) -> ApiError:
         route, scope = self.request, self.request.prompt.scope
-        name = quote(scope.adapter or scope.model)
+        name = quote(route.name or scope.model)
         if holder := route.pinned_to:
-            return unavailable(f"{holder.name} has the previous response, and is out of service.")
+            return unavailable(f"{holder} has the previous response, and is out of service.")
         healthy = [each.replica for each in self.router.endpoints if each.healthy]
         if route.needs and healthy and not any(route.needs in r.capabilities for r in healthy):
             return unavailable(

@@ -12,15 +12,20 @@ class Salter(msgspec.Struct, frozen=True):
     secret: str | None
     tenant: str | None
     client_salt: str | None
+    namespace: object = None
+    """The value of an engine's own field for keeping caches apart, which its events omit."""
+
+    def is_ours(self, adapter_version: str | None) -> bool:
+        """If not, the client's own goes on as it is."""
+        return bool(self.tenant is not None or adapter_version is not None or self.namespace)
 
     def salt(self, adapter_version: str | None) -> str | None:
-        """With no tenant and no adapter of ours, it is the client's own.
-
-        An engine may know an adapter by its name alone. A salt for each version of its weights
-        keeps new ones away from the old ones' cache, there and in our own index.
+        """An engine may know an adapter by its name alone, so each version of its weights gets a
+        salt. That keeps new ones away from the old ones' cache, there and in our own index.
         """
-        if self.tenant is None and adapter_version is None:
+        if not self.is_ours(adapter_version):
             return self.client_salt
-        parts = msgspec.json.encode([self.tenant, self.client_salt, adapter_version])
-        digest = hmac.digest((self.secret or "").encode(), parts, "sha256")
+        parts: list[object] = [self.tenant, self.client_salt, adapter_version]
+        parts += [self.namespace] if self.namespace else []
+        digest = hmac.digest((self.secret or "").encode(), msgspec.json.encode(parts), "sha256")
         return base64.urlsafe_b64encode(digest[:24]).decode()  # vLLM refuses a slash

@@ -17,7 +17,7 @@ def settle_attempt(attempt: Attempt) -> None:
     if usage and usage.prompt_tokens:
         model.reader.check_count(leg.prompt, attempt.replica.engine, usage.prompt_tokens)
     if attempt.answer_id and request.api is RESPONSES:
-        model.remember_response(attempt.answer_id, leg.endpoint, request.salter.tenant)
+        model.remember_response(attempt.answer_id, leg.endpoint.name, request.salter.tenant)
 
 
 def settle_request(info: RequestInfo, request: ParsedRequest) -> Served | None:

@@ -19,6 +19,8 @@ class Downstream:
         self.request = request
         self.response: web.StreamResponse | None = None
         """Set once the stream's headers have been sent."""
+        self.has_output = False
+        """Whether the client has had any of an answer. Comments may have gone before that."""
         self.has_whole_events = True
         """If not, as when it is compressed, nothing can be added to it."""
         self._patience_s = patience_s
@@ -40,6 +42,11 @@ class Downstream:
             self._is_chunked = "Transfer-Encoding" in response.headers
             await response.write(b"")  # makes sure that the headers have gone
             self._transport = self.request.transport
+
+    async def keep_alive(self, headers: CIMultiDict[str]) -> None:
+        """So that no proxy gives up on a stream whose first token is slow to come."""
+        await self.start(headers)
+        self.write(b":\n\n")
 
     def write(self, data: bytes) -> bool:
         """False if the client has fallen behind, and `catch_up` is due."""

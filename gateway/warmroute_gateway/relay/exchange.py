@@ -5,6 +5,7 @@ woken in between. Any other answer is collected and sent whole.
 """
 
 import asyncio
+import time
 
 import msgspec
 from multidict import CIMultiDict
@@ -17,6 +18,8 @@ from warmroute_gateway.relay.sse import EventSplitter
 from warmroute_gateway.relay.upstream import Connection, StaleConnectionError, Upstream
 
 MAX_ANSWER_BYTES = 512 * 2**20
+KEEP_ALIVE_AFTER_S = 20.0
+"""From then on, a stream with no output yet passes its signs of life on, as comments."""
 
 
 class Outgoing(msgspec.Struct, frozen=True):
@@ -27,6 +30,8 @@ class Outgoing(msgspec.Struct, frozen=True):
     first_data_s: float
     next_data_s: float
     """How long the replica may stay silent, before its answer begins and after."""
+    private_address: str | None = None
+    """The replica's, if the client is not to learn it."""
 
 
 async def exchange(
@@ -62,18 +67,29 @@ class _Exchange:
         self._client = client
         self._scanner = scanner
         self._failure: UpstreamError | None = None
-        self._status = self._pending_bytes = 0
+        self._status = self._received_bytes = 0
+        self._keep_alive_at = time.monotonic() + KEEP_ALIVE_AFTER_S
         self._headers: CIMultiDict[str] = CIMultiDict()
         self._splitter: EventSplitter | None = None
         self._is_stream = self._is_flowing = self._ended = False
         self._pending: list[bytes] = []
         self._changed = asyncio.Event()
 
+    @property
+    def progress(self) -> int:
+        """What comes before a stream's first output is none, and nor is a comment."""
+        return self._scanner.events if self._splitter else self._received_bytes
+
     async def run(self) -> Reply | None:
         await self._changed.wait()
+        while not (
+            self._ended or (self._is_stream and self._pending)
+        ):  # it has only said that it is still there
+            self._changed.clear()
+            await self._client.keep_alive(self._headers)
+            await self._changed.wait()
         if self._failure and not (self._is_stream and self._pending):
             raise self._failure
-        self._headers.update(self._outgoing.answer_headers)
         if self._is_stream:
             await self._stream()
             return None
@@ -88,6 +104,7 @@ class _Exchange:
     async def _stream(self) -> None:
         client, splitter, scanner = self._client, self._splitter, self._scanner
         client.has_whole_events = splitter is not None
+        client.has_output = True
         await client.start(self._headers)
         self._is_flowing, self.patience_s = True, self._outgoing.next_data_s
         client.write(b"".join(self._pending))
@@ -108,35 +125,47 @@ class _Exchange:
 
     def on_head(self, status: int, headers: list[tuple[str, str]]) -> None:
         self._status = status
-        self._headers.extend(header_rules.to_client(headers))
+        self._headers.extend(header_rules.to_client(headers, self._outgoing.private_address))
+        self._headers.update(self._outgoing.answer_headers)
         content_type = self._headers.get("content-type", "").lower()
         self._is_stream = status == 200 and content_type.startswith("text/event-stream")
         if self._is_stream and self._headers.get("content-encoding", "identity") == "identity":
             self._splitter = EventSplitter()
 
     def on_data(self, data: bytes) -> None:
+        self._received_bytes += len(data)
         if self._splitter and (data := self._splitter.feed(data)):
             data = self._scanner.see_events(data)
+            if self._scanner.is_opening and time.monotonic() > self._keep_alive_at:
+                self._changed.set()
+        self._pass_on(data)
+
+    def on_end(self, data: bytes) -> None:
+        self.on_data(data)
+        if self._splitter:
+            self._pass_on(self._scanner.flush(self._splitter.unfinished))
+            if self._scanner.is_opening and (self._received_bytes or self._connection.has_closed):
+                self._failure = UpstreamError("its stream ended before any output")
+        self._ended = True
+        self._changed.set()
+
+    def on_failure(self, error: UpstreamError) -> None:
+        if self._splitter and not self._scanner.is_opening:
+            self._pass_on(self._scanner.flush(b""))
+        self._failure, self._ended = error, True
+        self._changed.set()
+
+    def _pass_on(self, data: bytes) -> None:
         if self._is_flowing:
             if not self._client.write(data):
                 self._connection.pause(self)
                 self._changed.set()
         elif data:
             self._pending.append(data)
-            self._pending_bytes += len(data)
             # A stream that opens with an error is kept back whole, as any other error is.
             self._is_stream &= self._scanner.error_status is None
             if self._is_stream:
                 self._changed.set()
-            elif self._pending_bytes > MAX_ANSWER_BYTES:
+            elif self._received_bytes > MAX_ANSWER_BYTES:
                 self.hang_up()
                 self.on_failure(UpstreamError(f"its answer is over {MAX_ANSWER_BYTES >> 20} MiB"))
-
-    def on_end(self, data: bytes) -> None:
-        self.on_data(data)
-        self._ended = True
-        self._changed.set()
-
-    def on_failure(self, error: UpstreamError) -> None:
-        self._failure, self._ended = error, True
-        self._changed.set()

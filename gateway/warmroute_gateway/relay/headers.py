@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from warmroute_core.web import SECRET_HEADER
 from warmroute_gateway.engines.control import RANK_HEADER
+from warmroute_gateway.engines.registry import DIALECTS
 
 _HOP_BY_HOP = frozenset(
     {
@@ -20,23 +21,35 @@ _HOP_BY_HOP = frozenset(
         "x-request-id",  # set anew in each direction
     }
 )
-# The body has been read and decompressed by the time it goes on.
-_ABOUT_THE_BODY = {"accept-encoding", "content-encoding", "expect", "host"}
+_ABOUT_THE_BODY = {"accept-encoding", "expect", "host"}
 _CREDENTIALS = {"api-key", "authorization", "cookie", "x-api-key", SECRET_HEADER}
 _NOT_TO_REPLICA = _HOP_BY_HOP | _ABOUT_THE_BODY | _CREDENTIALS
+_STEERING = tuple(start for each in DIALECTS.values() for start in each.steering_headers)
+_DECODED = ("br", "deflate", "gzip", "zstd")
+"""A body in one of these encodings has been decoded by the time it goes on."""
 
 
-def lines_to_replica(headers: Iterable[tuple[str, str]], request_id: str, rank: int | None) -> str:
-    kept = _without(_NOT_TO_REPLICA, [(name.lower(), value) for name, value in headers])
+def lines_to_replica(
+    headers: Iterable[tuple[str, str]], request_id: str, rank: int | None, *, is_tenant: bool
+) -> str:
+    kept = [
+        (name, value)
+        for name, value in _without(_NOT_TO_REPLICA, [(n.lower(), value) for n, value in headers])
+        if not (name == "content-encoding" and value.lower() in _DECODED)
+        and not (is_tenant and name.startswith(_STEERING))
+    ]
     kept += [("accept-encoding", "identity"), ("x-request-id", request_id)]
     if rank is not None:
         kept = [*(each for each in kept if each[0] != RANK_HEADER), (RANK_HEADER, str(rank))]
     return "".join([f"{name}: {value}\r\n" for name, value in kept])
 
 
-def to_client(headers: list[tuple[str, str]]) -> list[tuple[str, str]]:
+def to_client(headers: list[tuple[str, str]], private_address: str | None) -> list[tuple[str, str]]:
     """`headers` have their names in lower case."""
-    return _without(_HOP_BY_HOP, headers)
+    kept = _without(_HOP_BY_HOP, headers)
+    if private_address is None:
+        return kept
+    return [(n, v) for n, v in kept if private_address not in v and not n.startswith(_STEERING)]
 
 
 def _without(dropped: frozenset[str], headers: list[tuple[str, str]]) -> list[tuple[str, str]]:

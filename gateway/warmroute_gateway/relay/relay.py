@@ -5,6 +5,7 @@ from aiohttp import web
 from warmroute_core.resume import Resume
 from warmroute_core.web import read_body, request_id
 from warmroute_gateway.fleet.replica import Replica
+from warmroute_gateway.pipeline.apis import MESSAGES
 from warmroute_gateway.pipeline.attempt import Attempt, Reply
 from warmroute_gateway.relay.downstream import Downstream
 from warmroute_gateway.relay.exchange import Outgoing, exchange
@@ -52,13 +53,16 @@ class Relay(Downstream):
 
     async def send(self, attempt: Attempt, body: bytes) -> Reply | None:
         upstream, endpoint = self._upstreams.of(attempt.replica), attempt.endpoint
-        lines = lines_to_replica(self.request.headers.items(), attempt.upstream_id, endpoint.rank)
+        given, is_tenant = self.request.headers.items(), attempt.request.tenant is not None
+        lines = lines_to_replica(given, attempt.upstream_id, endpoint.rank, is_tenant=is_tenant)
         head = upstream.request_head(self.request.rel_url.raw_path_qs, lines, len(body))
         headers = {
             "x-request-id": request_id.get(),
             "x-warmroute-replica": endpoint.name,
             "x-warmroute-predicted-cached-tokens": str(endpoint.in_engine_tokens(attempt.plan.leg)),
         }
+        if attempt.request.api is MESSAGES:
+            headers["request-id"] = request_id.get()
         limits, is_streamed = self._file.settings.limits, attempt.request.routing.streamed
         first_s = limits.first_token_s if is_streamed else limits.unstreamed_answer_s
         scanner = AnswerScanner(
@@ -68,7 +72,8 @@ class Relay(Downstream):
             keep=self._transcript.add if attempt.can_resume else None,
         )
         try:
-            outgoing = Outgoing(head, body, headers, first_s, limits.next_token_s)
+            private = upstream.authority if is_tenant else None
+            outgoing = Outgoing(head, body, headers, first_s, limits.next_token_s, private)
             return await exchange(outgoing, upstream, self, scanner)
         finally:
             attempt.usage, attempt.answer_id = scanner.usage, scanner.answer_id

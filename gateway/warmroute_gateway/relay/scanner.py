@@ -1,4 +1,4 @@
-"""Watches an answer for its first token, its usage and its id, parsing as little as it can."""
+"""Follows an answer for its first output, its usage and its id, parsing as little as it can."""
 
 import re
 from collections.abc import Callable
@@ -7,14 +7,15 @@ from typing import Annotated
 import msgspec
 
 from warmroute_gateway.pipeline.apis import StreamMarkers
+from warmroute_gateway.relay import sse
+from warmroute_gateway.relay.opening import error_status_of, is_output
 from warmroute_gateway.routing.prompt import Usage
 
 _USAGE_MARK = b'_tokens"'
 """In every API's usage. A text can hold it only at its very end, since its quotes are escaped."""
-_OPENING_ERROR = re.compile(rb'data: ?\{"error": ?\{')
-_ERROR_CODE = re.compile(rb'"code": ?([45]\d\d)\b')
-_EVENT = re.compile(rb".*?(?:\r\n\r\n|\n\n|\r\r)|.+", re.DOTALL)
-
+_FINISH_MARK = re.compile(rb'"finish_reason": ?"')
+_ENVELOPE = frozenset(("id", "object", "created", "model", "choices", "usage"))
+_MAX_OPENING_BYTES = 2**24
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**32)] | None
 
@@ -45,9 +46,17 @@ class _Answer(msgspec.Struct):
 
 
 _decoder = msgspec.json.Decoder(_Answer)
+_fields_decoder = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
 class AnswerScanner:
+    """Passes a stream's events on in order. It keeps back two kinds, each for a short while.
+
+    Those before the first output wait for it, so that until then another replica can take over.
+    And if the usage event is to be hidden, the event before it waits for it, to take any other
+    fields that the engine puts on whichever event comes last.
+    """
+
     def __init__(
         self,
         on_first_token: Callable[[], None],
@@ -60,27 +69,46 @@ class AnswerScanner:
         self.usage: Usage | None = None
         self.answer_id: str | None = None
         self.events = 0
+        """Since the opening ended."""
         self.error_status: int | None = None
-        """If the stream opened with an error event, under status 200."""
-        self._on_first_token: Callable[[], None] | None = on_first_token
+        """If an error event came before any output, under status 200."""
+        self.is_opening = True
+        self._on_first_token = on_first_token
         self._markers = markers
         self._hides_usage = hides_usage
         self._keep = keep
-        self._latest = b""
-        self._has_spoken = False
+        self._opening = bytearray()
+        self._latest = self._finish = b""
 
     def see_events(self, events: bytes) -> bytes:
-        """Takes whole events, and gives those that the client is to get."""
-        if self._on_first_token and not self._see_opening(events):
+        """Takes whole events, and gives those that the client is to get now."""
+        if self.is_opening and not (events := self._see_opening(events)):
+            return b""
+        if self.error_status:
             return events
         if count := events.count(b"data:"):
             self.events += count
             self._latest = events
         if self._keep:
             self._keep(events)
-        if _USAGE_MARK not in events:
-            return events
-        return b"".join(event for event in _EVENT.findall(events) if self._passes(event))
+        is_ending = self._hides_usage and (self._finish or _FINISH_MARK.search(events))
+        if is_ending or _USAGE_MARK in events:
+            return b"".join(map(self._see_late_event, sse.each_event(events)))
+        return events
+
+    def flush(self, rest: bytes) -> bytes:
+        """What was kept back, once no more will come. `rest` follows the last whole event.
+
+        It is nothing if the stream had no output and no proper end: that is no answer at all.
+        """
+        events, end = bytes(self._opening), self._markers.end
+        has_end = not end or end.search(events) or b"[DONE]" in events
+        is_unknown_shape = rest.strip()[:1] not in (b"", b":")
+        if self.is_opening and (has_end or is_unknown_shape):
+            self.is_opening = False
+            return self.see_events(events) + self.flush(rest)
+        finish, self._finish = self._finish, b""
+        return finish
 
     def saw_end(self) -> bool:
         return bool(self._markers.end and self._markers.end.search(self._latest))
@@ -91,20 +119,6 @@ class AnswerScanner:
         ends = filter(None, (markers.end, markers.implicit_end))
         is_answer = bool(markers.answer and markers.answer in tail)
         return is_answer and not any(each.search(tail) for each in ends)
-
-    def _see_opening(self, events: bytes) -> bool:
-        """False if it is an error."""
-        if self._on_first_token is None or self.error_status:
-            return False
-        if not self._has_spoken and (error := _OPENING_ERROR.match(events)):
-            code = _ERROR_CODE.search(events, error.end())
-            self.error_status = int(code[1]) if code else 500
-            return False
-        self._has_spoken = True
-        if self._markers.token in events:
-            notify, self._on_first_token = self._on_first_token, None
-            notify()
-        return True
 
     def see_body(self, body: bytes) -> _Answer | None:
         try:
@@ -117,9 +131,34 @@ class AnswerScanner:
             self._take(inner.usage)
         return answer
 
-    def _passes(self, event: bytes) -> bool:
-        answer = self.see_body(event.partition(b"data:")[2]) if _USAGE_MARK in event else None
-        return not (self._hides_usage and answer and answer.usage and not answer.choices)
+    def _see_opening(self, events: bytes) -> bytes:
+        """Nothing until an output or an error has come, and then all the events so far."""
+        self._opening += events
+        for event in sse.each_event(events):
+            data = sse.decode(event)
+            if status := error_status_of(event, data):
+                self.error_status = status
+                break
+            if is_output(event, data):
+                self._on_first_token()
+                break
+        else:
+            if len(self._opening) < _MAX_OPENING_BYTES:
+                return b""
+        events, self._opening, self.is_opening = bytes(self._opening), bytearray(), False
+        return events
+
+    def _see_late_event(self, event: bytes) -> bytes:
+        answer = self.see_body(sse.data_of(event)) if _USAGE_MARK in event else None
+        if not self._hides_usage:
+            return event
+        finish, self._finish = self._finish, b""
+        if answer and answer.usage and not answer.choices:
+            return _without_usage(finish, event)
+        if _FINISH_MARK.search(event):
+            self._finish = event
+            return finish
+        return finish + event
 
     def _take(self, usage: _WireUsage) -> None:
         details = usage.prompt_tokens_details or usage.input_tokens_details
@@ -130,3 +169,17 @@ class AnswerScanner:
         if not prompt and self.usage:  # its last event may give the output alone
             prompt, cached = self.usage.prompt_tokens, self.usage.cached_tokens
         self.usage = Usage(prompt, usage.completion_tokens or usage.output_tokens or 0, cached)
+
+
+def _without_usage(finish: bytes, usage_event: bytes) -> bytes:
+    """The stream's last event, as it would be had we not asked for the usage."""
+    fields = _fields_decoder.decode(sse.data_of(usage_event))
+    extras = {k: v for k, v in fields.items() if k not in _ENVELOPE and bytes(v) != b"null"}
+    if not extras:
+        return finish
+    try:
+        own = _fields_decoder.decode(sse.data_of(finish))
+    except (ValueError, RecursionError):  # no event said that it was the last
+        return finish + sse.encode({k: v for k, v in fields.items() if k != "usage"})
+    missing = {k: v for k, v in extras.items() if bytes(own.get(k, b"null")) == b"null"}
+    return sse.encode(own | missing) if missing else finish

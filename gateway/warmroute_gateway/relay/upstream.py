@@ -28,7 +28,11 @@ class Receiver(Protocol):
     """Gets one answer: its head, its body in pieces, and then its end or its failure."""
 
     patience_s: float
-    """How long it will wait for the next byte."""
+    """How long it will wait for progress."""
+
+    @property
+    def progress(self) -> int:
+        """A count that rises while the answer is getting anywhere."""
 
     def on_head(self, status: int, headers: list[tuple[str, str]]) -> None: ...
     def on_data(self, data: bytes) -> None: ...
@@ -44,12 +48,14 @@ class Connection(asyncio.Protocol):
     def __init__(self, idle: "list[Connection]", connected: "set[Connection]") -> None:
         self._idle = idle
         self._connected = connected
-        self._heard_s: float | None = None
+        self._heard_at: float | None = None
         """None while we are not reading."""
+        self._progress, self._progress_at = 0, 0.0
         self._transport: asyncio.Transport
         self._parser = httptools.HttpResponseParser(self)
         self._receiver: Receiver | None = None
         self._answers = 0
+        self.has_closed = False
         self._reset()
 
     def _reset(self) -> None:
@@ -63,29 +69,32 @@ class Connection(asyncio.Protocol):
         return not self._transport.is_closing()
 
     def send(self, head: bytes, body: bytes, receiver: Receiver) -> None:
-        self._receiver, self._heard_s = receiver, time.monotonic()
+        self._receiver, self._progress = receiver, 0
+        self._heard_at = self._progress_at = time.monotonic()
         self._transport.writelines((head, body))
 
     def pause(self, receiver: Receiver) -> None:
         if self._receiver is receiver and self.is_open:
             self._transport.pause_reading()
-            self._heard_s = None
+            self._heard_at = None
 
     def resume(self, receiver: Receiver) -> None:
         if self._receiver is receiver and self.is_open:
             self._transport.resume_reading()
-            self._heard_s = time.monotonic()
+            self._heard_at = self._progress_at = time.monotonic()
 
     def fail_if_silent(self, now_s: float, *, is_hung: bool) -> None:
-        if (receiver := self._receiver) is None or self._heard_s is None:
+        if (receiver := self._receiver) is None or self._heard_at is None:
             return
-        silent_s = now_s - self._heard_s
-        if is_hung and silent_s > HUNG_PATIENCE_S:
+        if receiver.progress != self._progress:
+            self._progress, self._progress_at = receiver.progress, now_s
+        if is_hung and now_s - self._heard_at > HUNG_PATIENCE_S:
             self.abandon(receiver)
             receiver.on_failure(UnreachableError("it has stopped answering"))
-        elif silent_s > receiver.patience_s:
+        elif now_s - self._progress_at > receiver.patience_s:
             self.abandon(receiver)
-            receiver.on_failure(SilenceError(f"it sent nothing for {receiver.patience_s:g} s"))
+            sent = "nothing" if now_s - self._heard_at > receiver.patience_s else "no output"
+            receiver.on_failure(SilenceError(f"it sent {sent} for {receiver.patience_s:g} s"))
 
     def abandon(self, receiver: Receiver | None) -> None:
         """Hang up, which makes the engine stop. Does nothing once the receiver's answer is over."""
@@ -104,7 +113,7 @@ class Connection(asyncio.Protocol):
         if receiver is None:
             self._transport.abort()
             return
-        problem, self._heard_s = None, time.monotonic()
+        problem, self._heard_at = None, time.monotonic()
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
@@ -124,6 +133,7 @@ class Connection(asyncio.Protocol):
             receiver.on_failure(UpstreamError(problem))
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self.has_closed = True
         self._connected.discard(self)
         if self in self._idle:
             self._idle.remove(self)
@@ -186,14 +196,14 @@ class Upstream:
         self._host = parts.hostname or ""
         self._port = parts.port or (443 if self._tls else 80)
         self._prefix = parts.path
-        self._authority = parts.netloc
+        self.authority = parts.netloc
         self._key_line = f"Authorization: Bearer {key}\r\n" if key else ""
         self._idle: list[Connection] = []
         self._connected: set[Connection] = set()
 
     def request_head(self, path: str, header_lines: str, body_bytes: int) -> bytes:
         return (
-            f"POST {self._prefix}{path} HTTP/1.1\r\nHost: {self._authority}\r\n"
+            f"POST {self._prefix}{path} HTTP/1.1\r\nHost: {self.authority}\r\n"
             f"Content-Length: {body_bytes}\r\n{self._key_line}{header_lines}\r\n"
         ).encode(errors="surrogateescape")
 

@@ -7,15 +7,20 @@ from warmroute_gateway.routing.request import RouteRequest
 
 
 def able_to_serve(request: RouteRequest, endpoints: list[Endpoint]) -> list[Endpoint]:
-    adapter = request.prompt.scope.adapter
+    adapter, name = request.prompt.scope.adapter, request.name
     able = [
         endpoint
-        for endpoint in ([request.pinned_to] if request.pinned_to else endpoints)
+        for endpoint in endpoints
         if endpoint.healthy
         and endpoint not in request.excluded
         and (request.needs is None or request.needs in endpoint.replica.capabilities)
         and (adapter is None or adapter in endpoint.replica.adapters)
+        and (name is None or name in endpoint.replica.weights)
     ]
+    if request.pinned_to:
+        able = [each for each in able if each.name == request.pinned_to]
+    if request.weights and name:
+        able = [each for each in able if each.replica.weights[name] == request.weights]
     # A prompt that fits nowhere goes to the roomiest, which says so in its own words.
     limits = [endpoint.replica.max_model_len or math.inf for endpoint in able]
     needed: float = request.prompt.length + (request.max_tokens or 1)

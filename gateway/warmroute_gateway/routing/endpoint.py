@@ -1,7 +1,7 @@
 """An endpoint as routing sees it, and the load that each plan puts on one."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from warmroute_core.events import KVEvent
@@ -31,6 +31,8 @@ class ReplicaState:
     engine: str = ""
     capabilities: frozenset[Capability] = frozenset()
     adapters: tuple[str, ...] = ()
+    weights: dict[str, str] = field(default_factory=dict)
+    """Each name that it serves, with what stands for the weights behind it."""
     max_model_len: int | None = None
     announces_when_done: bool = False
     """Whether a block's KV event means that the block has been computed."""
@@ -76,7 +78,7 @@ class Gauges(NamedTuple):
 
 
 class Endpoint:
-    """What a request is routed to: one KV cache. A replica has one for each data-parallel rank."""
+    """What a request is routed to: one KV cache. A replica has one for each model and rank."""
 
     def __init__(
         self, name: str, replica: ReplicaState, index: PrefixIndex, traffic: TrafficStats
@@ -91,6 +93,7 @@ class Endpoint:
         self.prefills = PrefillQueue(traffic.speed)
         self.tier_speed = TierSpeed(traffic.speed)
         self.in_flight: set[Leg] = set()
+        self.chosen_at = 0.0
         self.sequences = self.prompt_tokens = 0
         """In flight from this gateway."""
         self.foreign_sequences = self.foreign_waiting = self.foreign_tokens = 0
@@ -166,6 +169,7 @@ class Endpoint:
         if len(self.prefills.queue) == 1 and not self.foreign_waiting:
             leg.unhindered_since = now_s
         self.in_flight.add(leg)
+        self.chosen_at = now_s
         self._count(leg, 1)
         self._peak_sequences = max(self._peak_sequences, self.sequences)
         self._peak_tokens = max(self._peak_tokens, self.own_kv_tokens())

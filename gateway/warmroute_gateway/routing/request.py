@@ -36,7 +36,12 @@ class RouteRequest(msgspec.Struct, frozen=True, eq=False):
     """By engine, for those that turn this request into other tokens."""
     flow: Flow | None = None
     needs: Capability | None = None
-    pinned_to: Endpoint | None = None
+    name: str | None = None
+    """The model or adapter that a replica must list."""
+    weights: str | None = None
+    """What must be behind that name, for a stream to go on."""
+    pinned_to: str | None = None
+    """The name of the only endpoint that will do."""
     excluded: frozenset[Endpoint] = frozenset()
     history: PrefixHistory = msgspec.field(default_factory=PrefixHistory)
     """Shared by the copies, so that a prompt is counted once however often it is routed."""

@@ -1,10 +1,11 @@
 """Brings a new or returning replica up to its share of the traffic.
 
 Left to the cost alone, it would get every new chat at once, being empty, or none, if they open with
-a long prompt that only the others have cached.
+a long prompt that only the others have cached, or have their home elsewhere.
 """
 
 from dataclasses import dataclass
+from weakref import WeakSet
 
 from warmroute_gateway.routing.endpoint import Candidates, Endpoint
 from warmroute_gateway.routing.request import RouteRequest
@@ -33,32 +34,38 @@ class _Progress:
 class SlowStart:
     def __init__(self) -> None:
         self._newcomers: dict[Endpoint, _Progress] = {}
-        self._has_traffic = False
+        self.unused: WeakSet[Endpoint] = WeakSet()
+        """Those that have had no request, in their slow start or since."""
+        self.is_on = False
+        """Off for the replicas that the gateway starts with."""
 
     def begin(self, endpoint: Endpoint) -> None:
-        if self._has_traffic:
+        if self.is_on:
             self._newcomers[endpoint] = _Progress()
+            self.unused.discard(endpoint)
 
     def note_request(self, endpoint: Endpoint, fleet: list[Endpoint]) -> None:
-        self._has_traffic = True
+        self.is_on = True
+        if self.unused:
+            self.unused.discard(endpoint)
         for newcomer, progress in list(self._newcomers.items()):
             progress.taken += newcomer is endpoint
             progress.even_share += 1 / max(1, sum(each.healthy for each in fleet))
             if progress.even_share >= SLOW_START_REQUESTS or not newcomer.healthy:
                 del self._newcomers[newcomer]
+                if newcomer.healthy and not progress.taken:
+                    self.unused.add(newcomer)
 
     def narrow(self, request: RouteRequest, candidates: Candidates, now_s: float) -> Candidates:
         """Those that the request may go to. No chat is moved from its history."""
         if not self._newcomers or all(each in self._newcomers for each in candidates):
             return candidates
         warmest = max(candidates, key=lambda each: (candidates[each], each not in self._newcomers))
-        scope = request.prompt.scope
-        stays_home = (scope.adapter or scope.salt) and not warmest.in_flight
         is_new_chat = warmest.index.tree.ends_at_fork(request.prompt_for(warmest).keys)
         allowed = {}
         for endpoint, cached_tokens in candidates.items():
             progress = self._newcomers.get(endpoint) if endpoint is not warmest else None
-            is_owed = progress and progress.is_behind and is_new_chat and not stays_home
+            is_owed = progress and progress.is_behind and is_new_chat
             if is_owed and not endpoint.prefills.seconds(now_s):
                 return {endpoint: cached_tokens}
             if not (progress and progress.is_ahead and endpoint.in_flight):

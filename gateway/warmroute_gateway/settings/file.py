@@ -23,6 +23,8 @@ class SettingsFile:
         """Whether the file, as it now stands, is what is in force."""
         self._path = config.config
         self._has_secret = bool(config.secret)
+        self.checks: list[Callable[[Settings], None]] = []
+        """Each may refuse a change, with a `SettingsError`, before any of it applies."""
         self._subscribers: list[Callable[[Settings], None]] = []
         if self._path is not None:
             self._content = self._fetch()
@@ -46,7 +48,10 @@ class SettingsFile:
                 continue
             self._content = latest
             try:
-                self.settings = await asyncio.to_thread(self._parse, latest)
+                settings = await asyncio.to_thread(self._parse, latest)
+                for check in self.checks:
+                    check(settings)
+                self.settings = settings
                 for apply in self._subscribers:
                     apply(self.settings)
             except Exception as error:

@@ -115,9 +115,11 @@ class ServerClient:
                         scanner.see_events(events)
         except (aiohttp.ClientError, TimeoutError) as failure:
             raise RequestError(_describe(failure)) from None
-        if not times_s or scanner.is_cut_short(splitter.unfinished):
+        times_s.append(time.perf_counter())
+        scanner.flush(splitter.unfinished)
+        if scanner.is_opening or scanner.is_cut_short(splitter.unfinished):
             raise RequestError("The stream was cut short")
-        spans_s = times_s[0] - start_s, time.perf_counter() - start_s
+        spans_s = times_s[0] - start_s, times_s[-1] - start_s
         if usage := scanner.usage:
             counts = usage.prompt_tokens or prompt_tokens, usage.cached_tokens, usage.output_tokens
             return RequestResult(*counts, *spans_s)

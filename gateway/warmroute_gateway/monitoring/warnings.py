@@ -1,0 +1,79 @@
+"""What an operator should know of and may not. `status` and the live page show these."""
+
+import logging
+from collections.abc import Iterator
+
+from warmroute_core.errors import quote
+from warmroute_gateway.catalog.model import ServedModel
+from warmroute_gateway.fleet.fleet import Fleet
+from warmroute_gateway.monitoring.sources import Sources
+from warmroute_gateway.pipeline.apis import APIS
+from warmroute_gateway.routing.endpoint import Capability, Endpoint
+from warmroute_gateway.settings.schema import Settings
+
+log = logging.getLogger(__name__)
+
+
+def find_warnings(sources: Sources) -> Iterator[str]:
+    fleet = sources.fleet
+    if not fleet.ready:
+        yield "No replica is healthy."
+    if not sources.file.is_valid:
+        yield "The config file is bad, and an earlier one is in force. See the log."
+    for watch in sources.discovery.services:
+        if not watch.is_current:
+            yield f"The pods of {watch.service.name} cannot be read. See the log."
+    for name, model in fleet.catalog.models.items():
+        if model.reader.hasher is None:
+            yield f"{name} is routed by text. Check --tokenizer and --chat-template."
+        for endpoint in model.router.endpoints:
+            if not endpoint.index.caches_prefixes:
+                yield f"{endpoint.name} has its prefix cache turned off."
+    yield from filter(None, (each.drain_warning() for each in fleet.replicas.values()))
+    yield from _without_effect(fleet, sources.file.settings)
+
+
+class WarningLog:
+    """Logs, once each, the warnings that nothing else does."""
+
+    def __init__(self, sources: Sources) -> None:
+        self._sources = sources
+        self._logged: set[str] = set()
+
+    def update(self) -> None:
+        warnings = set(_without_effect(self._sources.fleet, self._sources.file.settings))
+        for warning in sorted(warnings - self._logged):
+            log.warning("%s", warning)
+        self._logged = warnings
+
+
+def _without_effect(fleet: Fleet, settings: Settings) -> Iterator[str]:
+    """What has been set up, and does nothing."""
+    for model in fleet.catalog.models.values():
+        for endpoint in model.router.slow_start.unused:
+            if endpoint.healthy:
+                cause = _why_unused(endpoint, model, settings, fleet.config.policy)
+                yield f"{endpoint.name} has had no request since it joined: {cause}"
+    for name, adapter in settings.adapters.items():
+        if fleet.ready and (obstacle := fleet.adapters.obstacle(name, adapter)):
+            yield f"The adapter {quote(name)} cannot be used: {obstacle}"
+    weights = {each.weight for each in (settings.tenants or {}).values()}
+    if len(weights) > 1 and fleet.config.policy != "auto":
+        yield f"Tenants' `weight` has no effect under --policy {fleet.config.policy}."
+    for path in APIS.keys() & settings.load_routed_paths:
+        yield f"{path} is always routed by prefix, though `load_routed_paths` has it."
+
+
+def _why_unused(endpoint: Endpoint, model: ServedModel, settings: Settings, policy: str) -> str:
+    replica = endpoint.replica
+    needs_salts = settings.tenants is not None and not settings.allow_unsalted_engines
+    if needs_salts and Capability.SALTS not in replica.capabilities:
+        return "its engine ignores `cache_salt`, so it gets no tenant's traffic."
+    names = {name for each in model.router.endpoints for name in each.replica.weights}
+    if lacking := sorted(names - replica.weights.keys()):
+        return f"it does not serve {quote(', '.join(lacking), 300)}, as others do."
+    if (replica.max_model_len or model.reader.limit_tokens) < model.reader.limit_tokens:
+        return f"its context of {replica.max_model_len} tokens is shorter than the others'."
+    if policy == "longest-prefix":
+        return "--policy longest-prefix keeps every prompt where its opening is cached."
+    return "every prompt has gone on from one that another replica has cached."
