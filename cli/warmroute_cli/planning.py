@@ -25,6 +25,7 @@ from warmroute_loadtest.reports.terminal import as_text
 from warmroute_loadtest.simulation import study
 from warmroute_loadtest.simulation.hardware import PRESETS, Hardware, from_stats
 from warmroute_loadtest.traces.load import TraceConfig, load_trace
+from warmroute_loadtest.traces.times import TIME_UNITS
 from warmroute_loadtest.traces.trace import Trace, TraceError
 from warmroute_loadtest.traces.workloads import DEFAULT_REQUESTS, WORKLOADS
 
@@ -35,8 +36,9 @@ _FACTOR: dict[str, Any] = {"type": Number(1e-6, 1e6), "metavar": "X"}
 _SECONDS: dict[str, Any] = {"type": Number(0, 1e6, min_open=True), "metavar": "SECONDS"}
 _ANY_SECONDS = _SECONDS | {"type": Number(0, 1e6)}
 _TRACE_HELP = (
-    "TRACE is a Mooncake trace, a gateway's recording, or JSON Lines of OpenAI or Anthropic "
-    f"requests, plain or gzipped. Or it is a workload: {', '.join(WORKLOADS)}."
+    "TRACE is a file or a folder: a gateway's recording, a hashed trace such as Mooncake's, OpenAI "
+    "or Anthropic requests, a LiteLLM log, or a data set of aiperf's or guidellm's. "
+    f"Or it is a workload: {', '.join(WORKLOADS)}."
 )
 
 _TRACE: list[click.Parameter] = [
@@ -50,6 +52,14 @@ _TRACE: list[click.Parameter] = [
     option("--seed", "Of a workload.", type=COUNT),
     option("--tokenizer", "A name or folder, for real requests. By default, their model's."),
     options.CHAT_TEMPLATE,
+    option(
+        "--trace-block-size",
+        "Tokens for each of its hash_ids. By default, inferred.",
+        type=POSITIVE,
+    ),
+    option(
+        "--time-unit", "Of its timestamps. By default, inferred.", type=click.Choice(TIME_UNITS)
+    ),
     option(
         "--report", "Write an HTML report too.", type=click.Path(dir_okay=False, path_type=Path)
     ),

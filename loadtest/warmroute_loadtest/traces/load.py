@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from warmroute_loadtest.progress import progress
-from warmroute_loadtest.traces.bodies import read_bodies
+from warmroute_loadtest.traces import formats
+from warmroute_loadtest.traces.bodies import read_bodies, timed
+from warmroute_loadtest.traces.files import read_records
 from warmroute_loadtest.traces.hashed import read_hashed
-from warmroute_loadtest.traces.lines import read_lines
+from warmroute_loadtest.traces.records import Notes, sentences
 from warmroute_loadtest.traces.texts import PromptTokenizer
 from warmroute_loadtest.traces.trace import Trace, TraceError
 from warmroute_loadtest.traces.workloads import DEFAULT_REQUESTS, WORKLOADS, make_workload
 
 _MOST_LENGTHENING = 20
-_LIKELY_GAP_S = 0.002
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +27,8 @@ class TraceConfig:
     seed: int = 0
     tokenizer: str | None = None
     chat_template: str | None = None
+    trace_block_size: int | None = None
+    time_unit: str | None = None
 
 
 def load_trace(config: TraceConfig) -> Trace:
@@ -45,19 +48,24 @@ def load_trace(config: TraceConfig) -> Trace:
             raise TraceError(f"{config.trace}, {str(error).removesuffix('.')}.") from None
     trace.requests = trace.requests[: config.requests]
     start_s = trace.requests[0].time_s
-    if 0 < (span_s := trace.requests[-1].time_s - start_s) < _LIKELY_GAP_S * len(trace.requests):
-        trace.notes.append(f"All the requests come within {span_s:.2g} s. Times are milliseconds.")
     for request in trace.requests:
         request.time_s = (request.time_s - start_s) / config.speed
     return trace
 
 
 def _read_file(path: Path, config: TraceConfig) -> Trace:
-    rest = read_lines(path)
+    name, notes = path.absolute().name, Notes()
+    rest = formats.unpacked(read_records(path, notes), notes)
     if not (first := next(rest, None)):
-        raise TraceError("line 1: the file has no requests")
-    lines = progress("Reading", "lines", itertools.chain([first], rest))
-    if first.fields.keys() & {"hash_ids", "input_length"}:
-        return read_hashed(path.name, lines)
-    reader = PromptTokenizer(config.tokenizer, config.chat_template)
-    return read_bodies(path.name, lines, reader, config.requests)
+        raise TraceError(f"the {'folder' if path.is_dir() else 'file'} has no requests")
+    records = progress("Reading", "records", itertools.chain([first], rest))
+    if formats.is_hashed(first):
+        trace = read_hashed(name, records, notes, config.trace_block_size, config.time_unit)
+    else:
+        reader = PromptTokenizer(config.tokenizer, config.chat_template, notes)
+        if not (requests := [*formats.text_requests(records, notes)]):
+            raise TraceError(" ".join(["no record has a prompt to read.", *sentences(notes)]))
+        in_order = timed(requests, config.time_unit, notes)
+        trace = read_bodies(name, in_order[: config.requests], reader, notes)
+    trace.notes = sentences(notes)
+    return trace

@@ -19,6 +19,7 @@ from warmroute_core.tokenizer import Tokenizer
 from warmroute_gateway.prompts import shapes
 from warmroute_gateway.prompts.reader import outline
 from warmroute_gateway.prompts.splitter import TextSplitter
+from warmroute_loadtest.traces.records import Notes
 from warmroute_loadtest.traces.trace import ApiPath, Body
 
 _NO_TOKENIZER = "A token is taken to be 4 bytes. --tokenizer gives exact counts."
@@ -62,9 +63,9 @@ class _Encoder:
 
 
 class PromptTokenizer:
-    def __init__(self, tokenizer: str | None, chat_template: str | None) -> None:
+    def __init__(self, tokenizer: str | None, chat_template: str | None, notes: Notes) -> None:
         """Raises `StartupError`. With no `tokenizer`, each request's `model` may name one."""
-        self.notes: list[str] = []
+        self._notes = notes
         self._chat_template = chat_template
         self._given = _Encoder(Tokenizer.load(tokenizer, chat_template)) if tokenizer else None
         self._by_model: dict[str, _Encoder | None] = {}
@@ -86,12 +87,8 @@ class PromptTokenizer:
         if not (encoder and encoder.tokenizer.has_chat_template):
             return _plain(chat)
         if chat.tools and not encoder.tokenizer.prints_tools:
-            self._note(_NO_TOOLS)
+            self._notes[_NO_TOOLS] += 1
         return encoder.tokenizer.render(chat)
-
-    def _note(self, note: str) -> None:
-        if note not in self.notes:
-            self.notes.append(note)
 
     def _encoder_for(self, model: str) -> _Encoder | None:
         if model not in self._by_model:
@@ -102,7 +99,7 @@ class PromptTokenizer:
             except StartupError:
                 pass
             if not self._by_model[model]:
-                self._note(_NO_TOKENIZER)
+                self._notes[_NO_TOKENIZER] += 1
         return self._by_model[model]
 
 

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from warmroute_core.scope import Scope
 
+ASSUMED_OUTPUT_TOKENS = 200
+
 
 class ApiPath(StrEnum):
     CHAT = "/v1/chat/completions"
