@@ -69,8 +69,10 @@ def changed(old, new):
         changed("models: [base]", "models: base"),
         changed("  - http://gpu-a:8100", "-\n- gpu-a:8100/v1/"),
         changed(KEY, KEY.upper()),
+        changed("[base, support]", "[base,\u00a0support]"),
+        changed("limits:", "limits:  # 10\u00a0s"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_file_as_people_save_it_means_the_same(data):
     assert parse_settings(data) == MEANING
@@ -102,8 +104,12 @@ def test_file_as_people_save_it_means_the_same(data):
         (changed("true", "no"), "Write true or false"),
         (changed("limits:", "---\nlimits:"), "Line 21: a second document"),
         (FIRST_FORMAT.encode("latin-1"), "UTF-8"),
+        (changed("version: 1", "version:\u00a01"), "Line 1 has a no-break space (U+00A0)"),
+        (changed("  held_s", "\u00a0\u00a0held_s"), "Line 23 has a no-break space"),
+        (changed("weight: 2", "weight: 2\u200b"), "Line 18 has a zero width space"),
+        (f"```yaml\n{FIRST_FORMAT}```".encode(), "Line 1 is a Markdown code fence"),
     ],
-    ids=range(23),
+    ids=range(27),
 )
 def test_mistake_is_named_with_its_key_and_no_api_key_is_repeated(data, cause):
     with pytest.raises(SettingsError) as raised:

@@ -132,7 +132,7 @@ def test_bad_line_is_reported_with_its_number(tmp_path, data, cause):
         (b'{"model": "\\ud83d"}\n', "is half a character"),
         (b'{"a": ' + b"[" * 100_000 + b"\n", "too deep"),
         (line(output_length="n/a") + b"\n", "at `output_length`. It is 'n/a'"),
-        (line(timestamp=float("nan")) + b"\n", "at `timestamp`. It is nan"),
+        (line(timestamp=float("nan")) + b"\n", "`timestamp` is nan. Give a number"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -198,7 +198,10 @@ def test_title_above_a_table_is_left_out_and_noted(tmp_path):
         ("prompt\nwell, well\n", "line 2: it has 2 cells, and the header has 1"),
         ('prompt\n"two\nlines"\n"open\nmore\n', "line 4: a cell's quotes do not pair up"),
         ("prompt,Prompt\na,b\n", "2 columns are named `prompt`"),
-        ("prompt;timestamp\na;0,5\n", "at `timestamp`. It is '0,5'"),
+        ("prompt;timestamp\na;0,5\n", "`timestamp` is '0,5'. Give a number like 12.5"),
+        ("prompt;output_length\na;1,200\n", "It is '1,200'. Give a whole number"),
+        ("prompt,output_length\na,1\nTotal,1\n", "line 3: it is a row of totals"),
+        ("```csv\nprompt\na\n```\n", "line 1: column 1 has a Markdown code fence"),
         ("prompt,output_length\n,5\n", "line 2: it has no `hash_ids`, and no `messages`"),
         ("city,people\nOslo,5\n", "no column is named `prompt`"),
         ("prompt\n", "has no requests"),
@@ -258,6 +261,12 @@ def test_folder_is_all_of_its_files(tmp_path):
 def test_part_of_a_prompt_that_is_not_read_is_noted(tmp_path, row, name):
     found = found_by("analyze", write(tmp_path / "trace", [row, chat(0), row]))
     assert f"Left `{name}` out of 2 of the prompts" in notes_of(found)
+
+
+def test_empty_chat_template_is_refused(tmp_path):
+    (jinja := tmp_path / "t.jinja").write_text("\n")
+    path = write(tmp_path / "trace", [chat(0)])
+    assert "--chat-template is empty" in refusal("analyze", path, "--chat-template", jinja)
 
 
 def test_missing_file_is_told_the_workloads():

@@ -5,6 +5,7 @@ No message repeats what may be an API key.
 
 import difflib
 import re
+import unicodedata
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -23,6 +24,7 @@ from warmroute_gateway.settings.schema import (
 )
 
 _KEY_HASH = re.compile(r"sha256:\s*([0-9a-f]{64})")
+_ODD_SPACE = re.compile("[\u00a0\u2000-\u200b\u202f\u3000]")
 
 _S = TypeVar("_S", bound=msgspec.Struct)
 _T = TypeVar("_T")
@@ -35,7 +37,25 @@ class SettingsError(Exception):
 
 
 def parse_settings(data: bytes) -> Settings:
-    document = _load(data) or {}
+    try:
+        return _settings(_load(data) or {})
+    except SettingsError as error:
+        raise SettingsError(f"{error}{_pasted_in(data)}") from None
+
+
+def _pasted_in(data: bytes) -> str:
+    """What comes along from a web page or a chat, and makes YAML fail somewhere else."""
+    for number, line in enumerate(data.splitlines(), 1):
+        text = line.decode("utf-8-sig", "replace").partition("#")[0]
+        if text.startswith("```"):
+            return f" Line {number} is a Markdown code fence. Remove it."
+        if odd := _ODD_SPACE.search(text):
+            name = f"{unicodedata.name(odd[0]).lower()} (U+{ord(odd[0]):04X})"
+            return f" Line {number} has a {name} in column {odd.end()}. Use plain spaces."
+    return ""
+
+
+def _settings(document: object) -> Settings:
     if not isinstance(document, dict):
         raise SettingsError(f"It must be keys and values, starting with `version: {VERSION}`.")
     version = {_spelling(name): value for name, value in document.items()}.get("version")
@@ -150,7 +170,7 @@ def _text(value: Any, where: str) -> str:
         raise SettingsError(f"`{where}` must be text. Put it in quotes.")
     if "," in value or ";" in value:
         raise SettingsError(f"`{where}` looks like several values. Write them as [one, two].")
-    return value
+    return value.strip()
 
 
 def _key_hash(value: Any, where: str) -> str:
@@ -170,6 +190,6 @@ def _url(value: Any, where: str) -> str:
 
 
 def _path(value: Any, where: str) -> str:
-    if not _text(value, where).startswith("/") or "*" in value:
+    if not (path := _text(value, where)).startswith("/") or "*" in path:
         raise SettingsError(f"`{where}` must be one whole path, like /v1/embeddings.")
-    return str(value)
+    return path

@@ -94,7 +94,8 @@ def is_row(record: TraceRecord) -> bool:
         return has_turns or any(field in ("text", "messages", *_MEDIA) for field in fields)
     if any(map(_NEVER_IN_A_REQUEST.fullmatch, names)):
         return True
-    if "model" in names or "messages" in names or isinstance(given.get("text"), dict):
+    is_text = isinstance(given.get("prompt", given.get("input")), str)
+    if not is_text or names & {"model", "messages"} or isinstance(given.get("text"), dict):
         return False
     return fields.count("text") > 1 or any(field in ("system", *_MEDIA) for field in fields)
 
@@ -113,7 +114,9 @@ class DataSetReader:
         if len(turns) > 1 and session is None:
             session = record.place
         # aiperf adds a session's history to these, and sends its other rows as they are.
-        keeps_history = session is not None and (len(turns) > 1 or "text_input" in record.fields)
+        keeps_history = session is not None and (
+            len(turns) > 1 or not record.fields.keys().isdisjoint(("turns", "text_input"))
+        )
         history = self._histories[session] if keeps_history else []
         for at, (place, turn) in enumerate(turns):
             if not (added := _messages_of(turn)):

@@ -51,7 +51,7 @@ def _read_file(path: Path, notes: Notes) -> Iterator[TraceRecord]:
     head = [*itertools.islice(rest, _HEAD_LINES)]
     lines = itertools.chain(head, rest)
     filled = [(number, line.strip()) for number, line in head if line.strip()]
-    if not filled or filled[0][1].startswith(("{", "[")) or suffix in _JSON_SUFFIXES:
+    if not filled or filled[0][1].startswith(("{", "[", "```")) or suffix in _JSON_SUFFIXES:
         return read_json(lines)
     if header := find_header(head, is_known_column):
         return read_table(lines, header, notes)

@@ -36,7 +36,8 @@ def unpacked(records: Iterable[TraceRecord], notes: Notes) -> Iterator[TraceReco
 
 def is_hashed(record: TraceRecord) -> bool:
     names = record.respelled().fields.keys()
-    return "hash_ids" in names or ("input_length" in names and not _has_text(record))
+    has_length = "input_length" in names or names >= {"t", "in"}
+    return "hash_ids" in names or (has_length and not _has_text(record))
 
 
 def text_requests(
@@ -74,7 +75,7 @@ def _lone_length(record: TraceRecord) -> str | None:
     """The field that has its prompt's length, if it has no prompt."""
     for name, value in record.fields.items():
         is_number = isinstance(value, int) or (record.is_table_row and str(value).isdecimal())
-        if spelling(name) == "input" and is_number:
+        if spelling(name) == "input" and is_number and "messages" not in record.fields:
             return name
         if _PROMPT_LENGTH.fullmatch(spelling(name)) and not _has_text(record):
             return name

@@ -16,7 +16,7 @@ Notes = Counter[str]
 """Sentences for the report. `{count}` in one stands for how often it was added."""
 
 _S = TypeVar("_S", bound=msgspec.Struct)
-_TIME_FIELDS = ("timestamp", "starttime")
+_TIME_FIELDS = ("timestamp", "relative_timestamp", "starttime", "t")
 _JSON_START = re.compile(r'\s*(\{|\[\s*[]{"\d-])')
 
 
@@ -40,8 +40,13 @@ class TraceRecord(NamedTuple):
         except msgspec.ValidationError as error:
             problem = str(error).replace("$.", "").replace(" | null", "")
             name = problem.rpartition(" - at ")[2].strip("`")
-            problem += f". It is {quote(given[name], 40)}" if name in given else ""
-            problem += ". Give a number, or an RFC 3339 time" * (name in _TIME_FIELDS)
+            if name in given:
+                value = quote(given[name], 40)
+                if name in _TIME_FIELDS:
+                    problem = f"`{name}` is {value}. Give a number like 12.5, or an RFC 3339 time"
+                else:
+                    is_count = problem.startswith("Expected `int`, got `str`")
+                    problem += f". It is {value}" + ". Give a whole number, like 1200" * is_count
             raise self.error(problem) from None
 
     def listed(self, name: str) -> list["TraceRecord"]:

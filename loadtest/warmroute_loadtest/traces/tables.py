@@ -51,6 +51,8 @@ def read_table(
                     f"line {number}: it has {len(cells)} cells, and the header has {len(names)}. "
                     f"Put quotes around a cell that has {header.separator!r} in it"
                 )
+            if any(cells[1:]) and spelling(cells[0]) in ("total", "totals", "grand_total"):
+                raise TraceError(f"line {number}: it is a row of totals, not a request. Remove it")
             if fields := {name: cell for name, cell in zip(names, cells, strict=False) if cell}:
                 yield TraceRecord(f"line {number}", fields, is_table_row=True)
             number = header.line + rows.line_num

@@ -23,6 +23,7 @@ from warmroute_loadtest.traces.records import Notes
 from warmroute_loadtest.traces.trace import ApiPath, Body
 
 _NO_TOKENIZER = "A token is taken to be 4 bytes. --tokenizer gives exact counts."
+_NO_TEMPLATE = "The tokenizer has no chat template, so chats count as JSON. Try --chat-template."
 _NO_TOOLS = "The chat template does not print tools, so they are left out. Try --chat-template."
 _TO_CHAT: dict[str, Callable[[Json], Json]] = {
     ApiPath.CHAT: dict,
@@ -65,6 +66,8 @@ class _Encoder:
 class PromptTokenizer:
     def __init__(self, tokenizer: str | None, chat_template: str | None, notes: Notes) -> None:
         """Raises `StartupError`. With no `tokenizer`, each request's `model` may name one."""
+        if chat_template is not None and not chat_template.strip():
+            raise StartupError("The file of --chat-template is empty.")
         self._notes = notes
         self._chat_template = chat_template
         self._given = _Encoder(Tokenizer.load(tokenizer, chat_template)) if tokenizer else None
@@ -85,6 +88,8 @@ class PromptTokenizer:
 
     def _render(self, chat: Chat, encoder: _Encoder | None) -> str:
         if not (encoder and encoder.tokenizer.has_chat_template):
+            if encoder:
+                self._notes[_NO_TEMPLATE] += 1
             return _plain(chat)
         if chat.tools and not encoder.tokenizer.prints_tools:
             self._notes[_NO_TOOLS] += 1
