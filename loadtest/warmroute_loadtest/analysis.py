@@ -3,9 +3,11 @@
 import bisect
 import dataclasses
 import itertools
+import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
+from warmroute_core.errors import quote
 from warmroute_loadtest.progress import progress
 from warmroute_loadtest.simulation.hardware import PRESETS
 from warmroute_loadtest.traces.trace import TokenSpan, Trace, TraceRequest
@@ -58,6 +60,11 @@ def _caveats(trace: Trace, max_hit_rate: float, recorded: float | None) -> Itera
     salts = {each.scope.salt for each in trace.requests}
     if len(salts) > max(1, len(trace.requests) / 2):
         yield f"The requests have {len(salts):,} salts, and share a cache only within one."
+    spellings: dict[str, str] = {}
+    for model in sorted({each.scope.model for each in trace.requests}):
+        plain = unicodedata.normalize("NFKC", model).casefold().strip(" .")
+        if (other := spellings.setdefault(plain, model)) != model:
+            yield f"{quote(other)} and {quote(model)} count as two models, which share no cache."
     if (recorded or 0) > max_hit_rate + 0.01:
         yield (
             "The replicas hit more than the trace explains: on answers, on what came before it "

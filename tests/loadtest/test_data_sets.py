@@ -23,6 +23,7 @@ WITH_IMAGE = {"messages": [{"role": "user", "content": PARTS}]}
         ({"text": "Why?", "image": "a.png"}, WITH_IMAGE),
         ({"texts": [{"name": "q", "contents": ["Why?"]}], "images": ["a.png"]}, WITH_IMAGE),
         ({"payload": CHAT}, CHAT),
+        ({"input": "Why?", "instructions": "Be"}, {"input": "Why?", "instructions": "Be"}),
         ({"data": [{"session_id": "a", "payloads": [CHAT]}]}, CHAT),
         ({"prompt": "Why?", "prefix": "Be brief"}, CHAT),
         ({"prompt": "Why?", "system": "Be brief"}, CHAT),

@@ -269,6 +269,19 @@ def test_empty_chat_template_is_refused(tmp_path):
     assert "--chat-template is empty" in refusal("analyze", path, "--chat-template", jinja)
 
 
+@pytest.mark.parametrize("limit", [20, 20.0, "20"])
+def test_requests_limit_counts_in_any_form_that_an_engine_takes(tmp_path, limit):
+    path = write(tmp_path / "trace", [chat(0, max_tokens=limit)])
+    assert found_by("analyze", path)["output_tokens"] == 20
+
+
+@pytest.mark.parametrize("other", ["Tiny", " tiny", "tiny."])
+def test_models_whose_names_nearly_match_are_kept_apart_and_noted(tmp_path, other):
+    rows = [hashed(0, [1], model=model) for model in ("tiny", other)]
+    found = found_by("analyze", write(tmp_path / "trace", rows))
+    assert found["max_hit_rate"] == 0 and "count as two models" in notes_of(found)
+
+
 def test_missing_file_is_told_the_workloads():
     assert "coding-agent" in invoke("analyze", "agent").stderr
 

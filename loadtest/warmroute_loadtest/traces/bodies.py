@@ -1,5 +1,6 @@
 """Makes a trace of requests that have text, and finds where that text spoils reuse."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -78,7 +79,7 @@ def read_bodies(
             raise TraceError(f"{given.time.place}: {error}") from None
         insertion = trees[scope].insert(text.tokens)
         finder.examine(scope, body, text, insertion)
-        limit = max_tokens_in(body.fields)
+        limit = _limit_of(body)
         output_tokens = given.output_tokens or min(limit or _NO_LIMIT, ASSUMED_OUTPUT_TOKENS)
         if given.output_tokens:
             body = _limited(body, given.output_tokens)
@@ -93,6 +94,15 @@ def read_bodies(
             notes[_STORED] += 1
     trace.divergences = sorted(finder.divergences.values(), key=lambda each: -each.tokens)
     return trace
+
+
+def _limit_of(body: Body) -> int | None:
+    """As an engine reads it, to which 20.0 and "20" are 20."""
+    limits = {}
+    for name in MAX_TOKENS_NAMES:
+        with contextlib.suppress(msgspec.ValidationError):
+            limits[name] = msgspec.convert(body.fields.get(name), int, strict=False)
+    return max_tokens_in(limits)
 
 
 def _limited(body: Body, tokens: int) -> Body:

@@ -95,7 +95,10 @@ def is_row(record: TraceRecord) -> bool:
     if any(map(_NEVER_IN_A_REQUEST.fullmatch, names)):
         return True
     is_text = isinstance(given.get("prompt", given.get("input")), str)
-    if not is_text or names & {"model", "messages"} or isinstance(given.get("text"), dict):
+    is_request = names & {"model", "messages", "instructions"} or isinstance(
+        given.get("text"), dict
+    )
+    if is_request or not is_text:
         return False
     return fields.count("text") > 1 or any(field in ("system", *_MEDIA) for field in fields)
 

@@ -77,6 +77,7 @@ def _lone_length(record: TraceRecord) -> str | None:
         is_number = isinstance(value, int) or (record.is_table_row and str(value).isdecimal())
         if spelling(name) == "input" and is_number and "messages" not in record.fields:
             return name
-        if _PROMPT_LENGTH.fullmatch(spelling(name)) and not _has_text(record):
+        is_length = _PROMPT_LENGTH.fullmatch(spelling(name)) and re.match(r"\d", str(value))
+        if is_length and not _has_text(record):
             return name
     return None

@@ -65,6 +65,7 @@ def is_log(record: TraceRecord) -> bool:
 def read_log(record: TraceRecord, notes: Notes) -> Iterator[TextRequest]:
     """Nothing, and a note, for a call that made no engine read a prompt that we can see."""
     record = record.respelled()
+    record.fields.setdefault("starttime", record.fields.get("start_time"))
     record.fields.update({name: record.decoded(name) for name in _JSON_FIELDS})
     if not _is_shortened(record.fields.get("messages")):
         record.fields["messages"] = record.decoded("messages")

@@ -1,12 +1,13 @@
 """Flattens the recordings of WEKA's kv-cache-tester, each of which is one agent's conversation."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 
 from warmroute_core.bodies import Json
-from warmroute_loadtest.traces.records import Notes, TraceRecord
+from warmroute_core.errors import quote
+from warmroute_loadtest.traces.records import Notes, TraceRecord, spelling
 
 _LOCAL_IDS = (
     "Each conversation's ids are its own, so what conversations share with each other, "
@@ -19,7 +20,7 @@ class _WekaConversation(msgspec.Struct):
     requests: list[Json]
     id: int | str | None = None
     block_size: Any = None
-    hash_id_scope: Literal["local", "global"] = "local"
+    hash_id_scope: str = "local"
 
 
 class _WekaEntry(msgspec.Struct):
@@ -44,7 +45,9 @@ def requests_of(record: TraceRecord, notes: Notes) -> Iterator[TraceRecord]:
     name = str(record.place if conversation.id is None else conversation.id)
     shared = {"block_size": conversation.block_size}
     notes[_SAME_START] += 1
-    if conversation.hash_id_scope == "local":
+    if (scope := spelling(conversation.hash_id_scope)) not in ("local", "global"):
+        raise record.error(f"`hash_id_scope` is {quote(scope, 40)}. Give local or global")
+    if scope == "local":
         shared["hash_id_namespace"] = name
         notes[_LOCAL_IDS] += 1
     return _flattened(record, shared | {"session": name}, 0)
