@@ -144,8 +144,8 @@ class Rules:
             variables.setdefault("enable_thinking", chat.reasoning_effort != "none")
         return variables
 
-    def amend_responses(self, chat: Json) -> Json:
-        """The chat that it makes of a request to /v1/responses, given the one that vLLM makes."""
+    def amend_converted(self, chat: Json) -> Json:
+        """The chat that it makes of a request to another API, given the one that vLLM makes."""
         return chat
 
 

@@ -144,6 +144,20 @@ async def test_billing_line_is_in_the_prefix_only_where_the_engine_keeps_it(
         assert share == 1 if hits else share < 0.2
 
 
+@pytest.mark.parametrize(
+    ("method", "make"), [("read_messages", anthropic), ("read_responses", responses)]
+)
+async def test_sglang_says_that_another_apis_tools_are_not_strict(reader, method, make):
+    read, body = getattr(reader, method), make("{}", 1) | {"system": None}
+    tools = [{"type": "function", "name": "f"}] * 20
+    grown = [
+        (await read(body | {"tools": tools}, SCOPE, rules)).length
+        - (await read(body | {"tools": tools[:1]}, SCOPE, rules)).length
+        for rules in (VLLM_RULES, Sglang.rules)
+    ]
+    assert grown[1] - grown[0] > 19 * 3
+
+
 async def test_text_and_calls_of_one_response_are_one_turn(reader):
     text = {"role": "assistant", "content": TEXT}
     item = {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"}

@@ -90,9 +90,9 @@ class SglangRules(Rules):
         switches = dict.fromkeys(("thinking", "enable_thinking"), effort != "none")
         return {"reasoning_effort": effort} | switches | given
 
-    def amend_responses(self, chat: Json) -> Json:
+    def amend_converted(self, chat: Json) -> Json:
         for tool in chat["tools"]:
-            tool["function"]["strict"] = bool(tool["function"]["strict"])
+            tool["function"]["strict"] = bool(tool["function"].get("strict"))
         return chat | {"messages": [_as_system(each) for each in chat["messages"]]}
 
 

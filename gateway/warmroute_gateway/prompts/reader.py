@@ -59,7 +59,7 @@ class PromptReader:
         try:
             return await self._with_trial(lambda h: self.read_chat_with(h, body, scope, rules))
         except _UNREADABLE:
-            return await self._approximate(body, scope, rules, lambda chat: chat)
+            return await self._approximate(body, scope, rules, None)
 
     async def read_messages(self, body: Json, scope: Scope, rules: Rules = DEFAULT_RULES) -> Prompt:
         return await self._approximate(body, scope, rules, shapes.from_messages)
@@ -67,9 +67,7 @@ class PromptReader:
     async def read_responses(
         self, body: Json, scope: Scope, rules: Rules = DEFAULT_RULES
     ) -> Prompt:
-        return await self._approximate(
-            body, scope, rules, lambda body: rules.amend_responses(shapes.from_responses(body))
-        )
+        return await self._approximate(body, scope, rules, shapes.from_responses)
 
     async def read_completion(
         self, body: Json, scope: Scope, rules: Rules = DEFAULT_RULES
@@ -136,11 +134,11 @@ class PromptReader:
         return await self._from_text(hasher, scope, text, body.get("add_special_tokens") is True)
 
     async def _approximate(
-        self, body: Json, scope: Scope, rules: Rules, to_chat: Callable[[Json], Json]
+        self, body: Json, scope: Scope, rules: Rules, to_chat: Callable[[Json], Json] | None
     ) -> Prompt:
         """For a request whose tokens only the engine can know. It will say if it is wrong."""
         try:
-            chat = shapes.without_media(to_chat(body))
+            chat = shapes.without_media(rules.amend_converted(to_chat(body)) if to_chat else body)
             try:
                 prompt = await self.read_chat_with(self.hasher, chat, scope, rules)
                 return prompt._replace(exact=False)
