@@ -10,6 +10,15 @@ _TYPES = {
     404: "not_found_error",
     429: "rate_limit_error",
 }
+_ANTHROPIC_TYPES = _TYPES | {
+    402: "billing_error",
+    408: "timeout_error",
+    409: "conflict_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+    504: "timeout_error",
+    529: "overloaded_error",
+}
 
 
 class StartupError(Exception):
@@ -33,26 +42,31 @@ class ApiError(Exception):
         self.headers = headers
 
     def body(self) -> bytes:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        error = {
-            "message": str(self),
-            "type": _TYPES.get(self.status, kind),
-            "param": self.param,
-            "code": self.status,
-        }
-        return msgspec.json.encode({"error": error})
+        return msgspec.json.encode({"error": self._described(_TYPES, "server_error")})
 
-    def typed_body(self) -> bytes:
-        """The same, as Anthropic's API and Responses wrap it."""
-        return b'{"type":"error",' + self.body()[1:]
+    def anthropic_body(self, request_id: str) -> bytes:
+        error = self._described(_ANTHROPIC_TYPES, "api_error")
+        return msgspec.json.encode({"type": "error", "error": error, "request_id": request_id})
 
     def event(self) -> bytes:
         """The end of a stream that failed after its status was sent."""
         return b"data: %b\n\ndata: [DONE]\n\n" % self.body()
 
     def named_event(self) -> bytes:
-        """The same, for the APIs whose events have names: Anthropic's, and Responses."""
-        return b"event: error\ndata: %b\n\n" % self.typed_body()
+        """The same, for the Responses API."""
+        return b'event: error\ndata: {"type":"error",%b\n\n' % self.body()[1:]
+
+    def anthropic_event(self, request_id: str) -> bytes:
+        return b"event: error\ndata: %b\n\n" % self.anthropic_body(request_id)
+
+    def _described(self, types: Mapping[int, str], server_type: str) -> dict[str, object]:
+        kind = server_type if self.status >= 500 else "invalid_request_error"
+        return {
+            "message": str(self),
+            "type": types.get(self.status, kind),
+            "param": self.param,
+            "code": self.status,
+        }
 
 
 def quote(value: object, limit: int = 100) -> str:

@@ -124,11 +124,10 @@ def metrics_response(registry: CollectorRegistry) -> web.Response:
 
 
 def error_response(error: ApiError, path: str = "") -> web.Response:
-    headers = {
-        "x-request-id": request_id.get() or _ids.randbytes(16).hex(),
-        **(error.headers or {}),
-    }
-    body = error.typed_body() if path.startswith("/v1/messages") else error.body()
+    identifier = request_id.get() or _ids.randbytes(16).hex()
+    headers, body = {"x-request-id": identifier, **(error.headers or {})}, error.body()
+    if path.startswith("/v1/messages"):
+        headers["request-id"], body = identifier, error.anthropic_body(identifier)
     return web.Response(
         status=error.status, body=body, content_type="application/json", headers=headers
     )

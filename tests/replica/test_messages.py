@@ -164,7 +164,7 @@ async def test_bad_request_is_told_the_cause_in_anthropics_shape(sdk, gateway):
     asked = {"model": "tiny", "messages": question(0), "max_tokens": 5}
     for fields, cause in [
         ({"max_tokens": None}, "`max_tokens` is missing"),
-        ({"system": tiny.words(5000, 0)}, "maximum context length"),
+        ({"system": tiny.words(5000, 0)}, "prompt is too long"),
         ({"tool_choice": {"type": "tool"}}, "needs the tool's `name`"),
         ({"tools": [{"name": "search"}]}, "`input_schema`"),
         ({"messages": [{"role": "user", "content": [PICTURED]}]}, "'image'"),

@@ -44,7 +44,7 @@ def client_application(pipeline: Pipeline, upstreams: Upstreams) -> web.Applicat
         except Exception as raised:
             if not relay.has_begun or isinstance(raised, ConnectionError):
                 raise
-            await relay.fail(api.error_event(as_api_error(raised, request)))
+            await relay.fail(api.error_event(as_api_error(raised, request), incoming.id))
         assert relay.response is not None
         return relay.response
 

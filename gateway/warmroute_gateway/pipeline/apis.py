@@ -47,7 +47,9 @@ class Api:
         """Whether its prompt goes through the chat template, by each engine's rules."""
         return self.read not in (PromptReader.read_completion, PromptReader.read_nothing)
 
-    def error_event(self, error: ApiError) -> bytes:
+    def error_event(self, error: ApiError, request_id: str) -> bytes:
+        if self is MESSAGES:
+            return error.anthropic_event(request_id)
         return error.event() if self.has_choices else error.named_event()
 
 

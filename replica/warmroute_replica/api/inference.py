@@ -61,7 +61,10 @@ class InferenceRoutes:
 
     async def _count_tokens(self, request: web.Request) -> web.Response:
         body = await read_object(request)
-        return json_response(await asyncio.to_thread(messages.count_tokens, body, self._processor))
+        counted = await asyncio.to_thread(messages.count_tokens, body, self._processor)
+        response = json_response(counted)
+        response.headers.update(messages.MessagesResponder.headers())
+        return response
 
     async def _tokenize(self, request: web.Request) -> web.Response:
         body, processor = await read_object(request), self._processor

@@ -1,5 +1,6 @@
 """Anthropic's Messages API: a request is read as a chat, with its cache breakpoints."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Iterator
@@ -8,12 +9,18 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from msgspec import Meta
 
-from warmroute_core.anthropic import as_chat
+from warmroute_core.anthropic import as_chat, prompt_too_long
 from warmroute_core.bodies import Json, read_fields
 from warmroute_core.chat import Chat
 from warmroute_core.errors import ApiError, quote
+from warmroute_core.web import request_id
 from warmroute_replica.api.fields import ChatFields, GenerationFields, Stops, refuse_unknown
-from warmroute_replica.api.processor import CacheBreakpoint, DecodedRequest, InputProcessor
+from warmroute_replica.api.processor import (
+    CacheBreakpoint,
+    ContextLengthError,
+    DecodedRequest,
+    InputProcessor,
+)
 from warmroute_replica.api.responder import Delta, Responder
 from warmroute_replica.engine.engine import Engine
 from warmroute_replica.engine.generation import Generation, TokenOutput
@@ -114,7 +121,8 @@ def decode(body: Json, processor: InputProcessor) -> DecodedRequest:
     fields, chat, breakpoints = _read(body, needs_max_tokens=True)
     adapter = processor.models.resolve(fields.model)
     unlimited = msgspec.structs.replace(fields, max_tokens=None)
-    request = processor.for_chat(unlimited, chat, adapter, breakpoints)
+    with _in_anthropics_words():
+        request = processor.for_chat(unlimited, chat, adapter, breakpoints)
     max_tokens = min(request.max_tokens, fields.max_tokens or request.max_tokens)
     return fields, [dataclasses.replace(request, max_tokens=max_tokens)]
 
@@ -122,8 +130,17 @@ def decode(body: Json, processor: InputProcessor) -> DecodedRequest:
 def count_tokens(body: Json, processor: InputProcessor) -> Json:
     fields, chat, _ = _read(body, needs_max_tokens=False)
     processor.models.resolve(fields.model)
-    tokens = processor.encode(processor.tokenizer.render(chat), False, "messages")
+    with _in_anthropics_words():
+        tokens = processor.encode(processor.tokenizer.render(chat), False, "messages")
     return {"input_tokens": len(tokens)}
+
+
+@contextlib.contextmanager
+def _in_anthropics_words() -> Iterator[None]:
+    try:
+        yield
+    except ContextLengthError as error:
+        raise prompt_too_long(error.prompt_tokens, 0, error.limit) from None
 
 
 def _read(body: Json, *, needs_max_tokens: bool) -> tuple[ChatFields, Chat, list[CacheBreakpoint]]:
@@ -188,6 +205,8 @@ def _cut(body: Json, place: _Cut) -> Chat:
 class MessagesResponder(Responder):
     """Builds the whole message and its stream's events together, so that the two agree."""
 
+    id_headers = ("x-request-id", "request-id")
+
     def __init__(self, engine: Engine, fields: GenerationFields, choices: list[Generation]) -> None:
         super().__init__(engine, fields, choices)
         self._blocks: list[Json] = []
@@ -212,7 +231,7 @@ class MessagesResponder(Responder):
         return b"".join(map(_event, self._take(delta))) or _event({"type": "ping"})
 
     def _last_events(self, error: ApiError | None) -> bytes:
-        return error.named_event() if error else b""
+        return error.anthropic_event(request_id.get()) if error else b""
 
     def _take(self, delta: Delta) -> Iterator[Json]:
         if self._output_tokens == 1:

@@ -1,6 +1,7 @@
 """Turns a checked request into the engine's requests, or says what the model cannot do with it."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -34,6 +35,20 @@ class CacheBreakpoint(NamedTuple):
     chat: Chat
     """The request, cut off at the mark."""
     ttl_s: float
+
+
+class ContextLengthError(ApiError):
+    """In vLLM's words, with the numbers for an API that has words of its own."""
+
+    def __init__(self, limit: int, prompt_tokens: int, but: str, param: str) -> None:
+        super().__init__(
+            f"This model's maximum context length is {limit} tokens, but {but}. "
+            "Shorten the prompt or the answer.",
+            param,
+        )
+        self.limit = limit
+        self.prompt_tokens = prompt_tokens
+        """The least that it could have, if it was too long to be worth tokenising."""
 
 
 class InputProcessor:
@@ -94,8 +109,10 @@ class InputProcessor:
         return [dataclasses.replace(each, logprobs=fields.logprobs) for each in requests]
 
     def encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
-        if len(text) > self._max_model_len * self.tokenizer.longest_token_chars:
-            raise self._too_long(f"the prompt has {len(text)} characters", param)
+        least_tokens = math.ceil(len(text) / self.tokenizer.longest_token_chars)
+        if least_tokens > self._max_model_len:
+            but = f"the prompt has {len(text)} characters"
+            raise ContextLengthError(self._max_model_len, least_tokens, but, param)
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def _tokens_before(self, mark: CacheBreakpoint, text: str, tokens: int) -> int:
@@ -180,23 +197,18 @@ class InputProcessor:
     def _max_tokens(self, fields: GenerationFields, length: int) -> int:
         room, param = self._max_model_len - length, fields.prompt_field
         if room < 1:
-            raise self._too_long(f"the prompt has {length} tokens and leaves no room", param)
+            but = f"the prompt has {length} tokens and leaves no room"
+            raise ContextLengthError(self._max_model_len, length, but, param)
         asked = fields.max_completion_tokens or fields.max_tokens
         if asked and asked > room:
             name = "max_completion_tokens" if fields.max_completion_tokens else "max_tokens"
-            raise self._too_long(f"the prompt has {length} tokens and `{name}` is {asked}", name)
+            but = f"the prompt has {length} tokens and `{name}` is {asked}"
+            raise ContextLengthError(self._max_model_len, length, but, name)
         max_tokens = asked or min(fields.default_max_tokens, room)
         if fields.min_tokens > max_tokens:
             message = f"`min_tokens` is {fields.min_tokens}, over the {max_tokens} tokens allowed."
             raise ApiError(message, "min_tokens")
         return max_tokens
-
-    def _too_long(self, but: str, param: str) -> ApiError:
-        return ApiError(
-            f"This model's maximum context length is {self._max_model_len} tokens, but {but}. "
-            "Shorten the prompt or the answer.",
-            param,
-        )
 
     def _check_tokens(self, tokens: list[int], param: str) -> None:
         for token in (min(tokens, default=0), max(tokens, default=0)):

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from aiohttp import web
 
@@ -33,12 +33,18 @@ class Responder(ABC):
     Nothing is sent before the first token, so a gateway can take any byte for that.
     """
 
+    id_headers: ClassVar[tuple[str, ...]] = ("x-request-id",)
+
     def __init__(self, engine: Engine, fields: GenerationFields, choices: list[Generation]) -> None:
         """`choices` are in their order: each prompt's `n` together."""
         self._engine, self._fields, self._choices = engine, fields, choices
         self._model = fields.model or choices[0].request.scope.model
         self._parsers = {each: OutputParser(each.request.tools) for each in choices}
         self._output_tokens = 0
+
+    @classmethod
+    def headers(cls) -> dict[str, str]:
+        return dict.fromkeys(cls.id_headers, request_id.get())
 
     def catch_up(self, tokens: list[int]) -> None:
         """Go through what another replica has sent of a resumed answer."""
@@ -50,13 +56,13 @@ class Responder(ABC):
         async for output in outputs:
             answers[output.generation].append(output)
         response = json_response(self._whole([*map(self._parse, answers.values())]))
-        response.headers["x-request-id"] = request_id.get()
+        response.headers.update(self.headers())
         return response
 
     async def stream(
         self, request: web.Request, outputs: AsyncIterable[TokenOutput]
     ) -> web.StreamResponse:
-        response = web.StreamResponse(headers=_STREAM_HEADERS | {"x-request-id": request_id.get()})
+        response = web.StreamResponse(headers=_STREAM_HEADERS | self.headers())
         await response.prepare(request)
         try:
             async for output in outputs:
