@@ -74,7 +74,7 @@ async def test_over_long_prompt_is_refused_in_anthropics_words(client):
             count = (await sdk.messages.count_tokens(model="tiny", **prompt)).input_tokens
             expected = f"prompt is too long: {count} tokens > 64 maximum"
             assert await refusal(stream=stream, **prompt) == expected
-        huge = await refusal(system=tiny.words(20_000, 0))
+        huge = await refusal(system=tiny.words(100_000, 0))
         assert 64 < int(re.fullmatch(r"prompt is too long: (\d+) tokens > 64 maximum", huge)[1])
 
 

@@ -15,7 +15,7 @@ from warmroute_replica.model.logprobs import TokenLogprob
 
 def decode(body: Json, processor: InputProcessor) -> DecodedRequest:
     fields, chat = read_fields(body, ChatFields), read_fields(body, Chat)
-    adapter = processor.models.resolve(fields.model)
+    adapter = processor.resolve(fields)
     refuse_others(body, ChatFields)
     refuse_others_in_messages(body["messages"])
     return fields, [processor.for_chat(fields, chat, adapter)]

@@ -16,7 +16,7 @@ MAX_SEQUENCES = 1024
 
 def decode(body: Json, processor: InputProcessor) -> DecodedRequest:
     fields = read_fields(body, CompletionFields)
-    adapter = processor.models.resolve(fields.model)
+    adapter = processor.resolve(fields)
     refuse_others(body, CompletionFields)
     prompts = _each_prompt(fields.prompt)
     if len(prompts) * fields.n > MAX_SEQUENCES:

@@ -8,6 +8,7 @@ from warmroute_core.errors import ApiError, quote, unknown_model
 from warmroute_replica.config import ReplicaConfig
 from warmroute_replica.engine.loop import EngineLoop
 from warmroute_replica.model.adapter import Adapter, read_adapter
+from warmroute_replica.model.weights_digest import short_digest
 
 
 class ServingModels:
@@ -27,6 +28,10 @@ class ServingModels:
         if adapter := self._adapters.get(name):
             return adapter
         raise unknown_model(name, [self._config.name, *self._adapters])
+
+    def weights_digest(self, adapter: Adapter | None) -> str:
+        base = self._loop.engine.weights_digest
+        return short_digest(base, adapter.digest) if adapter else base
 
     async def load(self, name: str, path: str, *, replace: bool = False) -> None:
         """Requests under way finish on the weights that they started with."""
@@ -49,14 +54,18 @@ class ServingModels:
 
     def listing(self) -> dict[str, Any]:
         """`/v1/models`, with vLLM's extra fields."""
+        entries = map(self._entry, [None, *self._adapters.values()])
+        return {"object": "list", "data": list(entries)}
+
+    def _entry(self, adapter: Adapter | None) -> dict[str, Any]:
         config = self._config
-        common = {"object": "model", "created": self._created, "owned_by": "warmroute"}
-        limit = self._loop.engine.max_model_len
-        models = [
-            {"id": config.name, "root": config.source, "parent": None, "max_model_len": limit}
-        ]
-        models += [
-            {"id": name, "root": adapter.path, "parent": config.name, "max_model_len": None}
-            for name, adapter in self._adapters.items()
-        ]
-        return {"object": "list", "data": [{**model, **common} for model in models]}
+        return {
+            "id": adapter.name if adapter else config.name,
+            "root": adapter.path if adapter else config.source,
+            "parent": config.name if adapter else None,
+            "max_model_len": None if adapter else self._loop.engine.max_model_len,
+            "weights_digest": self.weights_digest(adapter),
+            "object": "model",
+            "created": self._created,
+            "owned_by": "warmroute",
+        }

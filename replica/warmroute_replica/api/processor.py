@@ -23,6 +23,8 @@ from warmroute_replica.model.sampler import SamplingParams
 from warmroute_replica.output.tool_formats import CALL_FORMATS, ToolOptions, template_format
 
 _BREAKPOINT_PRIORITY = 50
+_ALWAYS_COUNTED_CHARS = 2**18
+"""So little is tokenised even if it cannot fit, for the client to learn by how much."""
 _MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 DecodedRequest = tuple[GenerationFields, list[EngineRequest]]
@@ -71,6 +73,15 @@ class InputProcessor:
         )
         self._grammars = GrammarCompiler(self.tokenizer, self._vocabulary_size, self._eos_tokens)
 
+    def resolve(self, fields: GenerationFields) -> Adapter | None:
+        """The adapter to answer with, or None for the base model."""
+        adapter, resume = self.models.resolve(fields.model), fields.warmroute_resume
+        began_on = resume.weights_digest if resume else None
+        if began_on is not None and began_on != (own := self.models.weights_digest(adapter)):
+            message = f"The stream began on the weights {quote(began_on)}, and these are {own!r}."
+            raise ApiError(f"{message} Resume it on the same ones.", RESUME_FIELD, status=409)
+        return adapter
+
     def for_chat(
         self,
         fields: ChatFields,
@@ -110,7 +121,7 @@ class InputProcessor:
 
     def encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
         least_tokens = math.ceil(len(text) / self.tokenizer.longest_token_chars)
-        if least_tokens > self._max_model_len:
+        if least_tokens > self._max_model_len and len(text) > _ALWAYS_COUNTED_CHARS:
             but = f"the prompt has {len(text)} characters"
             raise ContextLengthError(self._max_model_len, least_tokens, but, param)
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)

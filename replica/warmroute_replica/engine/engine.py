@@ -21,6 +21,7 @@ from warmroute_replica.model.adapter import Adapter
 from warmroute_replica.model.sampler import Sampler
 from warmroute_replica.model.staging import to_device
 from warmroute_replica.model.startup import start_model
+from warmroute_replica.model.weights_digest import weights_digest
 from warmroute_replica.output.detokenizer import Vocabulary
 from warmroute_replica.transfer.worker import TransferWorker
 
@@ -51,6 +52,7 @@ class Engine:
         self.max_model_len = ready.max_model_len
         self.fast_paths = ready.fast_paths
         self.vocabulary = Vocabulary(Tokenizer.load(config.source, config.chat_template))
+        self.weights_digest = weights_digest(ready.checkpoint_digest, self.vocabulary.tokenizer)
         self._sampler = Sampler(self.runner.store.device)
         chain = HashChain(config.block_size, BLOCK_HASHES[config.prefix_caching_hash_algo])
         self.cache = KVCacheManager(

@@ -16,9 +16,6 @@ _THREADS = 4
 
 def model_identity(source: str, model: Any, block_size: int) -> int:
     """Call before a fast path has changed the weights' layout."""
-    # As its file has it, since the parsed one gains keys with each release of transformers.
-    written, _ = PretrainedConfig.get_config_dict(source)
-    config = {key: each for key, each in written.items() if key not in _NO_EFFECT}
     tensors = dict(sorted(model.state_dict().items()))
     with ThreadPoolExecutor(_THREADS) as threads:
         digests = [*threads.map(_digest, tensors.values())]
@@ -26,9 +23,15 @@ def model_identity(source: str, model: Any, block_size: int) -> int:
         (name, str(tensor.dtype), list(tensor.shape), digest)
         for (name, tensor), digest in zip(tensors.items(), digests, strict=True)
     ]
-    facts = [config, weights, str(model.dtype), block_size, sys.byteorder]
+    facts = [written_config(source), weights, str(model.dtype), block_size, sys.byteorder]
     text = json.dumps(facts, sort_keys=True, default=str)
     return int.from_bytes(hashlib.sha256(text.encode()).digest())
+
+
+def written_config(source: str) -> dict[str, Any]:
+    """As its file has it, since the parsed one gains keys with each release of transformers."""
+    written, _ = PretrainedConfig.get_config_dict(source)
+    return {key: each for key, each in written.items() if key not in _NO_EFFECT}
 
 
 def _digest(tensor: Tensor) -> str:

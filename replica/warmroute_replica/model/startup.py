@@ -2,6 +2,7 @@
 
 import logging
 import timeit
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,6 +17,7 @@ from warmroute_replica.model.loader import load_model
 from warmroute_replica.model.parity import dummy_batch
 from warmroute_replica.model.pool_size import gpu_budget_bytes, pool_blocks
 from warmroute_replica.model.runner import ModelRunner
+from warmroute_replica.model.weights_digest import checkpoint_digest
 
 log = logging.getLogger(__name__)
 
@@ -34,11 +36,15 @@ class ReadyModel:
     fast_paths: dict[str, bool]
     identity: int | None
     """Of the model, if there is a disk cache to name entries in."""
+    checkpoint_digest: str
 
 
 def start_model(config: ReplicaConfig) -> ReadyModel:
     """Blocks, and raises `StartupError` with the reason if it cannot."""
     runner, parity = load_model(config)
+    beside = ThreadPoolExecutor(1, "digest")
+    digest = beside.submit(checkpoint_digest, config, runner.store.device)
+    beside.shutdown(wait=False)
     identity = None
     if config.disk_cache:
         identity = model_identity(config.source, runner.model, config.block_size)
@@ -72,7 +78,7 @@ def start_model(config: ReplicaConfig) -> ReadyModel:
     context = _context_in_pool(context, blocks * config.block_size)
     if captures:
         paths.capture_graphs(config.max_num_seqs, context)
-    return ReadyModel(runner, step_tokens, context, paths.tried, identity)
+    return ReadyModel(runner, step_tokens, context, paths.tried, identity, digest.result())
 
 
 def compute_token_s(ready: ReadyModel) -> float:
