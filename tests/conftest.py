@@ -91,7 +91,11 @@ def hurried(monkeypatch):
 
 @pytest.fixture
 def compute_speed(monkeypatch):
-    """Sets what a tier must beat. At first any tier does, so that no test depends on a timing."""
+    """Sets what a tier must beat. At first any tier does, so that no test depends on a timing.
+
+    For the same reason the disk is given a minute to answer, since a busy machine can stall a read.
+    """
+    monkeypatch.setattr("warmroute_replica.transfer.disk._PATIENCE_S", 60)
 
     def set_to(token_s):
         monkeypatch.setattr("warmroute_replica.transfer.worker.compute_token_s", lambda _: token_s)

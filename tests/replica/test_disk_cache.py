@@ -13,8 +13,6 @@ from pathlib import Path
 
 import aiohttp
 import pytest
-import torch
-import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.support import tiny
@@ -301,24 +299,8 @@ async def test_reset_that_is_refused_empties_nothing(servers, llama):
     assert cached(await replica.complete(PROMPT)) == 992
 
 
-def save_fixed_model(folder):
-    """Its weights come from no random generator, so they are the same with any torch."""
-    folder.mkdir()
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-    config = {"model_type": "llama", "vocab_size": 512, "num_hidden_layers": 2} | sizes
-    (folder / "config.json").write_text(json.dumps(config))
-    model = transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained(folder))
-    weights = {
-        name: ((torch.arange(each.numel()) ** 2 * 37 + len(name)) % 1021 / 1024 - 0.5).view_as(each)
-        for name, each in model.state_dict().items()
-    }
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    tiny.byte_level_tokenizer().save_pretrained(folder)
-    return str(folder)
-
-
 def test_folder_of_format_version_1_still_hits(start, folder, tmp_path):
-    model, prompt = save_fixed_model(tmp_path / "model"), list(range(10, 19))
+    model, prompt = tiny.save_fixed_model(tmp_path / "model"), list(range(10, 19))
     shutil.copytree(VERSION_1, folder)
     answer = tiny.stock_greedy(tiny.stock_model(model), prompt, 4)
     assert ask(start(model, block_size=4), prompt) == (8, answer)
