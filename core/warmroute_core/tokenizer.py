@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from warmroute_core.chat import DEFAULT_RULES, VLLM_RULES, Chat, Message, Rules
 from warmroute_core.errors import ApiError, StartupError, quote
+from warmroute_core.single_calls import with_single_calls
 from warmroute_core.template import Template
 
 
@@ -97,6 +98,8 @@ class Tokenizer:
         except ApiError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
+            if divided := with_single_calls(chat):
+                return self.render(divided, rules)
             reason = str(error).partition("\n")[0]
             raise ApiError(f"The chat template failed: {reason}", "messages") from None
 

@@ -132,6 +132,7 @@ async def test_routes_headers_json_keys_and_metrics(
 
     for line in gzip.decompress(recording.read_bytes()).splitlines():
         tour.note_json("recording", json.loads(line))
+    assert "Ignoring the unknown field" not in caplog.text
     for line in caplog.text.splitlines():
         tour.note_json("--log-format=json", json.loads(line))
     assert_kept(**tour.names)

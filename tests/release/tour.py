@@ -92,7 +92,7 @@ EVERY_FIELD = {
     "/tokenize": {"model": "tiny", "prompt": "a", "add_special_tokens": True}
     | {"return_token_strs": True},
 }
-"""A replica refuses a field that it does not know, so an answer shows that it knows them all."""
+"""A replica logs a field that it does not know, so a silent answer shows that it knows them."""
 
 
 class Tour:

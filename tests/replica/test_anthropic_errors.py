@@ -75,7 +75,7 @@ async def test_over_long_prompt_is_refused_in_anthropics_words(client):
             expected = f"prompt is too long: {count} tokens > 64 maximum"
             assert await refusal(stream=stream, **prompt) == expected
         huge = await refusal(system=tiny.words(100_000, 0))
-        assert 64 < int(re.fullmatch(r"prompt is too long: (\d+) tokens > 64 maximum", huge)[1])
+        assert int(re.fullmatch(r"prompt is too long: (\d+) tokens > 64 maximum", huge)[1]) > 64
 
 
 async def test_every_answer_has_its_request_id_once(client):

@@ -173,7 +173,6 @@ async def test_bad_request_is_told_the_cause_in_anthropics_shape(sdk, gateway):
         ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "`text`"),
         ({"cache_control": {"type": "ephemeral", "ttl": "2h"}}, "`cache_control.ttl`"),
         ({"tools": [{"type": "web_search_20250305", "name": "search"}]}, "own tool 'web_search"),
-        ({"stop_sequence": ["a"]}, "Did you mean `stop_sequences`"),
     ]:
         response = await gateway.post("/v1/messages", asked | fields)
         body = json.loads(response.data)

@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import re
 import ssl
 import types
 
@@ -12,10 +13,12 @@ import openai
 import pydantic
 import pytest
 
-from tests.support.servers import error_of
+from tests.support import tiny
+from tests.support.servers import cached, error_of
 from tests.support.tools import CHAT_TOOLS, MESSAGE_TOOLS, WEATHER, script, template
+from warmroute_core.tokenizer import Tokenizer
 from warmroute_replica.engine import grammar
-from warmroute_replica.output.tool_formats import CALL_FORMATS, ToolOptions
+from warmroute_replica.output.tool_formats import CALL_FORMATS, ToolOptions, template_format
 from warmroute_replica.output.tool_parser import ToolCallParser
 
 ASKED = {"model": "tiny", "messages": [{"role": "user", "content": "Rain?"}], "max_tokens": 300}
@@ -24,6 +27,9 @@ ARGUMENTS = json.dumps(OSLO, ensure_ascii=False)
 CALL = f'{{"name": "weather", "arguments": {ARGUMENTS}}}'
 TAGGED = f"<tool_call>\n{CALL}\n</tool_call>"
 LLAMA_CALL = CALL.replace("arguments", "parameters")
+LLAMA_CLOCK = '{"name": "clock", "parameters": {}}'
+LISTED = f'[TOOL_CALLS][{CALL[:-1]}, "id": "a1b2c3d4e"}}, {{"name": "clock", "arguments": {{}}}}]'
+THOUGHT = f"<think>\nI could write {TAGGED}, I suppose.\n</think>"
 ONE, CLOCK = [("weather", OSLO)], ("clock", {})
 
 READINGS = [
@@ -39,6 +45,40 @@ READINGS = [
     ("llama3_json", f'<|python_tag|>{LLAMA_CALL}; {{"name": "clock"}}', "", [*ONE, CLOCK]),
     ("llama3_json", '{"name": "Ada", "age": 36}', '{"name": "Ada", "age": 36}', []),
     ("llama3_json", f"Like this: {LLAMA_CALL}", f"Like this: {LLAMA_CALL}", []),
+    ("hermes", f"{THOUGHT}\n\nNo.", f"{THOUGHT}\n\nNo.", []),
+    ("hermes", f'{THOUGHT}\n\n<tool_call>{{"name": "clock"}}</tool_call>', THOUGHT, [CLOCK]),
+    ("hermes", f"\n<think>{TAGGED} or", f"\n<think>{TAGGED} or", []),
+    ("hermes", f"Well. {THOUGHT}", f"Well. {THOUGHT}", []),
+    ("hermes", f"I will fix the <think> tag.\n{TAGGED}", "I will fix the <think> tag.", ONE),
+    (
+        "hermes",
+        TAGGED.replace("celsius", "<think>") * 2,
+        "",
+        [("weather", OSLO | {"unit": "<think>"})] * 2,
+    ),
+    *(
+        ("llama3_json", LLAMA_CALL + each + LLAMA_CLOCK, "", [*ONE, CLOCK])
+        for each in ("", "\n", ", ")
+    ),
+    ("llama3_json", f"<|python_tag|>[{LLAMA_CALL}, {LLAMA_CLOCK}]", "", [*ONE, CLOCK]),
+    (
+        "llama3_json",
+        f"<function=weather>{ARGUMENTS}</function>\n<function=clock>{{}}</function>",
+        "",
+        [*ONE, CLOCK],
+    ),
+    ("llama3_json", f'{{"type": "function", "function": {LLAMA_CALL}}}', "", ONE),
+    (
+        "llama3_json",
+        f"<think>{LLAMA_CLOCK}</think>\n{LLAMA_CALL}",
+        f"<think>{LLAMA_CLOCK}</think>",
+        ONE,
+    ),
+    ("llama3_json", '[{"name": "Ada"}, 2]', '[{"name": "Ada"}, 2]', []),
+    ("llama3_json", "<function=sine>{}", "<function=sine>{}", []),
+    ("mistral", LISTED, "", [*ONE, CLOCK]),
+    ("mistral", f"One moment. [TOOL_CALLS] [{CALL}]", "One moment.", ONE),
+    ("mistral", f"[{CALL}] [TOOL_CALLS] no", f"[{CALL}] [TOOL_CALLS] no", []),
 ]
 
 
@@ -66,6 +106,15 @@ def test_answer_is_read_as_text_and_calls(format, answer, text, calls):
 def test_any_split_of_any_answer_reads_the_same(format):
     rng = random.Random(0)
     bits = [TAGGED, CALL, LLAMA_CALL, "<tool_call>", "</tool_call>", CALL[:33], *'{}"\\ \n;a']
+    bits += [
+        "<think>",
+        "</think>",
+        "<function=clock>",
+        "</function>",
+        "[TOOL_CALLS]",
+        LISTED,
+        *"[],",
+    ]
     for _ in range(3000):
         answer = "".join(rng.choices(bits, k=rng.randint(1, 6)))
         cuts = sorted(rng.choices(range(len(answer) + 1), k=rng.randint(1, 20)))
@@ -109,13 +158,120 @@ async def by_anthropic(client, stream, **fields):
     return "".join(each.text for each in message.content if each.type == "text"), calls
 
 
-@pytest.mark.parametrize("format", ["hermes", pytest.param("llama3_json", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "format",
+    [
+        "hermes",
+        *(pytest.param(each, marks=pytest.mark.slow) for each in ("llama3_json", "mistral")),
+    ],
+)
 async def test_both_sdks_get_the_same_calls_streamed_or_not(servers, llama, monkeypatch, format):
     replica = await servers.replica(llama, chat_template=template(format))
     for answer, text, calls in [each[1:] for each in READINGS if each[0] == format]:
         script(monkeypatch, answer)
         for ask in (by_openai, by_anthropic):
             assert [await ask(replica, stream) for stream in (False, True)] == [(text, calls)] * 2
+
+
+async def test_thinking_that_the_prompt_opened_holds_no_call(servers, llama, monkeypatch):
+    opens = "{% if add_generation_prompt %}<think>\n{% endif %}"
+    replica = await servers.replica(llama, chat_template=template("hermes") + opens)
+    named = {"type": "function", "function": {"name": "clock"}}
+    assert await by_openai(replica, True, tool_choice=named) == ("", [CLOCK])
+    thought = THOUGHT.removeprefix("<think>\n")
+    script(monkeypatch, f"{thought}\n{TAGGED}")
+    assert await by_openai(replica, True) == (thought, ONE)
+    for begun, expected in (
+        ("<think>Hm.", (thought, 1)),
+        ("<think></think>", ("I could write, I suppose.\n</think>", 2)),
+    ):
+        messages = [*ASKED["messages"], {"role": "assistant", "content": begun}]
+        text, calls = await by_anthropic(replica, False, messages=messages)
+        assert (text, len(calls)) == expected
+
+
+@pytest.mark.parametrize(
+    ("format", "answer"),
+    [("hermes", TAGGED * 2), ("llama3_json", f"{LLAMA_CALL}; {LLAMA_CLOCK}"), ("mistral", LISTED)],
+)
+async def test_two_calls_and_their_results_can_be_sent_back(
+    servers, llama, monkeypatch, format, answer
+):
+    """Llama's template takes one call in a message, and Mistral's only short ids."""
+    settings = {"chat_template": template(format)}
+    gateway = await servers.gateway([await servers.replica(llama, **settings)], **settings)
+    script(monkeypatch, answer)
+    asked = {"tools": CHAT_TOOLS, "max_tokens": 300, "return_token_ids": True}
+    message = (await gateway.chat(ASKED["messages"], **asked))["choices"][0]["message"]
+    results = [
+        {"role": "tool", "tool_call_id": call["id"], "content": content}
+        for call, content in zip(message["tool_calls"], ("Sunny", "Noon"), strict=True)
+    ]
+    turns = [*ASKED["messages"], message, *reversed(results)]
+    await gateway.chat(turns, **asked | {"max_tokens": 1})
+    again = await gateway.chat(turns, **asked | {"max_tokens": 1})
+    assert again["predicted"] == cached(again) == (again["usage"]["prompt_tokens"] - 1) // 16 * 16
+    prompt = tiny.byte_level_tokenizer().decode(again["prompt_token_ids"]).partition("Rain?")[2]
+    assert (
+        re.findall("weather|clock|Sunny|Noon", prompt)
+        == {
+            "hermes": ["weather", "weather", "Noon", "Sunny"],
+            "llama3_json": ["weather", "Sunny", "clock", "Noon"],
+            "mistral": ["weather", "clock", "Noon", "Sunny"],
+        }[format]
+    )
+
+
+def with_messages(each):
+    return f"{{% for m in messages %}}{{{{ m.content }}}}{each}{{% endfor %}}"
+
+
+IN_A_MESSAGE = with_messages("{% if m.role == 'system' and 'tools' in m %}{{ m.tools }}{% endif %}")
+"""As Phi-4-mini's."""
+AFTER_SYSTEM = with_messages("{% if m.role == 'system' %}{{ tools | tojson }}{% endif %}")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [IN_A_MESSAGE, AFTER_SYSTEM, "{% if tools %}Use your tools.{% endif %}" + with_messages("")],
+)
+async def test_tools_that_the_model_would_not_see_are_refused(servers, llama, source):
+    replica = await servers.replica(llama, chat_template=source)
+    asked = ASKED | {"messages": [{"role": "user", "content": "weather clock"}], "max_tokens": 1}
+    for path, tools in (("/v1/chat/completions", CHAT_TOOLS), ("/v1/messages", MESSAGE_TOOLS)):
+        status, message = error_of(await replica.post(path, asked | {"tools": tools}))
+        assert status == 400 and "does not print `tools`" in message
+    with_system = await replica.post("/v1/messages", asked | {"tools": tools, "system": "a"})
+    assert with_system.status == (200 if source == AFTER_SYSTEM else 400)
+
+
+async def test_documents_that_the_model_would_not_see_are_refused(servers, llama):
+    replica = await servers.replica(llama, chat_template="Cite documents." + with_messages(""))
+    refused = await replica.post("/v1/chat/completions", ASKED | {"documents": [{"text": "a"}]})
+    assert error_of(refused) == (400, "This model's chat template does not use `documents`.")
+
+
+@pytest.mark.parametrize(
+    ("call", "format"),
+    [
+        ('<tool_call>\n{"name": "NAME", "arguments": ARGUMENTS}\n</tool_call>', "hermes"),
+        ('{"name": "NAME", "parameters": ARGUMENTS}', "llama3_json"),
+        ('[TOOL_CALLS] [{"name": "NAME", "arguments": ARGUMENTS, "id": "1"}]', "mistral"),
+        ("[TOOL_CALLS]NAME[ARGS]ARGUMENTS", None),
+        ("<tool_call>\n<function=NAME>\n<parameter=a>\nVALUE\n</parameter></function>", None),
+        ('[NAME(a="VALUE")]', None),
+    ],
+)
+def test_format_is_the_one_that_the_template_prints(call, format):
+    for word, value in (
+        ("NAME", "name"),
+        ("ARGUMENTS", "arguments | tojson"),
+        ("VALUE", "arguments.a"),
+    ):
+        call = call.replace(word, f"{{{{ c.function.{value} }}}}")
+    source = with_messages(f"{{% for c in m.tool_calls or [] %}}{call}{{% endfor %}}")
+    tokenizer = Tokenizer(tiny.byte_level_tokenizer(), "{{ tools | tojson }}" + source)
+    assert template_format(tokenizer) == CALL_FORMATS.get(format)
 
 
 async def test_calls_can_be_forbidden_or_limited_to_one(servers, llama, monkeypatch):
@@ -254,7 +410,7 @@ async def test_what_cannot_be_done_with_tools_or_a_schema_is_refused_with_the_ca
         (formatted({"const": "ab" * 200_000}), "the limit is 262,144"),
         ({"tools": [*CHAT_TOOLS, unique], "tool_choice": "required"}, "the tool 'sort' cannot"),
         ({"response_format": {"type": "json_schema", "json_schema": SCHEMA}}, "`schema`"),
-        ({"response_format": {"type": "json_object", "schema": SCHEMA}}, "`schema`"),
+        ({"response_format": {"type": "json_object", "schema": SCHEMA}}, "format.schema`"),
         (formatted(SCHEMA) | {"min_tokens": 3}, "`min_tokens`"),
     ]:
         status, message = error_of(await replica.post("/v1/chat/completions", ASKED | fields))

@@ -29,8 +29,12 @@ _CALLS = {
     "hermes": "{{ '' if loop.first and not m.content else '\n' }}<tool_call>\n"
     '{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}\n'
     "</tool_call>",
-    "llama3_json": '{"name": "{{ c.function.name }}", '
+    "llama3_json": "{{ '' if loop.first else raise_exception('One call at a time') }}"
+    '{"name": "{{ c.function.name }}", '
     '"parameters": {{ c.function.arguments | tojson }}}',
+    "mistral": "{{ '[TOOL_CALLS][' if loop.first else ', ' }}{{ (c.function | tojson)[:-1] }}"
+    "{{ raise_exception('An id has 9 characters') if c.id | length != 9 else '' }}"
+    ', "id": "{{ c.id }}"}{{ "]" if loop.last else "" }}',
     "xml": "<call {{ c.function.name }}>{{ c.function.arguments.values() | join }}</call>",
 }
 

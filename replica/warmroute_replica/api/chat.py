@@ -1,23 +1,25 @@
 """OpenAI's Chat Completions API."""
 
-import os
 from typing import ClassVar
 
 from warmroute_core.bodies import Json, read_fields
 from warmroute_core.chat import Chat
-from warmroute_replica.api.fields import ChatFields, refuse_others, refuse_others_in_messages
+from warmroute_core.errors import ApiError
+from warmroute_replica.api.fields import ChatFields
+from warmroute_replica.api.known_fields import CHAT_FIELDS
 from warmroute_replica.api.openai import OpenAIResponder
 from warmroute_replica.api.processor import DecodedRequest, InputProcessor
 from warmroute_replica.api.responder import Delta
-from warmroute_replica.engine.generation import TokenOutput
 from warmroute_replica.model.logprobs import TokenLogprob
 
 
 def decode(body: Json, processor: InputProcessor) -> DecodedRequest:
     fields, chat = read_fields(body, ChatFields), read_fields(body, Chat)
     adapter = processor.resolve(fields)
-    refuse_others(body, ChatFields)
-    refuse_others_in_messages(body["messages"])
+    processor.field_checker.check(body, CHAT_FIELDS)
+    for index, message in enumerate(chat.messages):
+        if message.content is None and message.role != "assistant":
+            raise ApiError(f"`messages[{index}]` has no `content`.", "messages")
     return fields, [processor.for_chat(fields, chat, adapter)]
 
 
@@ -29,7 +31,7 @@ class ChatResponder(OpenAIResponder):
     opening: ClassVar[Json] = {"delta": {"role": "assistant", "content": ""}}
 
     def _content(self, delta: Delta) -> Json:
-        text, calls = "", dict[int, Json]()
+        text, calls = self._echo(delta), dict[int, Json]()
         for piece in delta.pieces:
             if isinstance(piece, str):
                 text += piece
@@ -37,7 +39,7 @@ class ChatResponder(OpenAIResponder):
             call = calls.setdefault(piece.number, {"function": {"arguments": ""}})
             call["function"]["arguments"] += piece.arguments
             if piece.name is not None:
-                call |= {"id": f"call_{os.urandom(12).hex()}", "type": "function"}
+                call |= {"id": self._call_id("call"), "type": "function"}
                 call["function"]["name"] = piece.name
         if not self._fields.stream:
             message: Json = {"role": "assistant", "content": text, "refusal": None}
@@ -49,11 +51,11 @@ class ChatResponder(OpenAIResponder):
             added["tool_calls"] = [{"index": index, **call} for index, call in calls.items()]
         return {"delta": added}
 
-    def _logprobs(self, outputs: list[TokenOutput]) -> Json:
+    def _logprobs(self, delta: Delta) -> Json:
         content = [
             self._describe(position.chosen)
             | {"top_logprobs": [self._describe(candidate) for candidate in position.top]}
-            for output in outputs
+            for output in delta.outputs
             if (position := output.logprobs)
         ]
         return {"content": content, "refusal": None}

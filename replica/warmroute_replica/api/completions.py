@@ -4,11 +4,14 @@ from typing import Any
 
 from warmroute_core.bodies import Json, read_fields
 from warmroute_core.errors import ApiError
-from warmroute_replica.api.fields import CompletionFields, refuse_others
+from warmroute_replica.api.fields import CompletionFields
+from warmroute_replica.api.known_fields import COMPLETION_FIELDS
 from warmroute_replica.api.openai import OpenAIResponder
 from warmroute_replica.api.processor import DecodedRequest, InputProcessor, cannot_resume
 from warmroute_replica.api.responder import Delta
-from warmroute_replica.engine.generation import TokenOutput
+from warmroute_replica.engine.generation import EngineRequest, TokenOutput
+from warmroute_replica.model.logprobs import Logprobs
+from warmroute_replica.output.detokenizer import Detokenizer
 
 MAX_SEQUENCES = 1024
 """In one request: its prompts times `n`."""
@@ -17,7 +20,12 @@ MAX_SEQUENCES = 1024
 def decode(body: Json, processor: InputProcessor) -> DecodedRequest:
     fields = read_fields(body, CompletionFields)
     adapter = processor.resolve(fields)
-    refuse_others(body, CompletionFields)
+    processor.field_checker.check(body, COMPLETION_FIELDS)
+    fields.max_tokens = fields.max_completion_tokens or fields.max_tokens
+    if fields.max_tokens == 0 and not fields.echo:
+        raise ApiError("`max_tokens` is 0. Send 1 or more, or set `echo`.", "max_tokens")
+    if fields.echo and fields.logprobs is not None and fields.stream and fields.n > 1:
+        raise ApiError("`echo` with `logprobs` can be streamed only if `n` is 1.", "echo")
     prompts = _each_prompt(fields.prompt)
     if len(prompts) * fields.n > MAX_SEQUENCES:
         raise ApiError(
@@ -47,21 +55,50 @@ class CompletionResponder(OpenAIResponder):
     whole_object = chunk_object = "text_completion"
     has_one_prompt = False
 
+    def _parse(self, outputs: list[TokenOutput]) -> Delta:
+        if self._fields.max_tokens != 0:
+            return super()._parse(outputs)
+        # The engine has made one token, since that is how a prompt gets computed.
+        return Delta([outputs[0]._replace(finish_reason="length", stop_reason=None)], [""], False)
+
+    def _sent(self, delta: Delta) -> list[TokenOutput]:
+        return delta.outputs if self._fields.max_tokens != 0 else []
+
     def _content(self, delta: Delta) -> Json:
         [text] = delta.pieces  # with no tools, nothing divides it
-        return {"text": text}
+        return {"text": f"{self._echo(delta)}{text}"}
 
-    def _logprobs(self, outputs: list[TokenOutput]) -> Json:
-        positions = [output.logprobs for output in outputs if output.logprobs]
+    def _logprobs(self, delta: Delta) -> Json:
+        generation, outputs = delta.outputs[0].generation, self._sent(delta)
+        request = generation.request
+        tokens = [output.token for output in outputs]
+        positions = [output.logprobs for output in outputs]
+        offsets = [len(request.echo) + output.text_offset for output in outputs]
+        if self._fields.echo and self._is_first(delta):
+            tokens = request.prompt + tokens
+            positions = [None, *self._prompt_logprobs(generation), *positions]
+            offsets = self._prompt_offsets(request) + offsets
         return {
-            "tokens": [self._name(position.chosen.token) for position in positions],
-            "token_logprobs": [position.chosen.logprob for position in positions],
-            "top_logprobs": [
-                {self._name(each.token): each.logprob for each in (*position.top, position.chosen)}
-                for position in positions
-            ],
-            "text_offset": [output.text_offset for output in outputs],
+            "tokens": [*map(self._name, tokens)],
+            "token_logprobs": [each.chosen.logprob if each else None for each in positions],
+            "top_logprobs": [self._likeliest(each) if each else None for each in positions],
+            "text_offset": offsets,
         }
+
+    def _likeliest(self, position: Logprobs) -> dict[str, float]:
+        return {self._name(each.token): each.logprob for each in (*position.top, position.chosen)}
+
+    def _prompt_offsets(self, request: EngineRequest) -> list[int]:
+        """A token that the tokenizer added, such as BOS, has no text in the echo."""
+        vocabulary, offsets, at = self._engine.vocabulary, [], 0
+        detokenizer = Detokenizer(vocabulary, opens_text=True, skip_special_tokens=False)
+        for token in request.prompt:
+            offsets.append(at)
+            text = detokenizer.add(token)
+            if not at and not request.echo.startswith(text):
+                text = text.lstrip() if request.echo.startswith(text.lstrip()) else ""
+            at = min(at + len(text), len(request.echo))
+        return offsets
 
     def _name(self, token: int) -> str:
         """Parts of characters are written out, as OpenAI does, so that they stay distinct."""

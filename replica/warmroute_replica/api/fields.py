@@ -1,20 +1,14 @@
-"""The fields that a request may have.
+"""The fields that the replica acts on, with their types and ranges.
 
-Each is either acted on, or known not to change the answer. Any other is refused by name.
+Every float has bounds, which NaN and infinity fail. `other_fields.py` deals with the rest.
 """
 
-import difflib
-import functools
-import json
 import sys
-from collections.abc import Collection
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta
 
-from warmroute_core.chat import Chat, Message
-from warmroute_core.errors import ApiError, quote
 from warmroute_core.resume import Resume
 from warmroute_replica.cache.retention import MAX_PRIORITY
 
@@ -27,45 +21,8 @@ _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
 Stops = Annotated[list[_Stop], Meta(max_length=64)]
+_Choices = Annotated[list[str], Meta(min_length=1)]
 _DAY_S = 86_400
-
-_HARMLESS = frozenset(
-    {
-        "cache_prompt",
-        "metadata",
-        "parallel_tool_calls",
-        "prediction",
-        "prompt_cache_key",
-        "prompt_cache_options",
-        "prompt_cache_retention",
-        "request_id",
-        "safety_identifier",
-        "service_tier",
-        "session_id",
-        "store",
-        "user",
-    }
-)
-
-_MESSAGE_NAMES = frozenset(
-    {*Message.__struct_fields__, "annotations", "cache_control", "id", "parsed"}
-)
-
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    # Features that the replica lacks, with the values that ask nothing of them.
-    "audio": (),
-    "bad_words": ([],),
-    "best_of": (1,),
-    "echo": (False,),
-    "function_call": ("none", "auto"),
-    "functions": ([],),
-    "length_penalty": (1,),
-    "modalities": (["text"],),
-    "spaces_between_special_tokens": (True,),
-    "suffix": ("",),
-    "use_beam_search": (False,),
-}
-_NO_TOOLS: dict[str, tuple[Any, ...]] = {"tool_choice": ("none", "auto"), "tools": ([],)}
 
 
 class StreamOptions(msgspec.Struct):
@@ -84,19 +41,17 @@ class _NamedSchema(msgspec.Struct):
     schema: dict[str, Any]
 
 
-class ResponseFormat(msgspec.Struct, forbid_unknown_fields=True):
+class ResponseFormat(msgspec.Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _NamedSchema | None = None
 
-    def as_schema(self) -> dict[str, Any] | None:
-        if self.type != "json_schema":
-            if self.json_schema:
-                message = "`response_format` has a `json_schema`, so its `type` must be that too."
-                raise ApiError(message, "response_format")
-            return {"type": "object"} if self.type == "json_object" else None
-        if not self.json_schema:
-            raise ApiError("`response_format` has no `json_schema`.", "response_format")
-        return self.json_schema.schema
+
+class StructuredOutputs(msgspec.Struct):
+    json: dict[str, Any] | str | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: _Choices | None = None
+    grammar: str | None = None
 
 
 class GenerationFields(msgspec.Struct, kw_only=True):
@@ -111,6 +66,11 @@ class GenerationFields(msgspec.Struct, kw_only=True):
     priority: Any = 0
     """Checked only under the policy that reads it."""
     response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs = msgspec.field(default_factory=StructuredOutputs)
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: _Choices | None = None
+    guided_grammar: str | None = None
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     max_tokens: _Length | None = None
     max_completion_tokens: _Length | None = None
@@ -130,6 +90,7 @@ class GenerationFields(msgspec.Struct, kw_only=True):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     prompt_logprobs: _TopCount | None = None
+    echo: bool = False
     return_token_ids: bool = False
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
@@ -150,6 +111,8 @@ class CompletionFields(GenerationFields, kw_only=True):
     default_max_tokens = 16
 
     prompt: str | list[int | str | list[int]]
+    max_tokens: _Count | None = None
+    """0 is for scoring a prompt, with `echo`."""
     add_special_tokens: bool = True
     logprobs: _TopCount | None = None
 
@@ -165,40 +128,3 @@ class AdapterFields(msgspec.Struct):
     lora_name: Annotated[str, Meta(min_length=1, max_length=256)]
     lora_path: str = ""
     load_inplace: bool = False
-
-
-def refuse_others(body: dict[str, Any], fields: type[GenerationFields]) -> None:
-    """Refuse whatever would otherwise be ignored, and might have changed the answer."""
-    unsupported = _UNSUPPORTED if fields is ChatFields else _UNSUPPORTED | _NO_TOOLS
-    for name, values in unsupported.items():
-        if body.get(name) not in (None, *values):
-            harmless = "".join(f", or send {json.dumps(each)}" for each in values)
-            raise ApiError(f"This replica does not support `{name}`. Leave it out{harmless}.", name)
-    others = {name: value for name, value in body.items() if name not in unsupported}
-    refuse_unknown(others, _known_names(fields))
-
-
-def refuse_unknown(body: dict[str, Any], known: Collection[str]) -> None:
-    for name, value in body.items():
-        if value is not None and name not in known:
-            similar = difflib.get_close_matches(name[:100], known, n=1, cutoff=0.8)
-            hint = f"Did you mean `{similar[0]}`?" if similar else "Leave it out."
-            message = f"This replica does not support the field {quote(name)}. {hint}"
-            raise ApiError(message, name[:100])
-
-
-def refuse_others_in_messages(messages: list[dict[str, Any]]) -> None:
-    """Call once the messages have been read as a `Chat`."""
-    for index, message in enumerate(messages):
-        for name, value in message.items():
-            if value and name not in _MESSAGE_NAMES:
-                problem = f"This replica does not support {quote(name)} in `messages[{index}]`."
-                raise ApiError(problem, "messages")
-        if message.get("content") is None and message["role"] != "assistant":
-            raise ApiError(f"`messages[{index}]` has no `content`.", "messages")
-
-
-@functools.cache
-def _known_names(fields: type[GenerationFields]) -> frozenset[str]:
-    prompt_names = Chat.__struct_fields__ if fields is ChatFields else ()
-    return _HARMLESS.union(fields.__struct_fields__, prompt_names)

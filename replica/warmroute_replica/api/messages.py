@@ -14,7 +14,8 @@ from warmroute_core.bodies import Json, read_fields
 from warmroute_core.chat import Chat
 from warmroute_core.errors import ApiError, quote
 from warmroute_core.web import request_id
-from warmroute_replica.api.fields import ChatFields, GenerationFields, Stops, refuse_unknown
+from warmroute_replica.api.fields import ChatFields, GenerationFields, Stops
+from warmroute_replica.api.known_fields import MESSAGES_FIELDS, SAME_AS_IN_CHAT
 from warmroute_replica.api.processor import (
     CacheBreakpoint,
     ContextLengthError,
@@ -27,11 +28,6 @@ from warmroute_replica.engine.generation import Generation, TokenOutput
 from warmroute_replica.output.tool_parser import ToolCallDelta
 
 _TTLS_S = {"5m": 300, "1h": 3600}
-_SAME_AS_IN_CHAT = (
-    *("model", "max_tokens", "stream", "temperature", "top_p", "top_k"),
-    *("cache_salt", "cache_retention", "priority", "seed"),
-)
-_HARMLESS = ("context_management", "inference_geo", "metadata", "service_tier", "thinking")
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _PLACEHOLDER = {"role": "user", "content": "\uffff"}
 """Templates want a user's message. Nothing else starts as this one does."""
@@ -112,13 +108,15 @@ class _MessagesBody(_Markable):
     tools: list[_CustomTool] = []
     tool_choice: _ToolChoice | None = None
     stop_sequences: Stops = []
-    output_config: _OutputConfig | None = None
+    output_config: _OutputConfig = msgspec.field(default_factory=_OutputConfig)
+    output_format: _OutputFormat | None = None
+    """The older place of `output_config.format`."""
     chat_template_kwargs: dict[str, Any] | None = None
 
 
 def decode(body: Json, processor: InputProcessor) -> DecodedRequest:
     """Its `max_tokens` may exceed the room, as agents' does: the answer then ends sooner."""
-    fields, chat, breakpoints = _read(body, needs_max_tokens=True)
+    fields, chat, breakpoints = _read(body, processor, needs_max_tokens=True)
     adapter = processor.models.resolve(fields.model)
     unlimited = msgspec.structs.replace(fields, max_tokens=None)
     with _in_anthropics_words():
@@ -128,7 +126,7 @@ def decode(body: Json, processor: InputProcessor) -> DecodedRequest:
 
 
 def count_tokens(body: Json, processor: InputProcessor) -> Json:
-    fields, chat, _ = _read(body, needs_max_tokens=False)
+    fields, chat, _ = _read(body, processor, needs_max_tokens=False)
     processor.models.resolve(fields.model)
     with _in_anthropics_words():
         tokens = processor.encode(processor.tokenizer.render(chat), False, "messages")
@@ -143,17 +141,19 @@ def _in_anthropics_words() -> Iterator[None]:
         raise prompt_too_long(error.prompt_tokens, 0, error.limit) from None
 
 
-def _read(body: Json, *, needs_max_tokens: bool) -> tuple[ChatFields, Chat, list[CacheBreakpoint]]:
-    refuse_unknown(body, {*_MessagesBody.__struct_fields__, *_SAME_AS_IN_CHAT, *_HARMLESS})
+def _read(
+    body: Json, processor: InputProcessor, *, needs_max_tokens: bool
+) -> tuple[ChatFields, Chat, list[CacheBreakpoint]]:
     request = read_fields(body, _MessagesBody)
+    processor.field_checker.check(body, MESSAGES_FIELDS)
     if needs_max_tokens and body.get("max_tokens") is None:
         raise ApiError("`max_tokens` is missing.", "max_tokens")
-    chat = as_chat(body) | {name: body.get(name) for name in _SAME_AS_IN_CHAT}
+    chat = as_chat(body) | {name: body.get(name) for name in SAME_AS_IN_CHAT}
     chat["stop"] = request.stop_sequences
     if choice := request.tool_choice:
         chat["tool_choice"] = _CHOICES.get(choice.type, {"function": {"name": choice.name}})
         chat["parallel_tool_calls"] = not choice.disable_parallel_tool_use
-    if request.output_config and (format := request.output_config.format):
+    if format := request.output_config.format or request.output_format:
         chat["response_format"] = {"type": "json_schema", "json_schema": {"schema": format.schema}}
     # A later breakpoint covers all that an earlier one with its time to live does.
     last = {mark.ttl or "5m": place for mark, place in _marks(request) if mark}
@@ -271,7 +271,7 @@ class MessagesResponder(Responder):
             yield from self._add_text(f'{{"name": "{name}", "arguments": {text}')
             return
         yield from self._close_text()
-        block = {"type": "tool_use", "id": f"toolu_{os.urandom(12).hex()}", "name": name}
+        block = {"type": "tool_use", "id": self._call_id("toolu"), "name": name}
         yield self._about_block("start", content_block=block | {"input": {}})
         yield self._about_block("delta", delta={"type": "input_json_delta", "partial_json": text})
         yield self._about_block("stop")

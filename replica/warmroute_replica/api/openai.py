@@ -42,7 +42,17 @@ class OpenAIResponder(Responder):
         """The part of a choice that differs between the APIs."""
 
     @abstractmethod
-    def _logprobs(self, outputs: list[TokenOutput]) -> Json: ...
+    def _logprobs(self, delta: Delta) -> Json: ...
+
+    def _is_first(self, delta: Delta) -> bool:
+        """Whether the client has had nothing of this choice, from here or before it was resumed."""
+        return delta.outputs[0].generation not in self._started
+
+    def _sent(self, delta: Delta) -> list[TokenOutput]:
+        return delta.outputs
+
+    def _echo(self, delta: Delta) -> str:
+        return delta.outputs[0].generation.request.echo if self._is_first(delta) else ""
 
     def _whole(self, answers: list[Delta]) -> Json:
         body: Json = {
@@ -79,7 +89,7 @@ class OpenAIResponder(Responder):
         last = delta.outputs[-1]
         choice: Json = {
             "index": self._indices[last.generation],
-            "logprobs": self._logprobs(delta.outputs) if last.logprobs else None,
+            "logprobs": self._logprobs(delta) if last.logprobs else None,
             "finish_reason": last.finish_reason,
         }
         if last.stop_reason is not None:
@@ -87,7 +97,7 @@ class OpenAIResponder(Responder):
         elif delta.has_calls and last.finish_reason == "stop":
             choice["finish_reason"] = "tool_calls"
         if self._fields.stream or self._fields.return_token_ids:
-            choice["token_ids"] = [output.token for output in delta.outputs]
+            choice["token_ids"] = [output.token for output in self._sent(delta)]
         return choice | self._content(delta)
 
     def _describe_prompt(self, generation: Generation, body: Json, choice: Json) -> None:
@@ -95,9 +105,13 @@ class OpenAIResponder(Responder):
         if self._fields.return_token_ids:
             target["prompt_token_ids"] = generation.request.prompt
         if self._fields.prompt_logprobs is not None and "prompt_logprobs" not in target:
-            first = self._choices[self._indices[generation] - generation.choice]
+            scored = self._prompt_logprobs(generation)
             # The first token has nothing before it to be predicted from.
-            target["prompt_logprobs"] = [None, *map(self._in_vllm_shape, first.prompt_logprobs)]
+            target["prompt_logprobs"] = [None, *map(self._in_vllm_shape, scored)]
+
+    def _prompt_logprobs(self, generation: Generation) -> list[Logprobs]:
+        """Only a prompt's first choice scores it."""
+        return self._choices[self._indices[generation] - generation.choice].prompt_logprobs
 
     def _in_vllm_shape(self, position: Logprobs) -> Json:
         spell = self._engine.vocabulary.spell

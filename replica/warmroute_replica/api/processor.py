@@ -6,12 +6,16 @@ import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from warmroute_core.chat import Chat
 from warmroute_core.errors import ApiError, quote
 from warmroute_core.resume import RESUME_FIELD
 from warmroute_core.scope import Scope
 from warmroute_replica.api.fields import ChatFields, CompletionFields, GenerationFields
 from warmroute_replica.api.models import ServingModels
+from warmroute_replica.api.other_fields import FieldChecker
+from warmroute_replica.api.structured import read_constraint
 from warmroute_replica.api.tool_choice import read_tools
 from warmroute_replica.cache.retention import Lease
 from warmroute_replica.config import ReplicaConfig
@@ -20,7 +24,13 @@ from warmroute_replica.engine.generation import EngineRequest
 from warmroute_replica.engine.grammar import Grammar, GrammarCompiler
 from warmroute_replica.model.adapter import Adapter
 from warmroute_replica.model.sampler import SamplingParams
-from warmroute_replica.output.tool_formats import CALL_FORMATS, ToolOptions, template_format
+from warmroute_replica.output.tool_formats import (
+    CALL_FORMATS,
+    THINK_CLOSING,
+    THINK_OPENING,
+    ToolOptions,
+    template_format,
+)
 
 _BREAKPOINT_PRIORITY = 50
 _ALWAYS_COUNTED_CHARS = 2**18
@@ -58,6 +68,7 @@ class InputProcessor:
 
     def __init__(self, engine: Engine, config: ReplicaConfig, models: ServingModels) -> None:
         self.models = models
+        self.field_checker = FieldChecker()
         self._model_name = config.name
         self._reads_priority = config.scheduling_policy == "priority"
         self.tokenizer = tokenizer = engine.vocabulary.tokenizer
@@ -92,11 +103,16 @@ class InputProcessor:
         tools = read_tools(fields, chat, self.tokenizer, self._call_format)
         if fields.top_logprobs and not fields.logprobs:
             raise ApiError("`top_logprobs` needs `logprobs` set to true.", "top_logprobs")
-        if chat.documents and "documents" not in self.tokenizer.control_text:
-            raise ApiError("This model's chat template does not use `documents`.", "documents")
         text = self.tokenizer.render(chat)
+        if chat.documents and text == self.tokenizer.render(replace(chat, documents=None)):
+            raise ApiError("This model's chat template does not use `documents`.", "documents")
         prompt = self.encode(text, fields.add_special_tokens, "messages")
         request = self._request(fields, prompt, adapter, self._grammar(fields, tools))
+        begun = _begun_answer(chat)
+        if tools and not request.grammar:
+            continued = begun.rpartition(THINK_CLOSING)[2] if chat.continue_final_message else ""
+            is_thinking = text.rstrip().endswith(THINK_OPENING) or THINK_OPENING in continued
+            tools = dataclasses.replace(tools, starts_in_thinking=is_thinking)
         leases = [
             Lease(self._tokens_before(mark, text, len(prompt)), _BREAKPOINT_PRIORITY, mark.ttl_s)
             for mark in breakpoints
@@ -105,6 +121,7 @@ class InputProcessor:
             request,
             logprobs=fields.top_logprobs if fields.logprobs else None,
             opens_text=not chat.continue_final_message,
+            echo=begun if fields.echo else "",
             tools=tools,
             leases=(*request.leases, *leases),
             skip_special_tokens=fields.skip_special_tokens and not self._has_special_marker(tools),
@@ -116,8 +133,10 @@ class InputProcessor:
         special, grammar, requests = fields.add_special_tokens, self._grammar(fields, None), []
         for prompt in prompts:
             tokens = self.encode(prompt, special, "prompt") if isinstance(prompt, str) else prompt
-            requests.append(self._request(fields, tokens, adapter, grammar))
-        return [dataclasses.replace(each, logprobs=fields.logprobs) for each in requests]
+            request = self._request(fields, tokens, adapter, grammar)
+            request = dataclasses.replace(request, logprobs=fields.logprobs)
+            requests.append(self._with_echo(request, prompt) if fields.echo else request)
+        return requests
 
     def encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
         least_tokens = math.ceil(len(text) / self.tokenizer.longest_token_chars)
@@ -125,6 +144,13 @@ class InputProcessor:
             but = f"the prompt has {len(text)} characters"
             raise ContextLengthError(self._max_model_len, least_tokens, but, param)
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def _with_echo(self, request: EngineRequest, prompt: str | list[int]) -> EngineRequest:
+        """Any `logprobs` then cover the prompt too."""
+        if not isinstance(prompt, str):
+            prompt = self.tokenizer.decode(prompt, skip_special_tokens=False)
+        top = request.logprobs if request.prompt_logprobs is None else request.prompt_logprobs
+        return dataclasses.replace(request, echo=prompt, prompt_logprobs=top)
 
     def _tokens_before(self, mark: CacheBreakpoint, text: str, tokens: int) -> int:
         """Where the prompt parts from the one that ends at the mark, to within a token."""
@@ -138,24 +164,24 @@ class InputProcessor:
         return max(0, tokens - len(self.tokenizer.encode(text[chars:], add_special_tokens=False)))
 
     def _has_special_marker(self, tools: ToolOptions | None) -> bool:
-        marker = tools.format.opening if tools else ""
-        tokens = self.tokenizer.encode(marker, add_special_tokens=False) if marker else []
-        return len(tokens) == 1 and not self.tokenizer.decode(tokens, skip_special_tokens=True)
+        markers = filter(None, (tools.format.opening, THINK_OPENING)) if tools else ()
+        return any(
+            len(tokens) == 1 and not self.tokenizer.decode(tokens, skip_special_tokens=True)
+            for tokens in self.tokenizer.encode_each([*markers], add_special_tokens=False)
+        )
 
     def _grammar(self, fields: GenerationFields, tools: ToolOptions | None) -> Grammar | None:
-        schema = fields.response_format.as_schema() if fields.response_format else None
-        grammar = self._grammars.compile(schema, tools)
+        grammar = self._grammars.compile(read_constraint(fields), tools)
         if grammar and fields.min_tokens:
             raise ApiError("`min_tokens` cannot be used with structured output.", "min_tokens")
         return grammar
 
     def _priority(self, fields: GenerationFields) -> int:
-        if not self._reads_priority:
-            return 0
-        if type(fields.priority) is not int:
-            message = f"`priority` is {quote(fields.priority)}. Send a whole number."
-            raise ApiError(message, "priority")
-        return fields.priority
+        given = fields.priority
+        is_no_number = isinstance(given, float) and not math.isfinite(given)
+        if is_no_number or (self._reads_priority and type(given) is not int):
+            raise ApiError(f"`priority` is {quote(given)}. Send a whole number.", "priority")
+        return given if self._reads_priority else 0
 
     def _request(
         self,
@@ -215,11 +241,11 @@ class InputProcessor:
             name = "max_completion_tokens" if fields.max_completion_tokens else "max_tokens"
             but = f"the prompt has {length} tokens and `{name}` is {asked}"
             raise ContextLengthError(self._max_model_len, length, but, name)
-        max_tokens = asked or min(fields.default_max_tokens, room)
+        max_tokens = min(fields.default_max_tokens, room) if asked is None else asked
         if fields.min_tokens > max_tokens:
             message = f"`min_tokens` is {fields.min_tokens}, over the {max_tokens} tokens allowed."
             raise ApiError(message, "min_tokens")
-        return max_tokens
+        return max(1, max_tokens)  # with 0, a step is still needed to score the prompt
 
     def _check_tokens(self, tokens: list[int], param: str) -> None:
         for token in (min(tokens, default=0), max(tokens, default=0)):
@@ -233,6 +259,15 @@ class InputProcessor:
 
 def cannot_resume() -> ApiError:
     return ApiError("Only a stream with one answer can be resumed.", RESUME_FIELD)
+
+
+def _begun_answer(chat: Chat) -> str:
+    """The text of the last message, if that is the assistant's."""
+    last = chat.messages[-1]
+    if last.role != "assistant" or not last.content:
+        return ""
+    parts = [last.content] if isinstance(last.content, str) else last.content
+    return "\n".join(part if isinstance(part, str) else part.text or "" for part in parts)
 
 
 def _given(source: object, names: tuple[str, ...]) -> dict[str, Any]:

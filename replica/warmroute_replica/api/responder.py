@@ -1,5 +1,6 @@
 """Sends one request's answers to its client, whole or as a stream, in whichever API."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable
 from typing import ClassVar, NamedTuple
@@ -72,6 +73,11 @@ class Responder(ABC):
         else:
             await response.write_eof(self._last_events(None))
         return response
+
+    def _call_id(self, prefix: str) -> str:
+        tools, random = self._choices[0].request.tools, os.urandom(12).hex()
+        chars = tools.format.id_chars if tools else None
+        return random[:chars] if chars else f"{prefix}_{random}"
 
     def _parse(self, outputs: list[TokenOutput]) -> Delta:
         self._output_tokens += len(outputs)

@@ -10,7 +10,12 @@ from warmroute_core.chat import Chat
 from warmroute_core.errors import ApiError, quote
 from warmroute_core.tokenizer import Tokenizer
 from warmroute_replica.api.fields import ChatFields
-from warmroute_replica.output.tool_formats import CALL_FORMATS, ToolCallFormat, ToolOptions
+from warmroute_replica.output.tool_formats import (
+    CALL_FORMATS,
+    ToolCallFormat,
+    ToolOptions,
+    prints_tools,
+)
 
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 
@@ -49,7 +54,7 @@ def read_tools(
         schemas, allows_several = {name: schemas[name]}, False
     if not schemas:
         raise ApiError("`tool_choice` requires a call, but there are no `tools`.", "tools")
-    if not tokenizer.prints_tools:
+    if not prints_tools(tokenizer, chat):
         raise ApiError(
             "This model's chat template does not print `tools`, so the model would not see "
             "them. Start the replica with a --chat-template that does.",
@@ -58,7 +63,7 @@ def read_tools(
     if not format:
         raise ApiError(
             "This model's chat template writes calls of `tools` in a way that this replica "
-            f"does not know. Set --tool-call-parser if it is {' or '.join(CALL_FORMATS)}.",
+            f"does not know. Set --tool-call-parser if it is one of: {', '.join(CALL_FORMATS)}.",
             "tools",
         )
     return ToolOptions(format, schemas, choice != "auto", allows_several)

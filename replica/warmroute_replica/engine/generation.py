@@ -36,6 +36,8 @@ class EngineRequest:
     skip_special_tokens: bool = True
     opens_text: bool = False
     """A chat's answer is a text of its own; a completion carries on the prompt's."""
+    echo: str = ""
+    """Text of the prompt's that the client wants before the answer's."""
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     priority: int = 0

@@ -1,19 +1,21 @@
-"""Structured output: grammars for JSON and for tool calls, which llguidance turns into masks."""
+"""Structured output: grammars for answers and for tool calls, which llguidance turns into masks."""
 
 import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
 
 from warmroute_core.errors import ApiError, quote
 from warmroute_core.tokenizer import Tokenizer
 from warmroute_replica.output.tool_formats import ToolOptions
 
 Schema = dict[str, Any]
+ConstraintKind = Literal["json", "regex", "choice", "grammar"]
 
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 """As templates print JSON, so that the next turn hits. Free white space can also go on for ever."""
@@ -23,6 +25,16 @@ _COMPILER_STACK_BYTES = 512 * 2**20
 """llguidance recurses along `$ref` chains. The deepest that fit in a grammar use under 100 MiB."""
 _MASKS_S, _MASK_S = 0.5, 0.02
 """The processor time that a request's masks may take, and what each mask adds to that."""
+
+
+class Constraint(NamedTuple):
+    """The form that an answer's text must have."""
+
+    kind: ConstraintKind
+    value: Any
+    """A schema, a pattern, a list of strings, or a grammar in Lark or GBNF."""
+    param: str
+    """The field that asked for it."""
 
 
 @dataclass(slots=True)
@@ -74,16 +86,16 @@ class GrammarCompiler:
         self._lock = threading.Lock()
         self._tokens: LLTokenizer | None = None
 
-    def compile(self, answer: Schema | None, tools: ToolOptions | None) -> Grammar | None:
+    def compile(self, answer: Constraint | None, tools: ToolOptions | None) -> Grammar | None:
         """To calls if they are required, or else to `answer` or calls. None if it is free text."""
         is_required = bool(tools and tools.is_required)
         if answer is None and not is_required:
             return None
-        param = "tools" if is_required else "response_format"
+        param = answer.param if answer and not is_required else "tools"
         tokens = self._load_tokens(param)
         rules = _call_rules(tools, tokens) if tools else {}
         if answer is not None and not is_required:
-            rules["answer"] = _json_rule(answer)
+            rules["answer"] = _answer_rule(answer)
         rules["start"] = " | ".join(name for name in ("answer", "calls") if name in rules)
         grammar = self._compile(rules, tokens, param)
         if not (reason := grammar.failure):
@@ -92,16 +104,11 @@ class GrammarCompiler:
             if own := self._compile({"start": _json_rule(schema)}, tokens, param).failure:
                 message = f"The schema of the tool {quote(name)} cannot be enforced: {own}"
                 raise ApiError(message, "tools")
-        raise ApiError(f"A schema in `{param}` cannot be enforced: {reason}", param)
+        raise ApiError(f"What `{param}` asks for cannot be enforced: {reason}", param)
 
     def _compile(self, rules: dict[str, str], tokens: LLTokenizer, param: str) -> Grammar:
         text = "\n".join(map(": ".join, rules.items()))
-        if len(text) > _MAX_GRAMMAR_CHARS:
-            raise ApiError(
-                f"The schemas to enforce have {len(text):,} characters, and the limit is "
-                f"{_MAX_GRAMMAR_CHARS:,}. Send smaller ones.",
-                param,
-            )
+        _check_size(text, param)
         lark, limits = LLMatcher.grammar_from_lark(text), LLParserLimits(verbose_errors=False)
         with ThreadPoolExecutor(1, "grammar") as compiler, self._lock:
             usual_bytes = threading.stack_size(_COMPILER_STACK_BYTES)
@@ -124,6 +131,31 @@ class GrammarCompiler:
             return self._tokens
 
 
+def _check_size(text: str, param: str) -> None:
+    if len(text) > _MAX_GRAMMAR_CHARS:
+        raise ApiError(
+            f"What `{param}` asks for takes {len(text):,} characters, and the limit is "
+            f"{_MAX_GRAMMAR_CHARS:,}. Send less.",
+            param,
+        )
+
+
+def _answer_rule(answer: Constraint) -> str:
+    kind, value, param = answer
+    if kind == "json":
+        return _json_rule(value)
+    if kind == "choice":
+        return " | ".join(json.dumps(each, ensure_ascii=False) for each in value)
+    _check_size(value, param)
+    if kind == "regex":
+        return f"/{regex_to_lark(value, '')}/" if value else '""'
+    try:
+        return f"%lark {{\n{any_to_lark(value)}\n}}"
+    except Exception as error:  # the converter has no error class of its own
+        reason = str(error).partition("\n")[0][:_MAX_REASON_CHARS]
+        raise ApiError(f"`{param}` is neither Lark nor GBNF: {reason}", param) from None
+
+
 def _json_rule(schema: Schema) -> str:
     return "%json " + json.dumps(schema | {"x-guidance": _SPACING})
 
@@ -135,11 +167,13 @@ def _call_rules(tools: ToolOptions, tokens: LLTokenizer) -> dict[str, str]:
         rules[f"arguments_{index}"] = _json_rule(schema)
         choices.append(f"{json.dumps(head, ensure_ascii=False)} arguments_{index}")
     call = rf'"{{" "\"name\": " ({" | ".join(choices)}) "}}"'
-    if format.opening:
+    if format.closing:
         opening, closing = (_marker(each, tokens) for each in (format.opening, format.closing))
         call = rf'{opening} "\n" {call} "\n" {closing}'
-    repeats = r' ("\n" call)*' if tools.allows_several and format.has_several else ""
-    return rules | {"call": call, "calls": "call" + repeats}
+    calls = f"call ({json.dumps(format.separator)} call)*" if tools.allows_several else "call"
+    if format.is_list:
+        calls = f'{_marker(format.opening, tokens)} " "? "[" {calls} "]"'
+    return rules | {"call": call, "calls": calls}
 
 
 def _marker(text: str, tokens: LLTokenizer) -> str:

@@ -145,6 +145,6 @@ class EngineLoop:
 
 def _error_of(generation: Generation) -> ApiError:
     if reason := generation.failure:
-        return ApiError(f"The answer could not be held to its schema: {reason}")
+        return ApiError(f"The answer could not be held to its format: {reason}")
     message = "The model failed on this request. The replica's log has the cause."
     return ApiError(message, status=500)

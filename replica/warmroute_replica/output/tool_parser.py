@@ -5,12 +5,16 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from warmroute_replica.output.tool_formats import ToolOptions
+from warmroute_replica.output.tool_formats import THINK_CLOSING, THINK_OPENING, ToolOptions
 
 _HEAD = re.compile(
     r'\s*\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
 )
 _PYTHON_TAG = "<|python_tag|>"
+_FUNCTION_OPENING, _FUNCTION_CLOSING = "<function=", "</function>"
+"""Llama 3.1's other way to write a call: `<function=name>{...}</function>`."""
+_FUNCTION_HEAD = re.compile(rf"\s*{_FUNCTION_OPENING}([^\s>]{{0,256}})(>\s*)?")
+_SPACE = " \t\r\n"
 
 
 class ToolCallDelta(NamedTuple):
@@ -34,14 +38,24 @@ class ToolCallParser:
         self._held = self._lead = ""
         """Text that has not been read, and what came before the call that it may be."""
         self._pieces: list[OutputPiece] = []
-        self._read: Callable[[], bool] = self._text if self._format.opening else self._start
+        self._outside = self._text if self._format.opening else self._start
+        """Reads from where a call may come next."""
+        self._read: Callable[[], bool] = (
+            self._thinking if tools.starts_in_thinking else self._outside
+        )
         """Takes what it can of the held text. True if it has handed over to another."""
         self._object, self._scanned = _ObjectEnd(), 0
+        self._after_arguments = self._rest_of_call
+        self._has_text = self._may_be_mention = False
 
     def add(self, text: str, *, is_last: bool) -> list[OutputPiece]:
         self._held += text
         while self._read():
             pass
+        while is_last and self._read == self._thinking and self._may_be_mention:
+            self._go_to(self._text)
+            while self._read():
+                pass
         if is_last and self._read == self._arguments:
             self._give_call(None, "", is_last=True)
         elif is_last and self._read not in (self._rest_of_call, self._between):
@@ -55,10 +69,13 @@ class ToolCallParser:
         if not opening:
             self._give_text(self._take(len(held)))
             return False
-        if (found := held.find(opening)) < 0:
-            starts = range(max(0, len(held) - len(opening)), len(held) + 1)
-            maybe = next(at for at in starts if opening.startswith(held[at:]))
-            self._give_text(self._take(len(held[:maybe].rstrip())))
+        found = held.find(opening)
+        if (think := held.find(THINK_OPENING, 0, found if found >= 0 else None)) >= 0:
+            return self._begin_thinking(think)
+        if found < 0:
+            self._give_text(
+                self._take(len(held[: _undecided(held, opening, THINK_OPENING)].rstrip()))
+            )
             return False
         self._give_text(self._take(len(held[:found].rstrip())))
         return self._begin_call(self._held.index(opening) + len(opening))
@@ -66,21 +83,52 @@ class ToolCallParser:
     def _start(self) -> bool:
         """For a format with no marker, where a call can only open the answer."""
         rest = self._held.lstrip()
-        if _PYTHON_TAG.startswith(rest):
+        if rest.startswith(THINK_OPENING):
+            return self._begin_thinking(len(self._held) - len(rest))
+        if _PYTHON_TAG.startswith(rest) or THINK_OPENING.startswith(rest):
             return False
         return self._begin_call(len(self._held) - len(rest.removeprefix(_PYTHON_TAG)))
 
+    def _begin_thinking(self, at: int) -> bool:
+        """In the middle of a text, a `<think>` that is never closed was only a mention of one."""
+        self._give_text(self._take(at))
+        self._may_be_mention = self._has_text and bool(self._format.opening)
+        self._give_text(self._take(len(THINK_OPENING)))
+        return self._go_to(self._thinking)
+
+    def _thinking(self) -> bool:
+        held, opening = self._held, self._format.opening
+        if (end := held.find(THINK_CLOSING)) >= 0:
+            self._give_text(self._take(end + len(THINK_CLOSING)))
+            return self._go_to(self._outside)
+        safe = _undecided(held, THINK_CLOSING)
+        if self._may_be_mention:
+            call = held.find(opening) if opening in held else _undecided(held, opening)
+            safe = len(held[: min(safe, call)].rstrip())
+        self._give_text(self._take(safe))
+        return False
+
     def _begin_call(self, lead_chars: int) -> bool:
         self._lead, self._object, self._scanned = self._take(lead_chars), _ObjectEnd(), 0
+        return self._go_to(self._head if self._format.closing else self._before_head)
+
+    def _before_head(self) -> bool:
+        """Where no marker closes a call, it can be in a list or in Llama's tags."""
+        held, rest = self._held, self._held.lstrip()
+        if _FUNCTION_OPENING.startswith(rest):
+            return False
+        if head := _FUNCTION_HEAD.match(held):
+            if head.end() == len(held):
+                return False
+            if head[2] and held[head.end()] == "{" and head[1] in self._tools.schemas:
+                return self._begin_arguments(head, then=self._between)
+        self._lead += self._take(len(held) - len(rest.removeprefix("[")))
         return self._go_to(self._head)
 
     def _head(self) -> bool:
         held = self._held
         if (head := _HEAD.match(held)) and self._is_tool(head[1]):
-            self._take(head.end())
-            self._open(head[1], "", is_last=False)
-            self._object = _ObjectEnd()
-            return self._go_to(self._arguments)
+            return self._begin_arguments(head, then=self._rest_of_call)
         if held.lstrip()[:1] in ("", "{"):
             end = self._object.find(held, self._scanned)
             if end is None:
@@ -93,12 +141,20 @@ class ToolCallParser:
         self._lead = ""
         return self._go_to(self._text)
 
+    def _begin_arguments(self, head: re.Match[str], then: Callable[[], bool]) -> bool:
+        self._take(head.end())
+        self._open(head[1], "", is_last=False)
+        self._object, self._after_arguments = _ObjectEnd(), then
+        return self._go_to(self._arguments)
+
     def _open_whole(self, text: str) -> bool:
-        """For a call whose keys come in another order, or that has no arguments."""
+        """For a call whose keys come in another order, that has no arguments, or is wrapped."""
         try:
             call = json.loads(text)
         except (ValueError, RecursionError):
             return False
+        if "name" not in call and isinstance(call.get("function"), dict):
+            call = call["function"]
         name, arguments = call.get("name"), call.get("arguments", call.get("parameters", {}))
         if not (isinstance(name, str) and self._is_tool(name) and name.isprintable()):
             return False
@@ -113,7 +169,7 @@ class ToolCallParser:
         if end is None:
             return False
         self._object, self._scanned = _ObjectEnd(depth=1), 0
-        return self._go_to(self._rest_of_call)
+        return self._go_to(self._after_arguments)
 
     def _rest_of_call(self) -> bool:
         """Up to its last brace, or to its closing marker if the model forgot that."""
@@ -127,14 +183,18 @@ class ToolCallParser:
         return self._go_to(self._between)
 
     def _between(self) -> bool:
-        closing = self._format.closing
-        rest = self._held.lstrip("; \t\r\n")
+        format = self._format
+        closing = format.closing or _FUNCTION_CLOSING
+        separators = _SPACE + (";" if format.closing else ";,]")
+        rest = self._held.lstrip(separators)
         if closing.startswith(rest):
             return False
-        if not (rest := rest.removeprefix(closing).lstrip()):
+        if not (rest := rest.removeprefix(closing).lstrip(separators)):
             return False
         self._held = rest
-        return self._go_to(self._text if self._format.opening else self._start)
+        return (
+            self._begin_call(0) if format.is_list and rest[0] == "{" else self._go_to(self._outside)
+        )
 
     def _is_tool(self, name: str) -> bool:
         """Behind a marker any name is a call, and the client can tell the model of its mistake."""
@@ -151,6 +211,7 @@ class ToolCallParser:
 
     def _give_text(self, text: str) -> None:
         if text:
+            self._has_text |= not text.isspace()
             self._pieces.append(text)
 
     def _take(self, chars: int) -> str:
@@ -160,6 +221,12 @@ class ToolCallParser:
     def _go_to(self, read: Callable[[], bool]) -> bool:
         self._read = read
         return True
+
+
+def _undecided(text: str, *markers: str) -> int:
+    """Where the end of a text begins that more text could make into one of the markers."""
+    starts = range(max(0, len(text) - max(map(len, markers))), len(text) + 1)
+    return next(at for at in starts if any(each.startswith(text[at:]) for each in markers))
 
 
 class _ObjectEnd:
