@@ -1,0 +1,57 @@
+"""The official SDKs, LiteLLM and LangChain talk to our engine through the gateway."""
+
+import asyncio
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.end_to_end import clients
+from tests.support.tools import script, template
+from warmroute_replica.engine.loop import EngineLoop
+
+pytestmark = pytest.mark.slow
+
+TEXT = "The river is cold in winter, and the garden is warm."
+CALL = '\n<tool_call>\n{"name": "clock", "arguments": {"city": "Oslo"}}\n</tool_call>'
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+TOOL = {
+    "type": "function",
+    "function": {"name": "clock", "description": "Now", "parameters": CITY, "strict": True},
+}
+OFFLINE = {
+    "HF_HUB_OFFLINE": "1",
+    "LANGSMITH_TRACING": "false",
+    "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "LITELLM_MODE": "PRODUCTION",  # so that it reads no .env file
+}
+"""All of their environment, so they find no keys and no proxy."""
+
+
+async def test_each_client_holds_three_turns_and_each_follow_up_hits(
+    servers, llama, monkeypatch, tmp_path
+):
+    settings = {"chat_template": template("hermes")}
+    replicas = [await servers.replica(llama, **settings) for _ in range(2)]
+    gateway = await servers.gateway(replicas, **settings)
+    sequences, run = [], EngineLoop.run
+
+    def run_scripted(loop, generations):
+        script(monkeypatch, TEXT + CALL if generations[0].request.tools else TEXT)
+        sequences.append(generations[0].sequence)
+        return run(loop, generations)
+
+    monkeypatch.setattr(EngineLoop, "run", run_scripted)
+    command = [sys.executable, clients.__file__, gateway.url, json.dumps(TOOL)]
+    options = {"env": OFFLINE | {"HOME": str(tmp_path)}, "capture_output": True, "timeout": 500}
+    result = await asyncio.to_thread(subprocess.run, command, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    chats = [json.loads(line) for line in result.stdout.splitlines() if line.startswith("{")]
+    assert len(sequences) == 3 * len(chats) == 3 * 4 * len(clients.CLIENTS), "some were retried"
+    for at, chat in zip(range(0, len(sequences), 3), chats, strict=True):
+        assert chat["answers"] == [[TEXT, int(chat["has_tools"])]] * 3, chat["title"]
+        for last, turn in zip(sequences[at : at + 2], sequences[at + 1 : at + 3], strict=True):
+            # All of the last prompt and its answer, whose final token was never computed.
+            assert turn.cached_tokens == (len(last.tokens) - 1) // 16 * 16, chat["title"]
