@@ -115,7 +115,8 @@ async def test_field_or_block_that_cannot_be_honoured_is_refused_by_name(replica
         (CHAT, {"guided_regex": "(a"}, "`guided_regex`"),
         (CHAT, {"guided_json": "[1"}, "`guided_json`"),
         (CHAT, {"guided_grammar": "root ::= ("}, "`guided_grammar`"),
-        (CHAT, {"guided_grammar": "root ::= " + "(" * 50_000}, "`guided_grammar`"),
+        (CHAT, {"guided_grammar": "root ::= " + "(" * 5000}, "`guided_grammar`"),
+        (CHAT, {"guided_grammar": "root ::= " + '"a" ' * 5000}, "the limit is 16,384"),
         (CHAT, {"structured_outputs": {"grammar": "start: missing"}}, "outputs.grammar`"),
         (CHAT, {"guided_regex": "a", "guided_choice": ["b"]}, "`guided_regex` and `guided_choice`"),
         (CHAT, saying({"type": "hologram", "text": "a"}), "'hologram'"),
@@ -152,10 +153,12 @@ async def test_nan_or_infinity_in_any_number_is_refused_by_name(replica, monkeyp
             assert status == 400 and f"`{name}" in message, message
 
 
-CHOICES = ["warm", 'c"o\\ld', "雨🙂"]
+CHOICES = ["warm", 'c"o\\ld', "雨🙂\x7f", "warmer"]
 ONE_OF = "|".join(map(re.escape, CHOICES))
 FORMS = [
     ("choice", CHOICES, ONE_OF),
+    ("choice", [*map(str, range(3000))], r"[12]?\d{1,3}"),
+    ("grammar", '?start: "a" | "b"', "a|b"),
     ("regex", r"\d{2}/[a-c]{3}", r"\d{2}/[a-c]{3}"),
     ("regex", r"^(yes|no)\n$", r"(yes|no)\n"),
     ("grammar", 'root ::= "x" digit digit\ndigit ::= [0-9]', r"x\d\d"),

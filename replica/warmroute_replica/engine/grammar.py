@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
 from warmroute_core.errors import ApiError, quote
 from warmroute_core.tokenizer import Tokenizer
@@ -21,6 +21,8 @@ _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator
 """As templates print JSON, so that the next turn hits. Free white space can also go on for ever."""
 _MAX_REASON_CHARS = 300
 _MAX_GRAMMAR_CHARS = 256 * 2**10
+_MAX_GBNF_CHARS = 16 * 2**10
+"""It is turned into Lark in Python, in a time that can grow with the square of its rules."""
 _COMPILER_STACK_BYTES = 512 * 2**20
 """llguidance recurses along `$ref` chains. The deepest that fit in a grammar use under 100 MiB."""
 _MASKS_S, _MASK_S = 0.5, 0.02
@@ -95,7 +97,7 @@ class GrammarCompiler:
         tokens = self._load_tokens(param)
         rules = _call_rules(tools, tokens) if tools else {}
         if answer is not None and not is_required:
-            rules["answer"] = _answer_rule(answer)
+            rules |= _answer_rules(answer)
         rules["start"] = " | ".join(name for name in ("answer", "calls") if name in rules)
         grammar = self._compile(rules, tokens, param)
         if not (reason := grammar.failure):
@@ -131,29 +133,37 @@ class GrammarCompiler:
             return self._tokens
 
 
-def _check_size(text: str, param: str) -> None:
-    if len(text) > _MAX_GRAMMAR_CHARS:
+def _check_size(text: str, param: str, limit: int = _MAX_GRAMMAR_CHARS) -> None:
+    if len(text) > limit:
         raise ApiError(
             f"What `{param}` asks for takes {len(text):,} characters, and the limit is "
-            f"{_MAX_GRAMMAR_CHARS:,}. Send less.",
+            f"{limit:,}. Send less.",
             param,
         )
 
 
-def _answer_rule(answer: Constraint) -> str:
+def _answer_rules(answer: Constraint) -> dict[str, str]:
     kind, value, param = answer
     if kind == "json":
-        return _json_rule(value)
-    if kind == "choice":
-        return " | ".join(json.dumps(each, ensure_ascii=False) for each in value)
+        return {"answer": _json_rule(value)}
+    if kind == "choice":  # as one terminal, since the parser takes only so many alternatives
+        choices = " | ".join(json.dumps(each, ensure_ascii=False) for each in value)
+        return {"answer": "CHOICE", "CHOICE": choices.replace("\x7f", r"\u007f")}
     _check_size(value, param)
     if kind == "regex":
-        return f"/{regex_to_lark(value, '')}/" if value else '""'
+        return {"answer": f"/{regex_to_lark(value, '')}/" if value else '""'}
+    return {"answer": f"%lark {{\n{_as_lark(value, param)}\n}}"}
+
+
+def _as_lark(grammar: str, param: str) -> str:
+    if is_lark_syntax(grammar) or "::=" not in grammar:
+        return grammar
+    _check_size(grammar, param, _MAX_GBNF_CHARS)
     try:
-        return f"%lark {{\n{any_to_lark(value)}\n}}"
+        return gbnf_to_lark(grammar)
     except Exception as error:  # the converter has no error class of its own
         reason = str(error).partition("\n")[0][:_MAX_REASON_CHARS]
-        raise ApiError(f"`{param}` is neither Lark nor GBNF: {reason}", param) from None
+        raise ApiError(f"`{param}` is not valid GBNF: {reason}", param) from None
 
 
 def _json_rule(schema: Schema) -> str:
