@@ -202,8 +202,8 @@ async def generate_in_every_form(port):
     for stream in (False, True):
         await port.post("/v1/chat/completions", calling | chat_call | {"stream": stream})
         await port.post("/v1/messages", calling | message_call | {"stream": stream})
-    for path in ("/v1/completions", "/v1/messages"):
-        await port.provoke(404, path, CHAT | COMPLETION | {"model": "missing"})
+    for path, body in (("/v1/completions", COMPLETION), ("/v1/messages", CHAT)):
+        await port.provoke(404, path, body | {"model": "missing"})
 
 
 async def fill_every_tier(port, model):

@@ -158,13 +158,8 @@ async def by_anthropic(client, stream, **fields):
     return "".join(each.text for each in message.content if each.type == "text"), calls
 
 
-@pytest.mark.parametrize(
-    "format",
-    [
-        "hermes",
-        *(pytest.param(each, marks=pytest.mark.slow) for each in ("llama3_json", "mistral")),
-    ],
-)
+@pytest.mark.parametrize("format", CALL_FORMATS)
+@pytest.mark.slow
 async def test_both_sdks_get_the_same_calls_streamed_or_not(servers, llama, monkeypatch, format):
     replica = await servers.replica(llama, chat_template=template(format))
     for answer, text, calls in [each[1:] for each in READINGS if each[0] == format]:
