@@ -41,6 +41,7 @@ READINGS = [
     ("hermes", "a <tool_call> is a tag <tool", "a <tool_call> is a tag <tool", []),
     ("hermes", "<tool_call>{oops}</tool_call> ", "<tool_call>{oops}</tool_call> ", []),
     ("hermes", CALL, CALL, []),
+    ("hermes", *['<tool_call>{"function": {"name": "sunny"}}</tool_call>'] * 2, []),
     ("llama3_json", LLAMA_CALL, "", ONE),
     ("llama3_json", f'<|python_tag|>{LLAMA_CALL}; {{"name": "clock"}}', "", [*ONE, CLOCK]),
     ("llama3_json", '{"name": "Ada", "age": 36}', '{"name": "Ada", "age": 36}', []),

@@ -153,8 +153,9 @@ class ToolCallParser:
             call = json.loads(text)
         except (ValueError, RecursionError):
             return False
-        if "name" not in call and isinstance(call.get("function"), dict):
-            call = call["function"]
+        inner = call.get("function") if "name" not in call else None
+        if isinstance(inner, dict) and str(inner.get("name")) in self._tools.schemas:
+            call = inner
         name, arguments = call.get("name"), call.get("arguments", call.get("parameters", {}))
         if not (isinstance(name, str) and self._is_tool(name) and name.isprintable()):
             return False
