@@ -15,7 +15,7 @@ def serve_in_turn(bench, running, count):
     while len(sent) < count:
         bench.now_s += running.prompt.length / 1000
         running.endpoint.first_token(running, bench.now_s)
-        running.endpoint.release(running, bench.now_s, served=True)
+        running.endpoint.release(running, bench.now_s, was_prefilled=True)
         [entry] = bench.router.route_held(bench.now_s)
         sent.append(entry)
         running = entry.plan.leg

@@ -247,13 +247,13 @@ def test_prompt_that_just_fits_or_whose_length_is_a_guess_waits_its_turn():
 
 def test_room_is_kept_for_no_more_answer_than_was_asked_for():
     bench = Bench(replicas=1, capacity=30_000)
-    bench.endpoints[0].release(bench.send([5]), 0, served=True, usage=Usage(1, 10_000, None))
+    bench.endpoints[0].release(bench.send([5]), 0, was_prefilled=True, usage=Usage(1, 10_000, None))
     assert all(bench.send(tokens(30, seed), max_tokens=5) for seed in range(40))
 
 
 def test_each_sequence_has_room_kept_for_one_and_a_half_typical_answers():
     bench = Bench(replicas=1)
-    bench.endpoints[0].release(bench.send([5]), 0, served=True, usage=Usage(1, 100, None))
+    bench.endpoints[0].release(bench.send([5]), 0, was_prefilled=True, usage=Usage(1, 100, None))
     bench.send(tokens(160, 0), sequences=4)
     assert bench.endpoints[0].own_kv_tokens() == 160 + 4 * 150 + 16  # and a partly filled block
 
@@ -266,10 +266,10 @@ def test_one_odd_request_teaches_nothing_that_harms_the_others():
     endpoint.release(
         bench.router.route(picture, bench.now_s).leg,
         bench.now_s,
-        served=True,
+        was_prefilled=True,
         usage=Usage(4000, 500, None),
     )
-    bench.finish(bench.send([5], sequences=1024), served=False)
+    bench.finish(bench.send([5], sequences=1024), was_prefilled=False)
     assert bench.send(tokens(8000, 0)).cached_tokens == 7984
 
 
@@ -316,7 +316,7 @@ def test_nobody_starves_under_endless_overload_and_every_count_returns_to_zero(s
                 times[0] = leg.endpoint.first_token(leg, bench.now_s)
             if (served := times[1] <= bench.now_s) or rng.random() < 0.005:
                 del running[leg]
-                leg.endpoint.release(leg, bench.now_s, served=served)
+                leg.endpoint.release(leg, bench.now_s, was_prefilled=served)
         for entry in router.route_held(bench.now_s):
             tracked.discard(entry)
             start(entry.plan)

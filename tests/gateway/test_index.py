@@ -129,7 +129,7 @@ def test_only_two_shortfalls_in_a_row_with_no_events_drop_older_blocks(has_event
 
 def test_answer_is_not_counted_as_cached_once_the_end_of_its_prompt_is_evicted():
     bench, endpoint = one_replica(capacity=160)
-    endpoint.release(bench.send(CHAT[:100]), 1, served=True, usage=Usage(100, 61, None))
+    endpoint.release(bench.send(CHAT[:100]), 1, was_prefilled=True, usage=Usage(100, 61, None))
     endpoint.index.correct(predicted=96, reported=160, used_at=0)  # it caches answers
     bench.ask(tokens(80, "other"))
     assert endpoint.index.cached_tokens(bench.prompt(CHAT)._replace(cuts=(161,)), 2) == 80
@@ -138,7 +138,7 @@ def test_answer_is_not_counted_as_cached_once_the_end_of_its_prompt_is_evicted()
 def tree_of(*prompts):
     tree = RadixTree()
     for keys in prompts:
-        tree.release(tree.acquire(keys), 0, served=True)
+        tree.release(tree.acquire(keys), 0, was_prefilled=True)
     return tree
 
 
@@ -172,7 +172,7 @@ def test_retry_is_not_taken_for_a_second_use_of_its_prompt():
     bench, _ = one_replica()
     request = bench.request(CHAT)
     for _ in range(2):
-        bench.finish(bench.router.route(request, bench.now_s).leg, served=False)
+        bench.finish(bench.router.route(request, bench.now_s).leg, was_prefilled=False)
     assert (request.history.seen_tokens, bench.router.traffic.reuse_share) == (0, 0)
 
 

@@ -75,7 +75,7 @@ def test_cached_prefix_is_left_only_when_the_wait_outweighs_it():
     long = bench.send(tokens(9000, seed=2), pinned_to=home)
     elsewhere = bench.send(chat + [6] * 20)
     assert elsewhere.endpoint is not home
-    bench.finish(elsewhere, served=False)
+    bench.finish(elsewhere, was_prefilled=False)
     home.first_token(long, bench.now_s)
     assert bench.ask(chat + [7] * 20).endpoint is home
 
@@ -169,7 +169,7 @@ def test_failed_leg_is_taken_back_and_what_came_before_is_kept():
     bench.ask(SYSTEM[:160])
     leg = bench.send(SYSTEM)
     assert bench.predicted(SYSTEM) == 2992
-    bench.finish(leg, served=False)
+    bench.finish(leg, was_prefilled=False)
     assert bench.predicted(SYSTEM) == 160
 
 
@@ -201,7 +201,7 @@ def test_events_that_never_confirm_anything_stop_being_relied_on():
 def test_without_events_an_answer_counts_as_cached_if_the_next_turn_has_room_for_just_that():
     bench = Bench(replicas=1)
     [endpoint], leg = bench.endpoints, bench.send(SYSTEM[:100])
-    endpoint.release(leg, 1, served=True, usage=Usage(100, 61, None))
+    endpoint.release(leg, 1, was_prefilled=True, usage=Usage(100, 61, None))
     turns = [bench.prompt(SYSTEM[:300])._replace(cuts=(end, 295)) for end in (160, 161, 130)]
     assert endpoint.index.cached_tokens(turns[0], 2) == 96, (
         "nothing shows yet that answers are kept"
@@ -243,7 +243,7 @@ def test_misses_on_blocks_that_were_only_just_used_do_not_shrink_it():
 
 def test_only_a_chats_own_blocks_lose_their_worth_when_it_moves():
     history, keys = RadixTree(), list(range(100))
-    history.release(run := history.acquire(keys), 0, served=True)
+    history.release(run := history.acquire(keys), 0, was_prefilled=True)
     history.note_move([*keys[:4], -1])
     assert not run.has_moved
     history.note_move([*keys, -1])
@@ -285,7 +285,7 @@ def test_history_is_an_lru_cache_of_blocks():
     for now_s in range(5000):
         if in_flight and rng.random() < 0.25 * len(in_flight):
             keys, last_node = in_flight.pop(rng.randrange(len(in_flight)))
-            history.release(last_node, now_s, served=True)
+            history.release(last_node, now_s, was_prefilled=True)
             lru = [key for key in lru if key not in keys] + keys[::-1]
         else:
             ids = rng.choices([0, 0, 0, 1], k=rng.randint(0, 12))

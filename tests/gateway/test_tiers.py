@@ -52,7 +52,7 @@ def test_copy_time_is_learned_from_first_tokens_unless_the_replica_reports_it():
     for _ in range(40):
         leg = bench.send(CHAT, pinned_to=endpoint)
         endpoint.first_token(leg, bench.now_s + 0.011 + 3200 * 0.0002)
-        bench.finish(leg, served=False)
+        bench.finish(leg, was_prefilled=False)
     assert endpoint.tier_speed.token_s(Tier.DISK) == pytest.approx(0.0002, rel=0.05)
     assert bench.router.speed.token_s == pytest.approx(0.001, rel=0.05)
     endpoint.tier_speed.reported_s = {Tier.DISK: 0.0001}

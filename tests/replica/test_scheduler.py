@@ -23,7 +23,7 @@ def test_abort_before_the_forward_pass_caches_nothing():
     sequence = add(scheduler, range(13))
     [chunk] = scheduler.schedule().chunks
     scheduler.remove(sequence)
-    assert not scheduler.complete(chunk)
+    assert not scheduler.complete_chunk(chunk)
     assert prefill(scheduler, range(13)) == 0
 
 
@@ -50,7 +50,7 @@ def test_abort_during_the_last_step_releases_once():
     step(scheduler)
     plan = scheduler.schedule()
     scheduler.remove(leaving)
-    assert [scheduler.complete(chunk) for chunk in plan.chunks] == [True, False]
+    assert [scheduler.complete_chunk(chunk) for chunk in plan.chunks] == [True, False]
     scheduler.remove(leaving)
     assert sum(scheduler.cache.pool.references) == len(staying.table.blocks)
     scheduler.remove(staying)
@@ -65,7 +65,7 @@ def test_hit_is_counted_at_first_admission_only():
     scheduler.remove(older)
     plans.append(step(scheduler))
     assert plans[-1].chunks[0].start > 0, "it should come back to its own blocks"
-    assert [sequence for plan in plans for sequence in plan.admitted] == [older, newer]
+    assert [sequence for plan in plans for sequence in plan.first_scheduled] == [older, newer]
     assert newer.cached_tokens == 0
 
 
@@ -87,9 +87,9 @@ def test_base_request_is_served_while_every_adapter_slot_is_in_use():
     scheduler = make(adapters=1)
     first, blocked = add(scheduler, [1], "a"), add(scheduler, [2], "b")
     later, base = add(scheduler, [3], "a"), add(scheduler, [4])
-    assert step(scheduler).admitted == [first, base]
+    assert step(scheduler).first_scheduled == [first, base]
     scheduler.remove(first)
-    assert step(scheduler).admitted == [blocked]
+    assert step(scheduler).first_scheduled == [blocked]
     assert scheduler.waiting == [later]
 
 
@@ -174,7 +174,7 @@ def test_prefix_that_another_holds_needs_no_free_blocks():
     add(scheduler, range(13))
     step(scheduler)
     second = add(scheduler, [*range(12), 70])
-    assert step(scheduler).admitted == [second]
+    assert step(scheduler).first_scheduled == [second]
 
 
 def test_hit_shares_the_copy_that_is_in_use_and_leaves_the_free_one():
@@ -220,7 +220,7 @@ def test_step_that_preempts_admits_nobody():
     step(scheduler)
     add(scheduler, [50], priority=-1)
     output = step(scheduler)
-    assert (output.preemptions, output.admitted) == (1, [])
+    assert (output.preemptions, output.first_scheduled) == (1, [])
     assert scheduler.cache.pool.free
 
 
@@ -230,7 +230,7 @@ def test_waiting_prompt_moves_up_once_its_prefix_is_cached():
     add(scheduler, range(100, 121))
     follower = add(scheduler, range(22))
     step(scheduler)
-    assert step(scheduler).admitted[0] is follower
+    assert step(scheduler).first_scheduled[0] is follower
 
 
 def test_resumed_answer_counts_only_its_prompt_as_a_hit():

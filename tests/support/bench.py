@@ -66,10 +66,10 @@ class Bench:
         leg.endpoint.first_token(leg, self.now_s)
         return leg
 
-    def finish(self, leg, served=True, cached=None):
+    def finish(self, leg, was_prefilled=True, cached=None):
         self.now_s += 1
         usage = Usage(leg.prompt.length, 1, cached)
-        leg.endpoint.release(leg, self.now_s, served=served, usage=usage)
+        leg.endpoint.release(leg, self.now_s, was_prefilled=was_prefilled, usage=usage)
         return leg
 
     def ask(self, ids, **fields):

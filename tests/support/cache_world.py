@@ -76,7 +76,7 @@ class World:
             )
             if self.disk_tier and sequence.reads_cache:
                 self.cache.extend_keys(table := sequence.table, prompt)
-                names = self.disk_tier.name_blocks(table)
+                names = self.disk_tier.disk_keys_of(table)
                 table.found[Tier.DISK] = sum(name in self.disk for name in names)
             self.goals[sequence] = len(prompt) + rng.randint(1, 10)
             self.scheduler.add(sequence)
@@ -129,7 +129,7 @@ class World:
         ended = []
         for chunk in plan.chunks:
             sequence = chunk.sequence
-            if self.scheduler.complete(chunk):
+            if self.scheduler.complete_chunk(chunk):
                 sequence.tokens.append(sum(sequence.tokens[-3:]) % 2)
                 ended += [sequence] * (len(sequence.tokens) == self.goals[sequence])
         self.save()
@@ -153,7 +153,7 @@ class World:
             if self.disk_tier in transfer.loads:
                 self.reading.append(transfer)
             else:
-                self.scheduler.finish(transfer, len(self.in_host(transfer.loads)))
+                self.scheduler.finish_transfer(transfer, len(self.in_host(transfer.loads)))
                 self.save()
         while self.reading and self.random.random() < 0.4:
             transfer = self.reading.popleft()
@@ -163,7 +163,7 @@ class World:
                     self.seen["failed reads"] += 1
                     break
                 self.pool[block], count = list(self.disk[name]), count + 1
-            self.scheduler.finish(transfer, count)
+            self.scheduler.finish_transfer(transfer, count)
             self.save()
 
     def save(self):
@@ -213,7 +213,7 @@ class World:
         scopes = [chunk.sequence.table.scope for chunk in plan.chunks]
         adapters = {(scope.adapter, scope.adapter_digest) for scope in scopes if scope.adapter}
         assert len(adapters) <= self.limits.adapters
-        for sequence in plan.admitted:
+        for sequence in plan.first_scheduled:
             assert sequence not in self.admitted, "a hit was counted twice"
             assert sequence.cached_tokens < (sequence.prompt_tokens if sequence.reads_cache else 1)
             assert sequence.cached_tokens == sum(sequence.cached_by_tier.values())
@@ -243,13 +243,13 @@ class World:
         pool, by_block = self.cache.pool, self.cache.prefixes.by_block
 
         def priority(entry):
-            return max(pool.priorities.get(block, 0) for block in entry.copies)
+            return max(pool.priorities.get(block, 0) for block in entry.pool_blocks)
 
         assert len(pool.priorities) <= self.share * pool.size
         assert pool.priorities.keys() <= by_block.keys()
         for entry in by_block.values():
             if entry.parent:
-                assert entry.parent.copies, "a block outlived its parent in the pool"
+                assert entry.parent.pool_blocks, "a block outlived its parent in the pool"
                 assert priority(entry.parent) >= priority(entry)
 
     def check_content(self):
@@ -260,12 +260,12 @@ class World:
             while ancestor:
                 assert ancestor.tiers, "an entry outlived its ancestor"
                 prefix, ancestor = unpack(ancestor.tokens) + prefix, ancestor.parent
-            copies = [self.pool[block] for block in entry.copies]
+            copies = [self.pool[block] for block in entry.pool_blocks]
             slot, name = map(entry.addresses.get, (Tier.HOST, Tier.DISK))
             copies += [self.host[slot]] if slot not in (None, *unwritten) else []
             copies += [self.disk[name]] if name in self.disk else []
             assert all(copy[-1] == (entry.scope, prefix) for copy in copies)
-            self.seen["twins"] += len(entry.copies) > 1
+            self.seen["twins"] += len(entry.pool_blocks) > 1
             chain, scope = self.gateway_chain, entry.scope
             keys = chain.extend(chain.start(Scope("m", scope.adapter, scope.salt)), pack(prefix))[0]
             for tier in entry.tiers:

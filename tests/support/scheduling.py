@@ -19,7 +19,7 @@ def add(scheduler, prompt, adapter=None, **settings):
 def step(scheduler):
     output = scheduler.schedule()
     for chunk in output.chunks:
-        if scheduler.complete(chunk):
+        if scheduler.complete_chunk(chunk):
             chunk.sequence.tokens.append(99)
     for transfer in output.transfers:
         finish(scheduler, transfer)
@@ -27,7 +27,7 @@ def step(scheduler):
 
 
 def finish(scheduler, transfer):
-    scheduler.finish(transfer, sum(map(len, transfer.loads.values())))
+    scheduler.finish_transfer(transfer, sum(map(len, transfer.loads.values())))
 
 
 def prefill(scheduler, prompt, **settings):

@@ -30,6 +30,10 @@ class Tenant:
     def may_use(self, model: str) -> bool:
         return self.settings.models is None or model in self.settings.models
 
+    def check_budget(self, now_s: float) -> None:
+        """Refuse a tenant that has no tokens left, before any work is done for it."""
+        self.spend(0, now_s)
+
     def spend(self, tokens: int, now_s: float) -> None:
         """A prompt that is larger than the limit has to wait for an empty bucket."""
         self.adjust(0, now_s)

@@ -24,7 +24,7 @@ class Suspects:
         for replica in faults.keys() - {server}:
             replica.note_failure()
 
-    def point_to_request(self, model: ServedModel) -> bool:
+    def is_request_at_fault(self, model: ServedModel) -> bool:
         """Whether two have failed alike, in a way that lately followed a request everywhere.
 
         Without the second part, two broken replicas would keep a request from a good one.
@@ -32,7 +32,7 @@ class Suspects:
         followed_at = model.request_faults.get(self._common_fault() or "", -math.inf)
         return time.monotonic() < followed_at + _RECENT_S
 
-    def acquit(self, model: ServedModel) -> None:
+    def record_request_fault(self, model: ServedModel) -> None:
         """Every replica that could be tried has failed it."""
         if fault := self._common_fault():
             model.request_faults[fault] = time.monotonic()

@@ -51,7 +51,7 @@ class Pipeline:
         body, fleet, settings = parse_body(incoming, raw, tenant), self.fleet, self.file.settings
         if tenant:
             check_rights(tenant, body or {}, fleet.catalog)
-            tenant.spend(0, incoming.arrived_at)  # before any adapter gives up its slot for this
+            tenant.check_budget(incoming.arrived_at)  # before any adapter gives up its slot
         choices = await resolve(body or {}, incoming.session, fleet, settings)
         return await read(incoming, raw, body, tenant, choices, fleet, settings)
 

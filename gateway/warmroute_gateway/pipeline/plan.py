@@ -24,16 +24,16 @@ class Planner:
             return None
         if (router := retries.router) not in self._routers:
             self._routers[router] = AsyncRouter(router)
-        if plan := await self._routers[router].plan(retries.request, limits):
+        if plan := await self._routers[router].plan(retries.route_request, limits):
             return plan
         if retries.can_fall_back:
             return None
-        await self._fleet.probe_until(lambda: router.has_candidate(retries.request))
-        if not router.has_candidate(retries.request):
+        await self._fleet.probe_until(lambda: router.has_candidate(retries.route_request))
+        if not router.has_candidate(retries.route_request):
             retries.readmit()
-        if adapter := retries.request.prompt.scope.adapter:
+        if adapter := retries.route_request.prompt.scope.adapter:
             await self._fleet.adapters.ensure_loaded(adapter)
-        return await self._routers[router].plan(retries.request, limits)
+        return await self._routers[router].plan(retries.route_request, limits)
 
 
 class AsyncRouter:
@@ -64,7 +64,7 @@ class AsyncRouter:
         except BaseException as error:
             queue.remove(entry)
             if plan := entry.plan:  # made just before the client left
-                plan.leg.endpoint.release(plan.leg, time.monotonic(), served=False)
+                plan.leg.endpoint.release(plan.leg, time.monotonic(), was_prefilled=False)
             self._wake()
             if isinstance(error, TimeoutError):
                 raise _overloaded(f"this request waited {limits.held_s:g} s for one") from None

@@ -103,7 +103,8 @@ async def read(
     salter = Salter(fleet.config.secret, tenant.name if tenant else None, client_salt, namespace)
     # The scope is the root of the hash chain, so this is where the salt enters every key.
     scope = Scope(model.name, adapter, salter.salt(fleet.adapters.version_in_use(adapter)))
-    if scope.salt != client_salt and given_salt != client_salt:
+    replaces_salt = scope.salt != client_salt
+    if replaces_salt and not isinstance(given_salt, str | None):  # the engine will never see it
         raise ApiError("`cache_salt` must be a string.", "cache_salt")
 
     prompts = None if parsed is None else await _read_prompts(api, model, body, scope)

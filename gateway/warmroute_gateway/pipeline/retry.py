@@ -44,20 +44,22 @@ class Retries:
         """What the client gets if nothing better comes."""
         self._digest: str | None = None
         """Of the weights that began the stream."""
-        self._is_final = self._is_streamed_whole = False
+        self._is_decided = False
+        """Whether another try could do no better."""
+        self._is_streamed_whole = False
         self.turn_to(parsed)
 
     def turn_to(self, parsed: ParsedRequest) -> None:
         """Go on with the request as read for one model."""
         self._model, self.router, self._tries = parsed.model, parsed.model.router, 0
-        self.request = parsed.routing
+        self.route_request = parsed.routing
         """What to ask the router next."""
         self._has_fallback = bool(parsed.fallbacks) and not parsed.routing.pinned_to
 
     @property
     def are_over(self) -> bool:
         most_tries = len(self.router.endpoints) + MAX_FAILURES
-        return self._is_final or self._failures >= MAX_FAILURES or self._tries > most_tries
+        return self._is_decided or self._failures >= MAX_FAILURES or self._tries > most_tries
 
     @property
     def can_fall_back(self) -> bool:
@@ -65,7 +67,9 @@ class Retries:
 
     def readmit(self) -> None:
         """With no other to go to, one that broke a connection may be back, or never have gone."""
-        self.request = replace(self.request, excluded=self.request.excluded - self._may_recover)
+        self.route_request = replace(
+            self.route_request, excluded=self.route_request.excluded - self._may_recover
+        )
 
     def take_reply(self, attempt: Attempt, reply: Reply | None) -> None:
         status, replica = attempt.error_status or (reply.status if reply else 200), attempt.replica
@@ -74,29 +78,33 @@ class Retries:
         if reply is None or status == 200:
             replica.health.request_succeeded(time.monotonic())
             self.suspects.blame_all_but(replica)
-            self._is_final = True
+            self._is_decided = True
         elif has_lost_name(attempt, status, reply):
             replica.probe_soon()
             self._may_recover.add(attempt.endpoint)  # the gateway may load an adapter there again
-            if attempt.request.tenant or self.request.prompt.scope.adapter:
+            if attempt.request.tenant or self.route_request.prompt.scope.adapter:
                 self._result = None  # its answer may name other tenants' adapters
-            self._fail(attempt, "error", f"status {status}", 1)
-        elif status == 409 and self.overrides:  # it has other weights than it last listed
+            self._failures += 1
+            self._fail(attempt, "error", f"status {status}")
+        elif status == 409 and RESUME_FIELD in self.overrides:  # its weights are not as listed
             replica.probe_soon()
             self._result = _broken_off("no other replica has the same weights")
             self._exclude(attempt.endpoint)
         elif status in replica.dialect.unsupported_statuses:
             self._result = reword(attempt, reply, self._path) or reply
             self._exclude(*(e for e in self.router.endpoints if e.replica.engine == replica.engine))
-            self._is_final = not (self.router.has_candidate(self.request) or self.can_fall_back)
+            self._is_decided = not (
+                self.router.has_candidate(self.route_request) or self.can_fall_back
+            )
         elif (error := reword(attempt, reply, self._path)) or (status < 500 and status != 429):
-            self._result, self._is_final = error or reply, True
+            self._result, self._is_decided = error or reply, True
         else:
-            self._fail(attempt, "error", f"status {status}", 1)
+            self._failures += 1
+            self._fail(attempt, "error", f"status {status}")
             if status >= 500:
                 self._suspect(attempt, str(status))
-            if not self._is_final and replica.healthy:
-                self._is_final = not self._budget.spend(time.monotonic())
+            if not self._is_decided and replica.healthy:
+                self._is_decided = not self._budget.spend(time.monotonic())
 
     async def take_error(self, attempt: Attempt, error: UpstreamError) -> None:
         """The replica gave no whole answer."""
@@ -104,9 +112,9 @@ class Retries:
         if attempt.first_token_at is not None:
             self._failures = self._tries = 0
         has_output, is_unreachable = self._transport.has_output, isinstance(error, UnreachableError)
-        self._fail(attempt, "broken_stream" if has_output else "no_answer", str(error), 0)
+        self._fail(attempt, "broken_stream" if has_output else "no_answer", str(error))
         if attempt.was_sent:
-            self._weigh(attempt, error)
+            self._count_no_answer(attempt, error)
         self._may_recover.add(attempt.endpoint)
         if has_output:
             # The system's own words for a failed connection may hold the address.
@@ -120,23 +128,23 @@ class Retries:
         """None if the client has had its answer. Raises if there is no answer to give."""
         if self._is_streamed_whole:
             return None
-        if self._failures >= MAX_FAILURES or not self._is_final:
-            self.suspects.acquit(self._model)
+        if self._failures >= MAX_FAILURES or not self._is_decided:
+            self.suspects.record_request_fault(self._model)
         if not isinstance(self._result, Reply):
             raise self._result or self._no_replica_error()
         if self._transport.has_begun:
             raise _broken_off(f"the next replica answered with status {self._result.status}")
         return self._result
 
-    def _weigh(self, attempt: Attempt, error: UpstreamError) -> None:
+    def _count_no_answer(self, attempt: Attempt, error: UpstreamError) -> None:
         """Count a missing answer against the request's tries, and perhaps against the replica."""
         replica = attempt.replica
         if isinstance(error, UnreachableError):  # leaving one that may be dead costs no budget
             replica.mark_unreachable(str(error))
         elif isinstance(error, SilenceError):
-            # It gets one more try at most, and is no fault of a replica that serves others.
-            self._failures += 2 if self._budget.spend(time.monotonic()) else MAX_FAILURES
-            if replica.health.last_success_at < attempt.began_at:
+            tries_left = 1 if self._budget.spend(time.monotonic()) else 0
+            self._failures += MAX_FAILURES - tries_left
+            if replica.health.last_success_at < attempt.began_at:  # nor has it served another
                 self._suspect(attempt, "silence")
         else:
             self._failures += 1
@@ -148,33 +156,36 @@ class Retries:
             attempt.replica.note_failure()
             return
         self.suspects.add(attempt.replica, fault)
-        self._is_final |= self.suspects.point_to_request(self._model)
+        self._is_decided |= self.suspects.is_request_at_fault(self._model)
 
     async def _prepare_resume(self, attempt: Attempt) -> None:
         if not (point := self._transport.resume_point()):
-            self._is_final = True
+            self._is_decided = True
             return
         resume, self._is_streamed_whole = point
         if self._is_streamed_whole:
-            self._is_final = True
+            self._is_decided = True
             await self._transport.finish(b"data: [DONE]\n\n")
-        if self.request.weights is None and (listing := attempt.listing):
-            name = self.request.name or ""
+        if self.route_request.weights is None and (listing := attempt.listing):
+            name = self.route_request.name or ""
             self._digest = listing.entries.get(name, {}).get("weights_digest")
             weights = listing.weights.get(name, "unknown")
-            self.request = replace(self.request, weights=weights, needs=Capability.RESUME)
+            self.route_request = replace(
+                self.route_request, weights=weights, needs=Capability.RESUME
+            )
         self.overrides[RESUME_FIELD] = replace(resume, weights_digest=self._digest)
 
-    def _fail(self, attempt: Attempt, kind: str, reason: str, failures: int) -> None:
+    def _fail(self, attempt: Attempt, kind: str, reason: str) -> None:
         attempt.failure = kind, reason
-        self._failures += failures
         self._exclude(attempt.endpoint)
 
     def _exclude(self, *endpoints: Endpoint) -> None:
-        self.request = replace(self.request, excluded=self.request.excluded.union(endpoints))
+        self.route_request = replace(
+            self.route_request, excluded=self.route_request.excluded.union(endpoints)
+        )
 
     def _no_replica_error(self) -> ApiError:
-        route, scope = self.request, self.request.prompt.scope
+        route, scope = self.route_request, self.route_request.prompt.scope
         name = quote(route.name or scope.model)
         if holder := route.pinned_to:
             return unavailable(f"{holder} has the previous response, and is out of service.")

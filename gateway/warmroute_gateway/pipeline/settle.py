@@ -12,7 +12,7 @@ def settle_attempt(attempt: Attempt) -> None:
     """Release its load, exactly once, however it ended."""
     request, leg, model = attempt.request, attempt.plan.leg, attempt.request.model
     usage = attempt.usage if request.is_predictable and leg.prompt.length else None
-    leg.endpoint.release(leg, time.monotonic(), served=attempt.was_prefilled, usage=usage)
+    leg.endpoint.release(leg, time.monotonic(), was_prefilled=attempt.was_prefilled, usage=usage)
     model.router.wake()
     if usage and usage.prompt_tokens:
         model.reader.check_count(leg.prompt, attempt.replica.engine, usage.prompt_tokens)
@@ -22,24 +22,26 @@ def settle_attempt(attempt: Attempt) -> None:
 
 def settle_request(info: RequestInfo, request: ParsedRequest) -> Served | None:
     """After its last attempt. None if no replica computed its prompt."""
-    now_s, served = time.monotonic(), [each for each in info.attempts if each.was_prefilled]
+    now_s, prefilled = time.monotonic(), [each for each in info.attempts if each.was_prefilled]
     if request.tenant:  # it was charged for its prompt on arrival
-        request.tenant.adjust(_cost(request, info.attempts, served) - request.prompt_tokens, now_s)
-    if not served:
+        request.tenant.adjust(
+            _cost(request, info.attempts, prefilled) - request.prompt_tokens, now_s
+        )
+    if not prefilled:
         request.routing.history.note_unserved()
         return None
-    first_at, usage = served[0].first_token_at, served[-1].usage
+    first_at, usage = prefilled[0].first_token_at, prefilled[-1].usage
     later_tokens = usage.output_tokens // request.routing.sequences - 1 if usage else 0
     token_s = (now_s - first_at) / later_tokens if first_at and later_tokens > 0 else None
     ttft_s = first_at and first_at - request.routing.arrived_at
-    return Served(info, request, served[-1].plan, usage, ttft_s, token_s)
+    return Served(info, request, prefilled[-1].plan, usage, ttft_s, token_s)
 
 
-def _cost(request: ParsedRequest, attempts: list[Attempt], served: list[Attempt]) -> int:
+def _cost(request: ParsedRequest, attempts: list[Attempt], prefilled: list[Attempt]) -> int:
     """In tokens, against its tenant's limit."""
-    if served and (usage := served[-1].usage) and usage.prompt_tokens:
+    if prefilled and (usage := prefilled[-1].usage) and usage.prompt_tokens:
         return usage.prompt_tokens + usage.output_tokens
-    if not served and (not attempts or attempts[-1].was_refused):
+    if not prefilled and (not attempts or attempts[-1].was_refused):
         return 0
     # With no usage, as when a client leaves early, each event counts as a token.
     return request.prompt_tokens + sum(each.events for each in attempts)

@@ -188,13 +188,15 @@ class Endpoint:
             seconds = now_s - leg.unhindered_since
             self.tier_speed.learn(leg.copied, seconds, speed.fixed_s + work_s)
 
-    def release(self, leg: Leg, now_s: float, *, served: bool, usage: Usage | None = None) -> None:
-        """Give back a leg's load, exactly once. `served` says that its prompt was computed."""
+    def release(
+        self, leg: Leg, now_s: float, *, was_prefilled: bool, usage: Usage | None = None
+    ) -> None:
+        """Give back a leg's load, exactly once."""
         prompt = leg.prompt
         self.in_flight.remove(leg)
         self._count(leg, -1)
         self.prefills.discard(leg.prefill, now_s)
-        self.index.release(prompt, leg.last_node, now_s, served=served)
+        self.index.release(prompt, leg.last_node, now_s, was_prefilled=was_prefilled)
         if usage and usage.prompt_tokens:
             self._traffic.note_usage(prompt, usage)
             if leg.last_node:
@@ -216,10 +218,11 @@ class Endpoint:
             # An unstreamed request shows no first token, but its blocks are announced.
             while queue and not queue[0].shows_first_token and _is_in(queue[0], announced):
                 self.prefills.discard(queue[0], now_s)
-        elif is_starting and foreign and foreign[1] - foreign[0] > one_block:
-            # More than an answer's next block: another gateway's prefill has started.
-            position = sum(_is_in(each, announced) or not each.keys for each in queue)
-            self.prefills.add(Prefill(*foreign, [], False), now_s, position)
+        elif is_starting and foreign:
+            start, end = foreign
+            if end - start > one_block:  # not an answer's next block, so another gateway's prefill
+                position = sum(_is_in(each, announced) or not each.keys for each in queue)
+                self.prefills.add(Prefill(start, end, [], False), now_s, position)
 
     def start_reading_gauges(self) -> None:
         """Our own share is the most that it has been between this call and `take_gauges`."""

@@ -50,7 +50,7 @@ class PrefixIndex:
         """What the replica would report for this prompt, once earlier ones are computed."""
         if not self.caches_prefixes:
             return 0
-        blocks = self._blocks_in_pool(prompt, now_s)
+        blocks = self._expected_pool_blocks(prompt, now_s)
         if self.announced.lower:
             blocks = max(self._lower_ends(prompt.keys, blocks).values(), default=blocks)
         if not blocks:
@@ -65,7 +65,7 @@ class PrefixIndex:
         """The parts of its hit that would come from below the pool."""
         copied: TokensByTier = {}
         if cached_tokens and self.announced.lower:
-            start = self._blocks_in_pool(prompt, now_s)
+            start = self._expected_pool_blocks(prompt, now_s)
             for tier, end in self._lower_ends(prompt.keys, start).items():
                 tokens = min(end * self.block_size, cached_tokens) - start * self.block_size
                 if tokens > 0:
@@ -83,7 +83,7 @@ class PrefixIndex:
 
     def last_new_key(self, prompt: Prompt) -> int | None:
         """The last of its keys that an event will announce, unless one already has."""
-        key = self.last_whole_key(prompt) if self._is_announced(prompt) else None
+        key = self.last_whole_key(prompt) if self._events_can_show(prompt) else None
         return None if key in self.announced.in_pool else key
 
     def tokens_in_use(self, prompt: Prompt, sharers: int = 1) -> int:
@@ -113,10 +113,10 @@ class PrefixIndex:
         return last_node
 
     def release(
-        self, prompt: Prompt, last_node: RadixNode | None, now_s: float, *, served: bool
+        self, prompt: Prompt, last_node: RadixNode | None, now_s: float, *, was_prefilled: bool
     ) -> None:
-        self.tree.release(last_node, now_s, served=served)
-        if not (served and self.is_subscribed and self._is_announced(prompt)):
+        self.tree.release(last_node, now_s, was_prefilled=was_prefilled)
+        if not (was_prefilled and self.is_subscribed and self._events_can_show(prompt)):
             return
         if self._unconfirmed:
             self._unconfirmed = {n: due for n, due in self._unconfirmed.items() if due > now_s}
@@ -180,12 +180,12 @@ class PrefixIndex:
             if newer_share > _MIN_SHARE:
                 self.usable_share = min(1.0, _SHRINK * max(newer_share, self.usable_share))
 
-    def _blocks_in_pool(self, prompt: Prompt, now_s: float) -> int:
+    def _expected_pool_blocks(self, prompt: Prompt, now_s: float) -> int:
         keys, nodes, announced = prompt.keys, self.tree.nodes, self.announced.in_pool
         blocks = prefix_length(keys, announced.__contains__) if announced else 0
         if blocks == len(keys) or keys[blocks] not in nodes:
             return blocks
-        if self.trusts_events and self._is_announced(prompt):
+        if self.trusts_events and self._events_can_show(prompt):
             return prefix_length(keys, lambda key: self._is_coming(key, now_s), blocks)
         return prefix_length(keys, nodes.__contains__, blocks)
 
@@ -231,7 +231,7 @@ class PrefixIndex:
         blocks = min(len(prompt.keys), tokens // self.block_size)
         return prompt.keys[blocks - 1] if blocks else None
 
-    def _is_announced(self, prompt: Prompt) -> bool:
+    def _events_can_show(self, prompt: Prompt) -> bool:
         """Whether events would show this prompt's blocks under its own keys."""
         scope = prompt.scope
         return prompt.exact and (self.events_name_scopes or not (scope.adapter or scope.salt))

@@ -35,7 +35,7 @@ class RadixNode:
     """Requests in flight whose prompts pass through it."""
     used_at: float = 0.0
     """When its last user ended."""
-    served: bool = False
+    was_prefilled: bool = False
     """Whether the replica is known to have computed it."""
     children: int = 0
     answer_end: int = 0
@@ -102,17 +102,17 @@ class RadixTree:
             node = node.parent
         return last_node
 
-    def release(self, last_node: RadixNode | None, now_s: float, *, served: bool) -> None:
+    def release(self, last_node: RadixNode | None, now_s: float, *, was_prefilled: bool) -> None:
         """End a request. Blocks that only failed requests brought are taken back."""
         node = last_node
         while node:
             node.ref_count -= 1
-            node.served |= served
+            node.was_prefilled |= was_prefilled
             if not node.ref_count:
                 self.active_blocks -= len(node.keys)
                 node.used_at = now_s
                 self._idle[node] = None
-                if not node.served:
+                if not node.was_prefilled:
                     self._shorten(node, len(node.keys))
             node = node.parent
 
@@ -124,7 +124,7 @@ class RadixTree:
             leaf.keys += keys
             leaf.end += len(keys)
             self.nodes.update(dict.fromkeys(keys, leaf))
-        self.release(self.acquire(keys, after), now_s, served=True)
+        self.release(self.acquire(keys, after), now_s, was_prefilled=True)
 
     def evict(self, key: int) -> None:
         """Forget a block and the rest of its node, unless something still depends on them."""
@@ -153,7 +153,7 @@ class RadixTree:
         cut = node.keys.index(key) + 1
         end = node.end - (len(node.keys) - cut)
         head = RadixNode(
-            node.keys[:cut], node.parent, end, node.ref_count, node.used_at, node.served, 1
+            node.keys[:cut], node.parent, end, node.ref_count, node.used_at, node.was_prefilled, 1
         )
         node.keys, node.parent = node.keys[cut:], head
         self.nodes.update(dict.fromkeys(head.keys, head))

@@ -61,7 +61,7 @@ class WarmFleet:
 
     def release(self, plan: Plan | QueueEntry | None) -> None:
         assert isinstance(plan, Plan)
-        plan.leg.endpoint.release(plan.leg, self.now_s, served=False)
+        plan.leg.endpoint.release(plan.leg, self.now_s, was_prefilled=False)
 
 
 def _tokens(seed: int, length: int) -> list[int]:

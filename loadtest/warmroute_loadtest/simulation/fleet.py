@@ -184,7 +184,7 @@ class SimulatedFleet:
             self._late += job.first_token_s > self._target_s
         for job in ended:
             counts = job.leg.prompt.length, job.output_tokens, job.cached_tokens
-            job.leg.endpoint.release(job.leg, now_s, served=True, usage=Usage(*counts))
+            job.leg.endpoint.release(job.leg, now_s, was_prefilled=True, usage=Usage(*counts))
             times_s = job.first_token_s, now_s - job.arrival_s
             result = RequestResult(counts[0], job.cached_tokens, job.output_tokens, *times_s)
             self._answers.append(result)

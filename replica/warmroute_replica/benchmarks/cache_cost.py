@@ -39,7 +39,7 @@ class Stopwatch:
 
 def measure(config: ReplicaConfig, requests: int, tokens: int) -> dict[str, float]:
     engine, watch, rng = Engine(config), Stopwatch(), random.Random(0)
-    for name in ("add", "schedule", "complete", "remove"):
+    for name in ("add", "schedule", "complete_chunk", "remove"):
         setattr(engine.scheduler, name, watch.timing(getattr(engine.scheduler, name)))
     publish = watch.timing(lambda: encode_events(engine.cache.prefixes.take_events()))
     for _ in range(requests):

@@ -18,7 +18,7 @@ class Entry:
     scope: Scope
     parent: "Entry | None" = field(repr=False)
     tokens: bytes
-    copies: list[int]
+    pool_blocks: list[int]
     """Blocks of the pool that hold it. Requests that compute it side by side each make one."""
     children: list["Entry"] = field(repr=False)
     addresses: dict[Tier, int]
@@ -27,7 +27,7 @@ class Entry:
     @property
     def tiers(self) -> list[Tier]:
         lower = [tier for tier in LOWER_TIERS if tier in self.addresses]
-        return [Tier.DEVICE, *lower] if self.copies else lower
+        return [Tier.DEVICE, *lower] if self.pool_blocks else lower
 
 
 class KVEventQueue:

@@ -82,7 +82,7 @@ class KVCacheManager:
             found.append(entry)
         if not self.tiers:
             return PrefixHit(found, {})
-        hit = PrefixHit(list(itertools.takewhile(lambda each: each.copies, found)), {})
+        hit = PrefixHit(list(itertools.takewhile(lambda each: each.pool_blocks, found)), {})
         start = len(hit.entries)
         for tier in self.tiers:
             is_fast = tier.speed.is_worth_reading(self.now_s)
@@ -108,7 +108,9 @@ class KVCacheManager:
         """
         references = self.pool.references
         shared = [
-            max(entry.copies, key=references.__getitem__) if entry.copies[1:] else entry.copies[0]
+            max(entry.pool_blocks, key=references.__getitem__)
+            if entry.pool_blocks[1:]
+            else entry.pool_blocks[0]
             for entry in hit.entries
         ]
         already_held = sum(1 for block in shared if references[block])
@@ -177,7 +179,7 @@ class KVCacheManager:
 
     def release(self, table: BlockTable) -> None:
         """Give up a table's blocks. Cached ones can be hit until the pool hands them out again."""
-        if table.entries and table.entries[-1].copies:
+        if table.entries and table.entries[-1].pool_blocks:
             self._start_leases(table)
         # Tail first: whoever can hit a block also hits its parents, so the tail is worth least.
         for block in reversed(table.blocks):
@@ -199,14 +201,14 @@ class KVCacheManager:
 
     def _give_up(self, entry: Entry) -> None:
         self.retention.revoke(entry)
-        for block in entry.copies:
+        for block in entry.pool_blocks:
             self.pool.reuse_first(block)
 
     def _start_leases(self, table: BlockTable) -> None:
         for entry, block in zip(table.entries, table.blocks, strict=False):
-            if entry.copies[1:]:  # the copy that is freed last outlives the children
-                entry.copies.remove(block)
-                entry.copies.append(block)
+            if entry.pool_blocks[1:]:  # the copy that is freed last outlives the children
+                entry.pool_blocks.remove(block)
+                entry.pool_blocks.append(block)
                 self.retention.review(entry)
         for tokens, priority, ttl_s in table.leases:
             prefix = table.entries[: tokens // self.block_size]
@@ -219,7 +221,7 @@ class KVCacheManager:
         evicted = []
         for block in blocks:
             if entry := by_block.get(block):
-                if len(entry.copies) == 1:
+                if len(entry.pool_blocks) == 1:
                     evicted.append(entry)
                 else:
                     self.prefixes.evict(block)
@@ -230,7 +232,7 @@ class KVCacheManager:
                 spills.setdefault(tier, []).extend(copies)
         for entry in evicted:
             self.retention.revoke(entry)
-            self.prefixes.evict(entry.copies[0])
+            self.prefixes.evict(entry.pool_blocks[0])
 
     def _store(self, table: BlockTable, tokens: list[int], full: int) -> None:
         if table.sealed or not self.prefix_caching:
@@ -247,7 +249,7 @@ class KVCacheManager:
 
     def _offer(self, table: BlockTable, just_loaded: dict[CacheTier, range]) -> None:
         """Tell the tiers of the table's new entries, unless those have since been forgotten."""
-        if (new := range(table.offered, len(table.entries))) and table.entries[-1].copies:
+        if (new := range(table.offered, len(table.entries))) and table.entries[-1].pool_blocks:
             table.offered = new.stop
             for tier in self.tiers:
                 if save := tier.offer(table, new, just_loaded.get(tier, range(0))):

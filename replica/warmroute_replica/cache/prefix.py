@@ -40,7 +40,7 @@ class PrefixCache:
         self, block: int, key: int, scope: Scope, parent: Entry | None, tokens: bytes
     ) -> Entry | None:
         """Record a filled block. None if its parent has gone or other content has its key."""
-        if parent is not None and not parent.copies:
+        if parent is not None and not parent.pool_blocks:
             return None
         entry = self.find(key, scope, parent, tokens)
         if entry is None:
@@ -50,9 +50,9 @@ class PrefixCache:
             self._by_key[key] = entry
             if parent:
                 parent.children.append(entry)
-        if not entry.copies:
+        if not entry.pool_blocks:
             self._queue.stored(entry, Tier.DEVICE)
-        entry.copies.append(block)
+        entry.pool_blocks.append(block)
         self.by_block[block] = entry
         return entry
 
@@ -64,8 +64,8 @@ class PrefixCache:
     def evict(self, block: int) -> None:
         """Forget what a block of the pool holds, if anything."""
         if entry := self.by_block.pop(block, None):
-            entry.copies.remove(block)
-            if not entry.copies:
+            entry.pool_blocks.remove(block)
+            if not entry.pool_blocks:
                 self._leave(entry, Tier.DEVICE)
 
     def evict_from(self, tier: Tier, addresses: Iterable[int]) -> None:
@@ -118,7 +118,7 @@ class PrefixCache:
 
     def _leave(self, entry: Entry, tier: Tier) -> None:
         self._queue.removed(entry, tier)
-        if entry.copies or entry.addresses:
+        if entry.pool_blocks or entry.addresses:
             return
         if entry.children:
             self.remove(entry)
@@ -128,10 +128,10 @@ class PrefixCache:
             entry.parent.children.remove(entry)
 
     def _unplace(self, entry: Entry) -> None:
-        for block in entry.copies:
+        for block in entry.pool_blocks:
             del self.by_block[block]
         for tier, address in entry.addresses.items():
             del self.by_address[tier][address]
             if notify := self.on_dropped.get(tier):
                 notify(address)
-        entry.copies, entry.children, entry.addresses = [], [], {}
+        entry.pool_blocks, entry.children, entry.addresses = [], [], {}

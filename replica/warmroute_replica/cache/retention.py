@@ -59,11 +59,13 @@ class Retention:
         self._next_end_s = min(filter(None, ends.values()), default=math.inf)
 
     def review(self, entry: Entry) -> None:
-        """Call when an entry's copies have changed. Only the last of them has its priority."""
+        """Call when an entry's pool blocks have changed. Only the last of them has its priority."""
         if (terms := self._terms.get(entry)) is None:
             return
-        for block in entry.copies:
-            self._pool.prioritise(block, max(terms, default=0) if block == entry.copies[-1] else 0)
+        for block in entry.pool_blocks:
+            self._pool.prioritise(
+                block, max(terms, default=0) if block == entry.pool_blocks[-1] else 0
+            )
         if not terms:
             del self._terms[entry]
 

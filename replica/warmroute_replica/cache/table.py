@@ -25,7 +25,7 @@ class BlockTable:
     """For the leading blocks that are in the prefix cache."""
     sealed: bool = False
     """Whether its further blocks stay out of the prefix cache."""
-    names: list[int] = field(default_factory=list)
+    disk_keys: list[int] = field(default_factory=list)
     """What each full block is called outside this process, where its key means nothing."""
     found: dict[Tier, int] = field(default_factory=dict)
     """How many of those each shared tier seemed to have when it arrived."""

@@ -94,7 +94,7 @@ class CacheTier(ABC):
         """Find room for entries that are about to leave the pool. Each copy must be unpinned."""
         return []
 
-    def name_blocks(self, table: BlockTable) -> list[int]:
+    def disk_keys_of(self, table: BlockTable) -> list[int]:
         """The table's addresses, if they follow from content alone. Only the table is changed."""
         return []
 
@@ -136,7 +136,9 @@ class HostTier(CacheTier):
             slots.prioritise(slot, _SOLE)
         for slot in kept:
             slots.release(slot)
-        return [BlockCopy(entry.copies[0], slot) for entry, slot in zip(new, taken, strict=True)]
+        return [
+            BlockCopy(entry.pool_blocks[0], slot) for entry, slot in zip(new, taken, strict=True)
+        ]
 
     def pin(self, addresses: list[int]) -> None:
         for slot in addresses:
@@ -158,7 +160,7 @@ class DiskTier(CacheTier):
     medium = Tier.DISK
 
     def __init__(self, prefixes: PrefixCache, chain: HashChain, compute_token_s: float) -> None:
-        """`chain` makes the names, so its seed must stand for the model."""
+        """`chain` makes the disk_keys, so its seed must stand for the model."""
         super().__init__(prefixes, compute_token_s)
         self._chain = chain
 
@@ -166,23 +168,23 @@ class DiskTier(CacheTier):
         """What it seemed to have when the sequence arrived counts too, known or not."""
         end = max(wanted.start, min(table.found.get(self.medium, 0), wanted.stop))
         end += len(super().match(table, known, range(end, wanted.stop)))
-        return self.name_blocks(table)[wanted.start : end] if end > wanted.start else []
+        return self.disk_keys_of(table)[wanted.start : end] if end > wanted.start else []
 
     def offer(self, table: BlockTable, new: range, just_loaded: range) -> SaveSpec:
         """They count as on disk from now."""
-        names, copies = self.name_blocks(table), []
+        disk_keys, copies = self.disk_keys_of(table), []
         for index in new:
             if self.medium not in (entry := table.entries[index]).addresses:
-                self._prefixes.store_in(self.medium, entry, names[index])
+                self._prefixes.store_in(self.medium, entry, disk_keys[index])
                 if index not in just_loaded:
-                    copies.append(BlockCopy(table.blocks[index], names[index]))
-        return SaveSpec(copies, names, new)
+                    copies.append(BlockCopy(table.blocks[index], disk_keys[index]))
+        return SaveSpec(copies, disk_keys, new)
 
-    def name_blocks(self, table: BlockTable) -> list[int]:
-        scope, names = table.scope, table.names
-        if names:
-            link = Link(names[-1], b"")
+    def disk_keys_of(self, table: BlockTable) -> list[int]:
+        scope, disk_keys = table.scope, table.disk_keys
+        if disk_keys:
+            link = Link(disk_keys[-1], b"")
         else:  # the model's name is left out, since its weights are in the seed
             link = self._chain.start(Scope("", scope.adapter, scope.salt, scope.adapter_digest))
-        names += self._chain.extend(link, b"".join(table.contents[len(names) :]))[0]
-        return names
+        disk_keys += self._chain.extend(link, b"".join(table.contents[len(disk_keys) :]))[0]
+        return disk_keys

@@ -117,9 +117,11 @@ class Engine:
         scheduled = self.scheduler.schedule()
         self._awaits_transfer = bool(self.scheduler.transfers) and not scheduled.chunks
         if self.transfer_worker:
-            self.transfer_worker.start(scheduled.spills, scheduled.transfers, self.scheduler.finish)
+            self.transfer_worker.start(
+                scheduled.spills, scheduled.transfers, self.scheduler.finish_transfer
+            )
         batch = [(self._generations[chunk.sequence], chunk) for chunk in scheduled.chunks]
-        admitted = [self._generations[sequence] for sequence in scheduled.admitted]
+        admitted = [self._generations[sequence] for sequence in scheduled.first_scheduled]
         report = StepReport(admitted=admitted, preemptions=scheduled.preemptions)
         report.prefill_tokens = sum(
             max(0, min(chunk.end, chunk.sequence.prompt_tokens) - chunk.start)
@@ -154,7 +156,7 @@ class Engine:
             start, end = end, end + item.logit_rows
             if generation.is_scoring_prompt:
                 generation.score_prompt(chunk, logits[start:end])
-            if self.scheduler.complete(chunk):
+            if self.scheduler.complete_chunk(chunk):
                 due.append(generation)
                 rows.append(end - 1)
         if not due:

@@ -62,7 +62,7 @@ class Scheduler:
             self.cache.release(sequence.table)
 
     def schedule(self) -> SchedulerOutput:
-        """Choose the next step and reserve its blocks. Nothing is cached until `complete`."""
+        """Choose the next step and reserve its blocks. Nothing is cached until `complete_chunk`."""
         step = SchedulerOutput(self.limits.tokens)
         has_room = self._continue_answers(step)
         self._compute_prompts(step, may_admit=has_room)
@@ -70,16 +70,16 @@ class Scheduler:
         self._steps += bool(step.chunks)
         return step
 
-    def complete(self, chunk: Chunk) -> bool:
+    def complete_chunk(self, chunk: Chunk) -> bool:
         """Record that a chunk's KV is written. True if its sequence is now due a new token."""
         sequence = chunk.sequence
-        if not sequence.table.blocks:  # removed since it was scheduled
+        if not _is_admitted(sequence):  # removed since it was scheduled
             return False
         sequence.computed = chunk.end
         self.cache.commit(sequence.table, sequence.tokens, chunk.end)
         return chunk.end == len(sequence.tokens)
 
-    def finish(self, transfer: Transfer, loaded: int) -> None:
+    def finish_transfer(self, transfer: Transfer, loaded: int) -> None:
         """Record that a transfer has ended, with so many blocks loaded."""
         sequence = self.transfers.pop(transfer)
         sequence.is_in_transfer = False
@@ -136,7 +136,7 @@ class Scheduler:
         for sequence in heapq.merge(list(begun), waiting, key=_by_rank) if waiting else ():
             if not step.budget_tokens:
                 break
-            if sequence.table.blocks:
+            if _is_admitted(sequence):
                 serve(sequence)
                 continue
             if adapter := _adapter(sequence):
@@ -168,7 +168,7 @@ class Scheduler:
 
     def _rank(self, sequence: Sequence) -> None:
         done = sequence.computed
-        if sequence.reads_cache and not sequence.table.blocks:
+        if sequence.reads_cache and not _is_admitted(sequence):
             done = self.cache.guess_hit_tokens(sequence.table, sequence.tokens)
         sequence.rank = (self._score(sequence, done, self.limits.tokens), sequence.arrival)
 
@@ -207,10 +207,14 @@ class Scheduler:
     def _spend(self, step: SchedulerOutput, sequence: Sequence) -> None:
         if sequence.cached_tokens is None:
             sequence.count_hit(self.cache.block_size)
-            step.admitted.append(sequence)
+            step.first_scheduled.append(sequence)
         end = min(len(sequence.tokens), sequence.computed + step.budget_tokens)
         step.chunks.append(Chunk(sequence, sequence.computed, end))
         step.budget_tokens -= end - sequence.computed
+
+
+def _is_admitted(sequence: Sequence) -> bool:
+    return bool(sequence.table.blocks)
 
 
 def _is_answering(sequence: Sequence) -> bool:

@@ -66,6 +66,6 @@ class SchedulerOutput:
     spills: Copies = field(default_factory=dict)
     transfers: list[Transfer] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
-    admitted: list[Sequence] = field(default_factory=list)
+    first_scheduled: list[Sequence] = field(default_factory=list)
     """Those that run for the first time."""
     preemptions: int = 0

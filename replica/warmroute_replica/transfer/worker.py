@@ -48,7 +48,7 @@ class TransferWorker:
             backend = self.backends[tier.medium]
             if backend.is_shared and tier.speed.is_worth_reading(time.monotonic()):
                 self._cache.extend_keys(table, tokens)
-                table.found[tier.medium] = backend.find(tier.name_blocks(table))
+                table.found[tier.medium] = backend.find(tier.disk_keys_of(table))
 
     def start(self, spills: Copies, transfers: list[Transfer], on_end: OnEnd) -> None:
         """Call before a step. `spills` go ahead of it, and `transfers` run beside it."""
