@@ -1,30 +1,41 @@
 """`--record`: a line for each prompt served, with keyed ids in the place of its text."""
 
 import asyncio
-import gzip
+import functools
 import hashlib
 import logging
 import os
 import secrets
 import time
+from array import array
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
 from warmroute_core.errors import StartupError
+from warmroute_gateway.monitoring.log_file import LogFile
 from warmroute_gateway.pipeline.events import Listener, Served
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _WRITE_INTERVAL_S = 1.0
-_MAX_UNWRITTEN_IDS = 4_000_000
+_MAX_UNWRITTEN_BYTES = 32 * 2**20
+"""A few seconds' work for the writer, which may have as much again in hand."""
+_LINE_BYTES = 512
+"""What a waiting line takes, besides its keys and its salt."""
+_WRITE_BYTES = 2**18
+_IDS_PER_TURN = 256
+_REMEMBERED_IDS = 2**15
 _ID_BITS = 53
 """As many as every reader of JSON keeps exactly."""
 
 
 class _Line(msgspec.Struct, omit_defaults=True):
+    """Readers know a recording by its first three fields, so they keep this order."""
+
     version: int
     timestamp: int
     input_length: int
@@ -38,18 +49,23 @@ class _Line(msgspec.Struct, omit_defaults=True):
     cached_tokens: int | None = None
 
 
+class _Unwritten(NamedTuple):
+    line: _Line
+    """With no ids yet, and with its salt as it was given."""
+    keys: "array[int]"
+
+
 class Recording(Listener):
     def __init__(self, path: str, secret: str | None) -> None:
         """With no `secret`, its ids match those of no other run."""
-        self._path = Path(path)
         try:
-            self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+            self._file = LogFile(path)
         except OSError as error:
             raise StartupError(f"Cannot write the recording {path}: {error.strerror}.") from None
         key = hashlib.sha256(f"recording:{secret or secrets.token_hex()}".encode()).digest()
         self._keyed = hashlib.blake2s(key=key, digest_size=8)
-        self._lines: list[_Line] = []
-        self._unwritten_ids = self._lost = 0
+        self._unwritten: list[_Unwritten] = []
+        self._unwritten_bytes = self._lost = 0
         self._is_failing = False
         self._writer = ThreadPoolExecutor(1, "recording")
 
@@ -57,19 +73,20 @@ class Recording(Listener):
         request, prompt, usage = served.request, served.plan.leg.prompt, served.usage
         if not request.routing.prompt.length:
             return
-        if self._unwritten_ids > _MAX_UNWRITTEN_IDS:
+        if self._unwritten_bytes > _MAX_UNWRITTEN_BYTES:
             self._lost += 1
             return
         size, scope = request.model.chain.block_size, prompt.scope
+        keys = array("Q", prompt.keys)
         # A partial block has no key, nor has a prompt too long to read. These match no others.
-        rest = [secrets.randbits(64) for _ in range(-(-prompt.length // size) - len(prompt.keys))]
+        keys.frombytes(os.urandom(keys.itemsize * max(0, -(-prompt.length // size) - len(keys))))
         line = _Line(
             FORMAT_VERSION,
             timestamp=round(1000 * (time.time() - time.monotonic() + request.routing.arrived_at)),
             input_length=prompt.length,
             output_length=usage.output_tokens // request.routing.sequences if usage else 0,
             block_size=size,
-            hash_ids=prompt.keys + rest,
+            hash_ids=[],
             model=scope.model,
             adapter=scope.adapter,
             tenant=served.tenant,
@@ -82,15 +99,15 @@ class Recording(Listener):
             and request.is_predictable
         ):
             line.cached_tokens = usage.cached_tokens * prompt.length // usage.prompt_tokens
-        self._lines.append(line)
-        self._unwritten_ids += len(line.hash_ids)
+        self._unwritten.append(_Unwritten(line, keys))
+        self._unwritten_bytes += _LINE_BYTES + keys.itemsize * len(keys) + len(scope.salt or "")
 
     async def flush(self) -> None:
-        lines, self._lines, self._unwritten_ids = self._lines, [], 0
-        if self._lost:
-            log.warning("%s is written too slowly, and lacks %d requests", self._path, self._lost)
+        unwritten, self._unwritten, self._unwritten_bytes = self._unwritten, [], 0
+        if lost := self._lost:
+            log.warning("%s is written too slowly, and lacks %d requests", self._file.path, lost)
             self._lost = 0
-        await asyncio.shield(asyncio.wrap_future(self._writer.submit(self._write, lines)))
+        await asyncio.shield(asyncio.wrap_future(self._writer.submit(self._write, unwritten)))
 
     async def keep_writing(self) -> None:
         while True:
@@ -99,29 +116,39 @@ class Recording(Listener):
 
     async def close(self) -> None:
         await self.flush()
-        os.close(self._descriptor)
+        self._file.close()
 
-    def _write(self, lines: list[_Line]) -> None:
-        """Whole lines, and a whole gzip member, so that the file can be read at any time."""
-        if not lines:
-            return
-        keys = {key for line in lines for key in line.hash_ids}
-        ids = {key: self._id_of(key.to_bytes(8)) for key in keys}
-        for line in lines:
-            line.hash_ids = [ids[key] for key in line.hash_ids]
-            line.salt = line.salt and f"{self._id_of(b'salt:' + line.salt.encode()):x}"
-        data = msgspec.json.Encoder().encode_lines(lines)
-        if self._path.suffix.lower() == ".gz":
-            data = gzip.compress(data, 1)
+    # What follows runs on the writer's thread.
+
+    def _write(self, unwritten: list[_Unwritten]) -> None:
         try:
-            if (written := os.write(self._descriptor, data)) < len(data):
-                os.ftruncate(self._descriptor, os.fstat(self._descriptor).st_size - written)
-                raise OSError("the disk is full")
-            self._is_failing = False
+            for lines in self._encode(unwritten):
+                self._file.append(lines)
+                self._is_failing = False
         except OSError as error:
             if not self._is_failing:
-                log.warning("Requests go unrecorded until %s can be written: %s", self._path, error)
+                path = self._file.path
+                log.warning("Requests go unrecorded until %s can be written: %s", path, error)
             self._is_failing = True
+
+    def _encode(self, unwritten: list[_Unwritten]) -> Iterator[bytes]:
+        """As many lines at a time as make one write."""
+        block_id = functools.lru_cache(_REMEMBERED_IDS)(lambda key: self._id_of(key.to_bytes(8)))
+        lines = bytearray()
+        for line, keys in unwritten:
+            ids: list[int] = []
+            for at in range(0, len(keys), _IDS_PER_TURN):
+                ids += map(block_id, keys[at : at + _IDS_PER_TURN])
+                # Hands over the GIL. Otherwise each of the loop's callbacks would wait 5 ms for it.
+                time.sleep(0)
+            salt = line.salt and f"{self._id_of(b'salt:' + line.salt.encode()):x}"
+            lines += msgspec.json.encode(msgspec.structs.replace(line, hash_ids=ids, salt=salt))
+            lines += b"\n"
+            if len(lines) >= _WRITE_BYTES:
+                yield bytes(lines)
+                lines.clear()
+        if lines:
+            yield bytes(lines)
 
     def _id_of(self, data: bytes) -> int:
         digest = self._keyed.copy()

@@ -3,6 +3,7 @@
 import gzip
 import io
 import itertools
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 from warmroute_core.errors import quote
 from warmroute_loadtest.traces.formats import is_known_column
 from warmroute_loadtest.traces.json_text import read_json
+from warmroute_loadtest.traces.recordings import is_recording, read_recording
 from warmroute_loadtest.traces.records import Notes, TraceRecord
 from warmroute_loadtest.traces.tables import find_header, read_table
 from warmroute_loadtest.traces.trace import TraceError
@@ -21,6 +23,8 @@ _UNREAD_KINDS = {
     b"version https://git-lfs": "only a pointer to a file in Git LFS. Run `git lfs pull`",
 }
 _JSON_SUFFIXES, _TABLE_SUFFIXES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
+_ADDED_SUFFIXES = re.compile(r"(\.gz|[.-]\d+)+$")
+"""As in `traffic.jsonl.2.gz` and `traffic.jsonl-20260131`, which log rotation makes."""
 _HEAD_LINES = 20
 
 
@@ -43,11 +47,11 @@ def read_records(path: Path, notes: Notes) -> Iterator[TraceRecord]:
 
 
 def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    return Path(_ADDED_SUFFIXES.sub("", path.name.lower())).suffix
 
 
 def _read_file(path: Path, notes: Notes) -> Iterator[TraceRecord]:
-    rest, suffix = _read_lines(path), _suffix(path)
+    rest, suffix = _read_lines(path, notes), _suffix(path)
     head = [*itertools.islice(rest, _HEAD_LINES)]
     lines = itertools.chain(head, rest)
     filled = [(number, line.strip()) for number, line in head if line.strip()]
@@ -66,13 +70,17 @@ def _read_file(path: Path, notes: Notes) -> Iterator[TraceRecord]:
     return read_json(lines)
 
 
-def _read_lines(path: Path) -> Iterator[tuple[int, str]]:
+def _read_lines(path: Path, notes: Notes) -> Iterator[tuple[int, str]]:
     number = 0
     try:
         with path.open("rb") as file:
             for magic, kind in _UNREAD_KINDS.items():
                 if file.peek(len(magic)).startswith(magic):
                     raise TraceError(f"it is {kind}")
+            if is_recording(file.peek()):
+                for number, whole in read_recording(file, notes):
+                    yield number, whole.decode()
+                return
             data = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
             text = io.TextIOWrapper(data, "utf-8-sig", "surrogateescape")
             for number, line in enumerate(text, 1):

@@ -57,7 +57,8 @@ def _read_file(path: Path, config: TraceConfig) -> Trace:
     name, notes = path.absolute().name, Notes()
     rest = formats.unpacked(read_records(path, notes), notes)
     if not (first := next(rest, None)):
-        raise TraceError(f"the {'folder' if path.is_dir() else 'file'} has no requests")
+        problem = f"the {'folder' if path.is_dir() else 'file'} has no requests."
+        raise TraceError(" ".join([problem, *sentences(notes)]))
     records = progress("Reading", "records", itertools.chain([first], rest))
     if formats.is_hashed(first):
         trace = read_hashed(name, records, notes, config.trace_block_size, config.time_unit)
