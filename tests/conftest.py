@@ -24,8 +24,9 @@ def pytest_addoption(parser):
     parser.addoption("--fuzz", type=int, default=1, help="multiplies the rounds of fuzzing")
     parser.addoption("--require-tools", action="store_true", help="a missing program fails a test")
     parser.addoption("--record-release", help="writes the lists in tests/release/VERSION")
-    for engine in ("vllm", "llama-cpp"):
+    for engine in ("vllm", "sglang", "llama-cpp"):
         parser.addoption(f"--{engine}", help=f"a command that serves {engine} on {{port}}")
+    parser.addoption("--gguf-tokenizer", help="the tokenizer of the model that --llama-cpp serves")
 
 
 def pytest_collection_finish():

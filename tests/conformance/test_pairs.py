@@ -1,64 +1,21 @@
-"""The gateway over real vLLM and llama.cpp servers. Each needs its option: see CONTRIBUTING.md."""
+"""Two real servers of one engine behind the gateway, which has to choose between them."""
 
-import contextlib
 import json
-import os
 import random
-import shlex
-import signal
-import subprocess
-import urllib.request
 
 import pytest
 
+from tests.conformance.launch import POOL_TOKENS, RealLlamaCpp, RealVllm
 from tests.support import tiny
-from tests.support.commands import wait_until
-from tests.support.servers import Client, cached, eventually
-from warmroute_core.ports import reserve_ports
+from tests.support.servers import cached, eventually
 
-
-@contextlib.contextmanager
-def two_servers(command, flags_for):
-    """`flags_for` is given two spare ports. Gives the URLs and the model's name."""
-    ports, processes = reserve_ports(6), []
-    try:
-        for port, *spare in (ports[:3], ports[3:]):
-            arguments = [*shlex.split(command.replace("{port}", str(port))), *flags_for(*spare)]
-            environment = os.environ | {"VLLM_SERVER_DEV_MODE": "1"}
-            processes.append(subprocess.Popen(arguments, env=environment, start_new_session=True))
-        urls = [f"http://127.0.0.1:{port}" for port in ports[::3]]
-        for url, process in zip(urls, processes, strict=True):
-            wait_until(lambda url=url, process=process: is_healthy(url, process), timeout_s=500)
-        with urllib.request.urlopen(urls[0] + "/v1/models") as response:
-            yield urls, json.load(response)["data"][0]["id"]
-    finally:
-        for process in processes:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-
-
-def is_healthy(url, process):
-    assert process.poll() is None, "the engine exited"
-    with contextlib.suppress(OSError), urllib.request.urlopen(url + "/health"):
-        return True
-
-
-def command_for(request, option):
-    return request.config.getoption(option) or pytest.skip(f"needs {option}")
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
 def vllm(request):
-    def flags(events_port, replay_port):
-        events = {"enable_kv_cache_events": True, "publisher": "zmq"}
-        events |= {"endpoint": f"tcp://*:{events_port}"}
-        events |= {"replay_endpoint": f"tcp://127.0.0.1:{replay_port}"}
-        pool = ["--block-size=16", "--num-gpu-blocks-override=512", "--max-model-len=2048"]
-        return [*pool, "--enable-prompt-tokens-details", f"--kv-events-config={json.dumps(events)}"]
-
-    with two_servers(command_for(request, "--vllm"), flags) as started:
-        yield started
+    with RealVllm(request) as first, RealVllm(request) as second:
+        yield first, second
 
 
 class Talk:
@@ -93,11 +50,11 @@ async def test_predictions_equal_vllms_own_counts(
 
     if not publishes_events:
         monkeypatch.setattr("warmroute_gateway.fleet.zmq_events._find_ports", discover_nothing)
-    urls, model = vllm
-    replicas, talk = [Client(servers.http, url) for url in urls], Talk(model, publishes_events)
+    replicas, model = [each.client(servers) for each in vllm], vllm[0].model
+    talk = Talk(model, publishes_events)
 
     async def start_gateway():
-        gateway = await servers.gateway(replicas)
+        gateway = await servers.gateway(replicas, chat_template=RealVllm.template)
         indexes = [endpoint.index for endpoint in gateway.endpoints]
         await eventually(lambda: all(each.trusts_events == publishes_events for each in indexes))
         return gateway
@@ -110,7 +67,7 @@ async def test_predictions_equal_vllms_own_counts(
     await talk.go_on(gateway, 250)
     computed = sum(await gateway.admin.metric("warmroute_prefix_cache_queries_total"))
     computed -= sum(await gateway.admin.metric("warmroute_prefix_cache_hits_total"))
-    assert computed > 2 * 512 * 16, "nothing had to be evicted"
+    assert computed > 2 * POOL_TOKENS, "nothing had to be evicted"
     assert json.loads((await replicas[0].post("/reset_prefix_cache")).data)["success"]
     await talk.go_on(gateway, 250)
     await gateway.stop()
@@ -123,9 +80,9 @@ async def test_predictions_equal_vllms_own_counts(
 
 
 async def test_follow_ups_reach_the_warm_llama_cpp_server(servers, request):
-    command = command_for(request, "--llama-cpp")
-    with two_servers(command, lambda *_: ["--metrics", "--parallel", "4"]) as (urls, model):
-        gateway = await servers.gateway([Client(servers.http, url) for url in urls])
+    with RealLlamaCpp(request) as first, RealLlamaCpp(request) as second:
+        gateway = await servers.gateway([first.client(servers), second.client(servers)])
+        model = first.model
         chats = [[{"role": "user", "content": tiny.words(200, seed)}] for seed in range(5)]
         latest = [await gateway.chat(chat, model=model) for chat in chats]
         assert {answer["replica"] for answer in latest} == {"r0", "r1"}
