@@ -36,6 +36,8 @@ class RealEngine:
     keeps_salts = has_events = reports_hits = refuses_long_prompts = True
     generated_metric = running_metric = None
     ready_route = "/health"
+    is_given = False
+    """Whether its command, and so its model, comes from an option."""
 
     def __init__(self, request, *flags):
         self.request, self.folder = request, request.getfixturevalue("tmp_path_factory").mktemp("e")
@@ -47,6 +49,7 @@ class RealEngine:
 
     def given(self, option):
         command = self.request.config.getoption(option) or pytest.skip(f"needs {option}")
+        self.is_given = True
         return shlex.split(command.replace("{port}", str(self.port)))
 
     def __enter__(self):
@@ -192,7 +195,7 @@ class RealOllama(RealEngine):
 
     template = tiny.CHAT_TEMPLATE
     keeps_salts = has_events = reports_hits = refuses_long_prompts = False
-    ready_route = "/api/version"
+    ready_route, name = "/api/version", "tiny"
 
     def command_line(self):
         self.environment |= {"OLLAMA_HOST": self.url, "OLLAMA_NO_CLOUD": "1"}
@@ -203,14 +206,22 @@ class RealOllama(RealEngine):
         model = gguf.save(self.folder / "tiny.gguf", CONTEXT_TOKENS, self.template)
         recipe = self.folder / "Modelfile"
         recipe.write_text(f'FROM {model}\nPARAMETER num_thread 1\nTEMPLATE """{_GO_TEMPLATE}"""\n')
-        line = [self._line[0], "create", "tiny", "-f", recipe]
+        line = [self._line[0], "create", self.name, "-f", recipe]
         subprocess.run(line, env=os.environ | self.environment, check=True, capture_output=True)
+
+
+class UnknownServer(RealOllama):
+    """With a model from someone's own namespace, the gateway takes Ollama for any other server."""
+
+    name = "someone/tiny"
 
 
 ENGINES = {
     "warmroute": OurReplica,
     "vllm": RealVllm,
     "sglang": RealSglang,
-    "llama.cpp": RealLlamaCpp,
+    "llamacpp": RealLlamaCpp,
     "ollama": RealOllama,
+    "unknown": UnknownServer,
 }
+"""By the names of their dialects."""

@@ -23,7 +23,7 @@ from tests.conformance.chats import (
     said,
     tool,
 )
-from tests.conformance.launch import BLOCK_TOKENS, CONTEXT_TOKENS, RealSglang, RealVllm
+from tests.conformance.launch import BLOCK_TOKENS, CONTEXT_TOKENS, ENGINES, RealSglang, RealVllm
 from tests.support import tiny
 from tests.support.config_file import tenants
 from tests.support.servers import error_of, eventually, has_metric
@@ -45,6 +45,13 @@ def fresh(request):
     return lambda words=80: tiny.words(words, seeds.random())
 
 
+@pytest.fixture
+def hits(engine, record_property):
+    """For a case about hits, which the table must not call confirmed if the engine tells none."""
+    if not engine.reports_hits:
+        record_property("figure", "unconfirmed")
+
+
 def check_follow_up(engine, before, answer):
     """An engine's count is compared with the prediction only where both are in its tokens."""
     assert answer["predicted"] > 0
@@ -61,6 +68,7 @@ async def test_chat(servers, engine, gateway, fresh):
     assert answer["choices"] == direct["choices"]
     assert (answer["usage"], answer.keys()) == (direct["usage"], direct.keys())
     assert message_in(answer)["content"]
+    assert ENGINES[gateway.replicas[0].engine] is type(engine)
 
 
 async def test_streamed_chat(servers, engine, gateway, fresh):
@@ -84,7 +92,7 @@ async def test_streamed_chat(servers, engine, gateway, fresh):
         await has_metric(gateway, "prompt_tokens_total", 3 * whole["usage"]["prompt_tokens"])
 
 
-async def test_next_turn_hits_as_predicted(engine, gateway, fresh):
+async def test_next_turn_hits_as_predicted(engine, gateway, fresh, hits):
     chat = [said("user", fresh())]
     before = await gateway.chat(chat)
     assert before["predicted"] == 0
@@ -94,7 +102,7 @@ async def test_next_turn_hits_as_predicted(engine, gateway, fresh):
         before = answer
 
 
-async def test_tools(servers, engine, gateway, fresh):
+async def test_tools(engine, gateway, fresh, hits):
     chat = [said("user", fresh())]
     before = await gateway.chat(chat, tools=TOOLS)
     bare = await gateway.chat([said("user", chat[0]["content"])])
@@ -111,18 +119,19 @@ async def test_forced_tool_call(servers, engine, gateway, fresh):
     body = body_for(gateway, fresh(8), tools=[WEATHER], max_tokens=200, temperature=0)
     body["tool_choice"] = "required"
     direct = json.loads((await engine.client(servers).post(CHAT, body)).data)
-    if "choices" not in direct or not message_in(direct).get("tool_calls"):
+    if engine.is_given and not ("choices" in direct and message_in(direct).get("tool_calls")):
         pytest.skip("the engine makes no call, even without the gateway")
     made = message_in(await gateway.ask(CHAT, body))["tool_calls"][0]["function"]
     assert made["name"] == "weather" and json.loads(made["arguments"])
 
 
-async def test_salts(servers, engine, config, fresh):
+async def test_salts(servers, engine, config, fresh, record_property):
     gateway = await engine.gateway(servers, **config.write(tenants=tenants(a={}, b={})))
     a, b, text = gateway.with_key("a-key"), gateway.with_key("b-key"), fresh()
     if not engine.keeps_salts:
         status, message = error_of(await a.post(CHAT, body_for(gateway, text)))
         assert (status, "salt" in message) == (503, True)
+        record_property("figure", "refused")
         return
     for client, fields in ((a, {}), (b, {}), (a, {"cache_salt": "own"})):
         cold, warm = await client.chat(text, **fields), await client.chat(text, **fields)
@@ -130,7 +139,7 @@ async def test_salts(servers, engine, config, fresh):
         check_follow_up(engine, cold, warm)
 
 
-async def test_abort(servers, engine, gateway, fresh):
+async def test_abort(servers, engine, gateway, fresh, record_property):
     async def generated():
         return sum(await engine.client(servers).metric(engine.generated_metric))
 
@@ -149,12 +158,16 @@ async def test_abort(servers, engine, gateway, fresh):
 
         await eventually(is_idle)
         assert 0 < await generated() - before < most
+    else:
+        record_property("figure", "unconfirmed")
 
 
-async def test_prompt_that_is_too_long(engine, gateway, fresh):
-    if not engine.refuses_long_prompts:
-        pytest.skip("the engine cuts the prompt short")
+async def test_prompt_that_is_too_long(engine, gateway, fresh, record_property):
     body = body_for(gateway, fresh(CONTEXT_TOKENS + 50))
+    if not engine.refuses_long_prompts:
+        assert (await gateway.ask(CHAT, body))["usage"]["prompt_tokens"] == CONTEXT_TOKENS
+        record_property("figure", "cut short")
+        return
     response = await gateway.post(CHAT, body)
     assert (response.status, b"context" in response.data) == (400, True), response.data
     response = await gateway.post(CHAT, body | {"stream": True})

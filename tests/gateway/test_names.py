@@ -137,6 +137,17 @@ async def test_server_with_two_models_and_no_health_route_has_a_cache_for_each(
     assert "Choose one of" in error_of(await gateway.post(PATH, {"prompt": "a"}))[1]
 
 
+@pytest.mark.parametrize(
+    ("page", "status"), [({"version": "0.24.0"}, 503), ("<html>", 200), ({}, 200), (None, 200)]
+)
+async def test_ollama_gets_no_tenants_whoever_owns_its_models(servers, config, page, status):
+    server = await listing(servers, cards("a:latest", root=None, engine="somebody"))
+    if page is not None:
+        server.pages["/api/version"] = page
+    gateway = await servers.gateway([server], **config.write(tenants=tenants(a={})))
+    assert (await gateway.with_key("a-key").post(PATH, {"prompt": "a"})).status == status
+
+
 async def test_model_that_is_pulled_or_deleted_leaves_the_others_caches_alone(servers):
     def ollama(*names):
         return cards(*names, root=None, engine="library")

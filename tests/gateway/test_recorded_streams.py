@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.conformance.record import REQUESTS, USAGE, body_of
+from tests.support.servers import error_of
 from tests.support.stand_ins import chunk, raw_answer
 
 pytestmark = pytest.mark.usefixtures("no_tokenizer")
@@ -63,9 +64,13 @@ async def test_client_gets_what_it_would_without_the_gateway(servers, file, chun
         for kind, direct in stream.items():
             body = body_of(name, recording["model"]) | (USAGE if kind == "with_usage" else {})
             response = await gateway.post(REQUESTS[name][0], body)
+            got, expected = response.data.decode(), "".join(direct["lines"])
+            if name == "over-long message" and '"error"' in expected:  # as the docs list
+                status, message = error_of(response)
+                assert (status, message.partition(":")[0]) == (400, "prompt is too long")
+                continue
             head = response.status, response.headers["Content-Type"]
             assert head == (direct["status"], direct["type"]), (name, kind)
-            got, expected = response.data.decode(), "".join(direct["lines"])
             if played[-1] is direct:
                 assert got == expected, (name, kind)
             else:

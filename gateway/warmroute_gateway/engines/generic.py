@@ -1,6 +1,16 @@
 """Any other OpenAI-compatible server."""
 
+import contextlib
+
+import msgspec
+
+from warmroute_gateway.engines.control import Control, StatusError
 from warmroute_gateway.engines.dialect import Dialect
+from warmroute_gateway.routing.endpoint import Capability
+
+
+class _OllamaRelease(msgspec.Struct):
+    version: str
 
 
 class Generic(Dialect):
@@ -16,6 +26,13 @@ class Generic(Dialect):
         "x-prefiller-",
         "x-slo-",
     )
+
+    async def find_capabilities(self, control: Control) -> frozenset[Capability]:
+        """Ollama ignores salts, and lands here if none of its models is from its own library."""
+        with contextlib.suppress(StatusError, msgspec.DecodeError):
+            msgspec.json.decode(await control.ask("/api/version"), type=_OllamaRelease)
+            return frozenset()
+        return await super().find_capabilities(control)
 
 
 DIALECT = Generic()

@@ -155,6 +155,8 @@ class AnswerScanner:
         finish, self._finish = self._finish, b""
         if answer and answer.usage and not answer.choices:
             return _without_usage(finish, event)
+        if answer and answer.usage and not answer.usage.prompt_tokens:  # Ollama's, all zeros
+            event = sse.encode({k: v for k, v in sse.decode(event).items() if k != "usage"})
         if _FINISH_MARK.search(event):
             self._finish = event
             return finish

@@ -17,7 +17,7 @@ spec:
             - --enable-prompt-tokens-details
             - >-
               --kv-events-config={"enable_kv_cache_events": true, "publisher": "zmq",
-              "endpoint": "tcp://*:5557", "replay_endpoint": "tcp://*:5558"}
+              "endpoint": "tcp://*:5557", "replay_endpoint": "tcp://*:5657"}
             - --shutdown-timeout=300
           env:
             - {name: WARMROUTE_DEVICE, $patch: delete}
@@ -27,7 +27,7 @@ spec:
             - {name: USER, value: vllm}
           ports:
             - {name: kv-events, containerPort: 5557}
-            - {name: kv-replay, containerPort: 5558}
+            - {name: kv-replay, containerPort: 5657}
           lifecycle:
             # Until the gateways have seen that the pod is terminating.
             preStop: {sleep: {seconds: 5}}
