@@ -145,7 +145,8 @@ async def test_ollama_gets_no_tenants_whoever_owns_its_models(servers, config, p
     if page is not None:
         server.pages["/api/version"] = page
     gateway = await servers.gateway([server], **config.write(tenants=tenants(a={})))
-    assert (await gateway.with_key("a-key").post(PATH, {"prompt": "a"})).status == status
+    body = {"model": "a:latest", "prompt": "a"}
+    assert (await gateway.with_key("a-key").post(PATH, body)).status == status
 
 
 async def test_model_that_is_pulled_or_deleted_leaves_the_others_caches_alone(servers):
