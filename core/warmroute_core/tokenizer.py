@@ -2,12 +2,16 @@
 
 import functools
 import inspect
+import threading
 from typing import Any, Self
 
 from warmroute_core.chat import DEFAULT_RULES, VLLM_RULES, Chat, Message, Rules
 from warmroute_core.errors import ApiError, StartupError, quote
 from warmroute_core.single_calls import with_single_calls
 from warmroute_core.template import Template
+
+_importing = threading.Lock()
+"""transformers swaps its module for a lazy one as it loads, which a second thread would miss."""
 
 
 class Tokenizer:
@@ -33,7 +37,8 @@ class Tokenizer:
     @classmethod
     def load(cls, name: str, chat_template: str | None = None) -> Self:
         """From a folder or a Hugging Face name. Blocks, and may download."""
-        from transformers import AutoTokenizer  # takes seconds, so not on the way to `--help`
+        with _importing:
+            from transformers import AutoTokenizer  # takes seconds, so not on the way to `--help`
 
         try:
             pretrained = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
