@@ -12,6 +12,7 @@ import jsonschema
 import openai
 import pydantic
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.support import tiny
 from tests.support.servers import cached, error_of
@@ -132,7 +133,7 @@ async def by_openai(client, stream, **fields):
     async with openai.AsyncOpenAI(base_url=url, api_key="-", http_client=http) as sdk:
         asked = ASKED | {"tools": CHAT_TOOLS} | fields
         if stream:
-            state = openai.lib.streaming.chat.ChatCompletionStreamState()
+            state = ChatCompletionStreamState()
             async for chunk in await sdk.chat.completions.create(stream=True, **asked):
                 state.handle_chunk(chunk)
             [choice] = state.current_completion_snapshot.choices

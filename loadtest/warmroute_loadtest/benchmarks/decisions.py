@@ -69,8 +69,10 @@ def _tokens(seed: int, length: int) -> list[int]:
 
 
 def measure_size(replicas: int, prompt_tokens: int, pool_tokens: int) -> dict[str, float]:
+    gc.collect()  # which empties the free lists, whose objects would not be traced
     tracemalloc.start()
     fleet = WarmFleet(replicas, prompt_tokens, pool_tokens)
+    gc.collect()
     index_bytes, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     times_s = []
