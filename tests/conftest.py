@@ -15,6 +15,7 @@ if not torch.cuda.is_available():
 from tests.support import tiny
 from tests.support.config_file import ConfigFile
 from tests.support.servers import Servers
+from warmroute_core.overload.manager import Allowance, OverloadManager, current_allowance
 
 torch.set_num_threads(1)
 
@@ -70,6 +71,14 @@ async def servers():
     async with Servers() as servers:
         yield servers
     await asyncio.sleep(0.001)  # lets closed transports finish
+
+
+@pytest.fixture
+def allowance():
+    """For reading prompts with no server."""
+    token = current_allowance.set(Allowance(OverloadManager()))
+    yield current_allowance.get()
+    current_allowance.reset(token)
 
 
 @pytest.fixture

@@ -4,21 +4,31 @@ import asyncio
 import contextlib
 import logging
 import socket
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError, LineTooLong
+from aiohttp.typedefs import Handler
 
+from warmroute_cli.connections import (
+    KEEP_ALIVE_TIMEOUT_S,
+    Acceptor,
+    ConnectionLimits,
+    server_limits,
+)
 from warmroute_core.errors import ApiError, StartupError
-from warmroute_core.web import SHUTDOWN, error_response
+from warmroute_core.web import OVERLOAD, SHUTDOWN, error_response
 
 log = logging.getLogger(__name__)
 
 MAX_HEADER_BYTES = 32 * 2**10
 MAX_HEADERS = 128
 _BACKLOG = 4096
+_READ_BUFFER_BYTES = 2**16
+_NEVER_S = 10.0**9
 _CUT_OFF_S = 0.5
 _QUIET_S = 0.25
 """A client that has just had its answer may be sending its next request on that connection."""
@@ -39,7 +49,7 @@ class HttpServer:
     """An application that is being served."""
 
     app: web.Application
-    server: asyncio.Server
+    server: Acceptor
 
     async def wind_down(self, delay_s: float, timeout_s: float) -> None:
         """Turn unready, serve on until whoever sends to us has noticed, and finish what is left."""
@@ -60,22 +70,20 @@ class HttpServer:
 
 
 @contextlib.asynccontextmanager
-async def serving(app: web.Application, claimed: socket.socket) -> AsyncIterator[HttpServer]:
+async def serving(
+    app: web.Application,
+    claimed: socket.socket,
+    limits: Callable[[], ConnectionLimits] = server_limits,
+    keep_alive_s: float = KEEP_ALIVE_TIMEOUT_S,
+) -> AsyncIterator[HttpServer]:
+    app.middlewares.insert(0, _note_request)
     # Without `handler_cancellation`, work would go on for a client that has left.
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=_CUT_OFF_S)
     await runner.setup()
-    loop = asyncio.get_running_loop()
 
-    def connect() -> _RequestHandler:
+    def connect() -> _TimedConnection:
         assert runner.server
-        return _RequestHandler(
-            runner.server,
-            loop=loop,
-            access_log=None,  # type: ignore[arg-type]
-            max_line_size=MAX_HEADER_BYTES,
-            max_field_size=MAX_HEADER_BYTES,
-            max_headers=MAX_HEADERS,
-        )
+        return _TimedConnection(runner.server, acceptor)
 
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(runner.cleanup)
@@ -83,15 +91,86 @@ async def serving(app: web.Application, claimed: socket.socket) -> AsyncIterator
             claimed.listen(_BACKLOG)
         except OSError as error:  # another process claimed it too, and was ready first
             raise StartupError(f"Cannot listen at {url_of(claimed)}: {error.strerror}.") from error
-        server = await loop.create_server(connect, sock=claimed, backlog=_BACKLOG)
-        stack.callback(server.close)
-        yield HttpServer(app, server)
+        acceptor = Acceptor(claimed, connect, limits, keep_alive_s)
+        stack.callback(acceptor.close)
+        if overload := app.get(OVERLOAD):
+            overload.max_requests = lambda: acceptor.limits.requests
+        yield HttpServer(app, acceptor)
 
 
-class _RequestHandler(web.RequestHandler):
-    """aiohttp would log and repeat a header that it cannot read, and that may be a key."""
+@web.middleware
+async def _note_request(request: web.Request, handler: Handler) -> web.StreamResponse:
+    connection = cast("_TimedConnection", request.protocol)
+    connection.request, connection.head_began_at = request, None
+    try:
+        response = await handler(request)
+    finally:
+        connection.request, connection.heard_at = None, time.monotonic()
+    if response.status < 400:
+        connection.has_been_served = True
+    elif len(connection.acceptor.connections) > connection.acceptor.limits.requests:
+        response.force_close()  # others are waiting for it
+    return response
 
-    __slots__ = ()
+
+class _TimedConnection(web.RequestHandler):
+    """aiohttp's, with what `Acceptor` needs to time it out."""
+
+    def __init__(self, server: web.Server, acceptor: Acceptor) -> None:
+        super().__init__(
+            server,
+            loop=asyncio.get_running_loop(),
+            access_log=None,  # type: ignore[arg-type]
+            max_line_size=MAX_HEADER_BYTES,
+            max_field_size=MAX_HEADER_BYTES,
+            max_headers=MAX_HEADERS,
+            keepalive_timeout=_NEVER_S,
+            read_bufsize=_READ_BUFFER_BYTES,
+            auto_decompress=False,
+        )
+        self.acceptor = acceptor
+        self.request: web.BaseRequest | None = None
+        self.heard_at = time.monotonic()
+        self.head_began_at: float | None = self.heard_at
+        self.has_been_served = False
+        self._unsent_bytes = 0
+
+    @property
+    def is_busy(self) -> bool:
+        return self.request is not None and self.request.content.is_eof()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._own_transport = cast("asyncio.Transport", transport)  # aiohttp drops it on closing
+        self.acceptor.connections.add(self)
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        super().connection_lost(exc)
+        self.acceptor.connections.discard(self)
+        self.acceptor.resume()
+
+    def data_received(self, data: bytes) -> None:
+        self.heard_at = time.monotonic()
+        if self.request is None and self.head_began_at is None:
+            self.head_began_at = self.heard_at
+        super().data_received(data)
+
+    def dismiss(self, reason: ApiError | None) -> None:
+        """Not while it is getting anywhere with reading its last answer."""
+        transport, earlier = self._own_transport, self._unsent_bytes
+        self._unsent_bytes = transport.get_write_buffer_size()
+        if self._unsent_bytes not in (0, earlier):
+            self.heard_at, self.head_began_at = time.monotonic(), None
+            return
+        is_owed_answer = self.request is not None or self.head_began_at is not None
+        if reason and is_owed_answer and not transport.is_closing():
+            head = b"HTTP/1.1 %d \r\nConnection: close\r\nContent-Type: application/json\r\n"
+            body = reason.body()
+            transport.write(head % reason.status + b"Content-Length: %d\r\n\r\n" % len(body) + body)
+        if self._unsent_bytes:
+            transport.abort()
+        else:
+            transport.close()
 
     def handle_error(
         self,
@@ -100,6 +179,7 @@ class _RequestHandler(web.RequestHandler):
         exc: BaseException | None = None,
         message: str | None = None,
     ) -> web.StreamResponse:
+        """aiohttp would log and repeat a header that it cannot read, and that may be a key."""
         if not isinstance(exc, HttpProcessingError):
             return super().handle_error(request, status, exc, message)
         if isinstance(exc, LineTooLong):

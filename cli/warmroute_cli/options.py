@@ -36,6 +36,12 @@ SERVER = [
         **_SECONDS,
     ),
     option("--shutdown-timeout", "After SIGTERM, how long answers have to finish.", **_SECONDS),
+    option(
+        "--keep-alive-timeout",
+        "How long a connection may be idle. It must exceed your load balancer's own.",
+        type=Number(min=1),
+        metavar="SECONDS",
+    ),
     option("--log-format", "Of its log.", type=click.Choice(list(FORMATS)), default="plain"),
 ]
 CHAT_TEMPLATE = option(

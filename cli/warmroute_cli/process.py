@@ -40,6 +40,11 @@ def prepare_libraries() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
+def hide_torch() -> None:
+    """transformers would import it for a tokenizer, if it is installed, and that takes 230 MiB."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+
+
 def run(main: Coroutine[Any, Any, None]) -> NoReturn:
     """Run until `main` ends or a signal cancels it, and then exit the process."""
 

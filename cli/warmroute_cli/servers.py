@@ -8,6 +8,12 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Self
 
+from warmroute_cli.connections import (
+    KEEP_ALIVE_TIMEOUT_S,
+    ConnectionLimits,
+    admin_limits,
+    server_limits,
+)
 from warmroute_cli.http_server import HttpServer, serving, url_of
 from warmroute_cli.process import until_terminated
 from warmroute_core.errors import StartupError
@@ -39,23 +45,27 @@ class ServerConfig:
     port: int = 8000
     shutdown_delay: float = 2.0
     shutdown_timeout: float = 300.0
+    keep_alive_timeout: float = KEEP_ALIVE_TIMEOUT_S
 
 
 @contextlib.asynccontextmanager
 async def serving_gateway(
-    config: GatewayConfig, ports: GatewayPorts
+    config: GatewayConfig, ports: GatewayPorts, keep_alive_s: float = KEEP_ALIVE_TIMEOUT_S
 ) -> AsyncIterator[tuple[Gateway, HttpServer]]:
+    def client_limits() -> ConnectionLimits:
+        return server_limits(relays_to=len(gateway.fleet.replicas))
+
     async with (
         open_gateway(config) as gateway,
-        serving(gateway.admin_app, ports.admin),
-        serving(gateway.client_app, ports.client) as http_server,
+        serving(gateway.admin_app, ports.admin, admin_limits, keep_alive_s),
+        serving(gateway.client_app, ports.client, client_limits, keep_alive_s) as http_server,
     ):
         yield gateway, http_server
 
 
 async def run_gateway(config: GatewayConfig, server: ServerConfig, admin_port: int) -> None:
     ports = GatewayPorts.claim(server.host, server.port, admin_port)
-    async with serving_gateway(config, ports) as (_, http_server):
+    async with serving_gateway(config, ports, server.keep_alive_timeout) as (_, http_server):
         client, admin = url_of(ports.client), url_of(ports.admin)
         log.info("Serving at %s/v1, with the live page at %s/", client, admin)
         await until_terminated(ignores_hangup=True)
@@ -67,7 +77,10 @@ async def run_replica(config: ReplicaConfig, server: ServerConfig) -> None:
     claimed = bind(server.host, server.port, "--port")
     from warmroute_replica.api.server import open_replica  # imports torch
 
-    async with open_replica(config) as app, serving(app, claimed) as http_server:
+    async with (
+        open_replica(config) as app,
+        serving(app, claimed, server_limits, server.keep_alive_timeout) as http_server,
+    ):
         log.info("Serving at %s/v1", url_of(claimed))
         await until_terminated()
         await http_server.wind_down(server.shutdown_delay, server.shutdown_timeout)

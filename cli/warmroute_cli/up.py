@@ -44,7 +44,10 @@ async def run_up(values: dict[str, Any], replica: ReplicaConfig) -> None:
             started.append(child)
         await _wait_until_ready(children)
         restarters = [asyncio.create_task(child.keep_running()) for child in children]
-        async with serving_gateway(config, ports) as (gateway, http_server):
+        async with serving_gateway(config, ports, values["keep_alive_timeout"]) as (
+            gateway,
+            http_server,
+        ):
             hasher = gateway.fleet.catalog.models[replica.name].reader.hasher
             can_chat = hasher is None or hasher.tokenizer.has_chat_template
             needs_key = gateway.file.settings.tenants is not None

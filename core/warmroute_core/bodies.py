@@ -12,11 +12,27 @@ MAX_BODY_BYTES = 64 * 2**20
 MAX_DEPTH = 128
 MAX_SEPARATORS = 4_000_000
 """Three bytes of JSON can become a hundred in memory, so a body's size alone is no bound."""
+LIGHT_BYTES, LIGHT_VALUES = 8 * 2**20, 300_000
+"""A body within both is parsed in some tens of milliseconds. Any other is *heavy*."""
+CONTAINER_VALUES = 10
+"""How many values a list or an object counts as."""
+_UNCOUNTED_BYTES = 2**17
 
 Json = dict[str, Any]
 
 _object_decoder = msgspec.json.Decoder(Json)
 _S = TypeVar("_S", bound=msgspec.Struct)
+
+
+class NotTextError(ApiError):
+    """The body is not in an encoding that JSON can have."""
+
+
+def values_in(raw: bytes) -> int:
+    """Roughly. It is guessed from the size where that alone makes a body light or heavy."""
+    if not _UNCOUNTED_BYTES < len(raw) <= LIGHT_BYTES:
+        return len(raw) // 2
+    return raw.count(b",") + CONTAINER_VALUES * (raw.count(b"[") + raw.count(b"{"))
 
 
 def parse_object(raw: bytes) -> dict[str, Any]:
@@ -26,7 +42,8 @@ def parse_object(raw: bytes) -> dict[str, Any]:
     try:
         body = _decode(raw)
     except ValueError as error:
-        raise ApiError(f"The request body is not a valid JSON object: {error}") from error
+        kind = NotTextError if isinstance(error, UnicodeDecodeError) else ApiError
+        raise kind(f"The request body is not a valid JSON object: {error}") from None
     except RecursionError:
         body = None
     if body is None or _is_too_deep(body):

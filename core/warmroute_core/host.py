@@ -2,6 +2,7 @@
 
 import math
 import os
+import resource
 from pathlib import Path
 
 import psutil
@@ -22,6 +23,12 @@ def usable_cores() -> int:
 
 def available_bytes() -> int:
     return min([psutil.virtual_memory().available, *_cgroup_limit("memory.max")])
+
+
+def memory_limit_bytes() -> int:
+    ulimits = (resource.getrlimit(each)[0] for each in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    limits = [psutil.virtual_memory().total, *_cgroup_limit("memory.max"), *ulimits]
+    return min(each for each in limits if each != resource.RLIM_INFINITY)
 
 
 def default_kv_bytes(replicas: int = 1) -> int:

@@ -9,6 +9,7 @@ import logging
 import random
 import re
 import socket
+import traceback
 from collections.abc import Callable
 
 import msgspec
@@ -16,13 +17,13 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CollectorRegistry, generate_latest
 
-from warmroute_core.bodies import MAX_BODY_BYTES, Json, parse_object
+from warmroute_core.bodies import Json, parse_object
 from warmroute_core.errors import ApiError, quote
+from warmroute_core.overload.manager import Allowance, OverloadManager, current_allowance
+from warmroute_core.uploads import read_body
 
 log = logging.getLogger(__name__)
 
-MAX_PAUSE_S = 60.0
-"""How long a request's body may stop arriving."""
 SECRET_HEADER = "x-warmroute-secret"
 """How a gateway gives the deployment's secret, since `Authorization` may hold the upstream key."""
 
@@ -51,10 +52,11 @@ class Shutdown:
 
 
 SHUTDOWN = web.AppKey("shutdown", Shutdown)
+OVERLOAD = web.AppKey("overload", OverloadManager)
 
 
-def new_application() -> web.Application:
-    shutdown = Shutdown()
+def new_application(overload: OverloadManager | None = None) -> web.Application:
+    shutdown, overload = Shutdown(), overload or OverloadManager()
 
     @web.middleware
     async def conventions(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -63,42 +65,31 @@ def new_application() -> web.Application:
         if request.method == "POST" and (task := asyncio.current_task()):
             shutdown.requests.add(task)
             task.add_done_callback(shutdown.requests.discard)
+        current_allowance.set(allowance := Allowance(overload))
         try:
             response = await handler(request)
         except Exception as raised:
             response = error_response(as_api_error(raised, request), request.path)
+            traceback.clear_frames(raised.__traceback__)  # they hold its body, perhaps in a cycle
+        finally:
+            allowance.close()
         if shutdown.has_begun:
             response.force_close()
         return response
 
     app = web.Application(middlewares=[conventions])
-    app[SHUTDOWN] = shutdown
+    app[SHUTDOWN], app[OVERLOAD] = shutdown, overload
     return app
 
 
-async def read_body(request: web.Request) -> bytes:
-    """Piece by piece: `request.read()` would inflate a compressed body 64 MiB at a time."""
-    pieces, size, content = [], 0, request.content
-    try:
-        while max(size, request.content_length or 0) <= MAX_BODY_BYTES:
-            if content.is_eof():
-                pieces.append(content.read_nowait())
-            else:
-                async with asyncio.timeout(MAX_PAUSE_S):
-                    pieces.append(await content.readany())
-            size += len(pieces[-1])
-            if content.at_eof() and size <= MAX_BODY_BYTES:
-                return b"".join(pieces)
-    except TimeoutError:
-        raise ApiError(f"The request body stopped for {MAX_PAUSE_S:g} s.", status=408) from None
-    except web.RequestPayloadError:
-        message = "The request body cannot be read. Check its Content-Encoding and its chunks."
-        raise ApiError(message) from None
-    raise ApiError(f"The request body is over {MAX_BODY_BYTES >> 20} MiB.", status=413)
-
-
 async def read_object(request: web.Request) -> Json:
-    return parse_object(await read_body(request))
+    raw, allowance = await read_body(request), current_allowance.get()
+    try:
+        if await allowance.prepare_to_parse(raw):
+            return parse_object(raw)
+        return await allowance.in_subprocess(parse_object, raw)
+    finally:
+        allowance.release_parsed()
 
 
 def refuse_if_stopping(request: web.Request) -> None:

@@ -7,7 +7,8 @@ from grafana_foundation_sdk.models import dashboard as model
 
 from deploy.generate.panels import SHARE, SOURCE, Graph, figure, grid
 
-_CHOSEN = 'namespace="$namespace", model="$model"'
+_NAMESPACE = 'namespace="$namespace"'
+_CHOSEN = f'{_NAMESPACE}, model="$model"'
 _CACHED = 'outcome=~"cached|assumed_cached"'
 _CAUSES = {
     "new": "#b3aea7",
@@ -26,6 +27,11 @@ def _now(metric: str, *matchers: str) -> str:
 
 def _rate(metric: str, *matchers: str) -> str:
     return f"rate({_now(metric, *matchers)}[$__rate_interval])"
+
+
+def _of_gateway(metric: str) -> str:
+    """For a metric that is about no one model."""
+    return f"warmroute_{metric}{{{_NAMESPACE}}}"
 
 
 def _by_replica(expression: str) -> str:
@@ -198,6 +204,9 @@ def _load() -> list[Any]:
     queues = {"held": f"sum({_now('held_requests')})", "waiting": f"sum({waiting})"}
     evicted = _by_replica(_rate("replica_evicted_tokens_total"))
     degraded = f"max by (replica, mode) ({_now('replica_degraded')})"
+    lag = f"max({_of_gateway('event_loop_lag_seconds')})"
+    bodies = f"max({_of_gateway('body_bytes')} / {_of_gateway('body_budget_bytes')})"
+    actions = f"sum by (action) (rate({_of_gateway('overload_actions_total')}[$__rate_interval]))"
     columns = {
         "Serving": ("bool_yes_no", f"min by (replica) ({_now('replica_healthy')})"),
         "Rolling hit rate": (SHARE, _by_replica(_now("replica_prefix_cache_rolling_hit_rate"))),
@@ -222,6 +231,19 @@ def _load() -> list[Any]:
         Graph(
             "Evictions", "Tokens a second. This needs KV events.", "short", {"{{replica}}": evicted}
         ).span(6),
+        Graph("Event loop lag", "The longest of any gateway's.", "s", {"lag": lag}).span(8),
+        Graph(
+            "Bodies in memory",
+            "The fullest gateway's share of its budget.",
+            SHARE,
+            {"bodies": bodies},
+        ).span(8),
+        Graph(
+            "Overload",
+            "Requests a second that were past a gateway's capacity.",
+            "short",
+            {"{{action}}": actions},
+        ).span(8),
         grid("Replicas", "`warmroute status` names the degraded modes.", columns),
     ]
 

@@ -106,6 +106,26 @@ groups:
             The fleet is full. Run `warmroute status` to find replicas that are out of service, and then
             add replicas or limit the tenant that sends the most. Past `limits.held_s`, requests get a 429.
 
+      - alert: WarmrouteEventLoopLate
+        expr: max by (namespace) (rate(warmroute_event_loop_late_seconds_total[2m])) > 0.25
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A gateway keeps ready work waiting for over a quarter of the time.
+          runbook: >-
+            It is short of CPU, which delays every stream. Check that it has a whole core and is not
+            throttled, and then add gateways.
+
+      - alert: WarmrouteOverloaded
+        expr: sum by (namespace, action) (rate(warmroute_overload_actions_total[2m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A gateway is past its own capacity: {{ $labels.action }}."
+          runbook: >-
+            For `estimated`, add gateways. For `no_memory`, give it more memory or raise
+            `limits.bodies_mib`. For `no_connection`, raise its hard limit on open files.
+
       - alert: WarmrouteNoHealthyReplica
         expr: max by (namespace, model) (warmroute_healthy_replicas) == 0
         for: 2m

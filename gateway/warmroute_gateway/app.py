@@ -8,6 +8,7 @@ from typing import NamedTuple
 import aiohttp
 from aiohttp import web
 
+from warmroute_core.overload.manager import OverloadManager
 from warmroute_gateway.catalog.tokenizers import TokenizerFinder
 from warmroute_gateway.config import GatewayConfig
 from warmroute_gateway.fleet.discovery import Discovery
@@ -39,6 +40,7 @@ class Gateway(NamedTuple):
 async def open_gateway(config: GatewayConfig) -> AsyncIterator[Gateway]:
     """Opens once each replica has been probed, whatever the outcome."""
     file, tasks, stats = SettingsFile(config), Supervisor(), RequestStats()
+    overload = OverloadManager()
     listeners: list[Listener] = [stats, AccessLog(logs_all=config.enable_log_requests)]
     async with contextlib.AsyncExitStack() as stack:
         if config.record:
@@ -47,11 +49,17 @@ async def open_gateway(config: GatewayConfig) -> AsyncIterator[Gateway]:
             tasks.start("Recording", recording.keep_writing)
         http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
         stack.push_async_callback(http.close)
-        upstreams = stack.enter_context(contextlib.closing(Upstreams(config.upstream_key)))
+        upstreams = stack.enter_context(
+            contextlib.closing(Upstreams(config.upstream_key, overload))
+        )
         stack.push_async_callback(tasks.close)
 
         fleet = Fleet(config, await asyncio.to_thread(TokenizerFinder, config, tasks), tasks)
-        discovery, pipeline = Discovery(fleet, http, tasks), Pipeline(fleet, file, listeners)
+        discovery = Discovery(fleet, http, tasks, overload.lag)
+        pipeline = Pipeline(fleet, file, listeners)
+        tasks.start("Measuring the loop's lag", overload.lag.measure)
+        file.subscribe(lambda settings: stats.keep_only(settings.tenants or ()))
+        file.subscribe(lambda settings: overload.bodies.set_total(settings.limits.body_bytes()))
         file.subscribe(lambda settings: pipeline.tenants.apply(settings.tenants))
         file.subscribe(lambda settings: fleet.adapters.declare_from_file(settings.adapters))
         file.subscribe(lambda settings: discovery.list_from_file(settings.replicas))
@@ -63,7 +71,7 @@ async def open_gateway(config: GatewayConfig) -> AsyncIterator[Gateway]:
         tasks.repeat("Timing out silent replicas", UPKEEP_INTERVAL_S, upstreams.sweep)
         tasks.repeat("Sizing the prompt caches", UPKEEP_INTERVAL_S, fleet.catalog.fit_caches)
         tasks.repeat("Reconciling adapters", UPKEEP_INTERVAL_S, fleet.adapters.reconcile_soon)
-        sources = Sources(fleet, discovery, file, stats)
+        sources = Sources(fleet, discovery, file, stats, overload)
         tasks.repeat("Logging warnings", 4 * UPKEEP_INTERVAL_S, WarningLog(sources).update)
         admin_app = admin_application(pipeline, sources)
-        yield Gateway(client_application(pipeline, upstreams), admin_app, fleet, file)
+        yield Gateway(client_application(pipeline, upstreams, overload), admin_app, fleet, file)

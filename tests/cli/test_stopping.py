@@ -59,7 +59,7 @@ async def test_stopping_gateway_turns_unready_sends_what_it_holds_and_finishes(s
     stopping = asyncio.create_task(gateway.listener.wind_down(delay_s=2, timeout_s=60))
     await eventually(lambda: gate.waiting == 3)
     assert [(await gateway.get(path)).status for path in ("/ready", "/health")] == [503, 200]
-    await eventually(lambda: not gateway.listener.server.is_serving())
+    await eventually(lambda: not gateway.listener.server.is_serving)
     assert not stopping.done()
     gate.open()
     assert {response.data for response in await streams} == {EVENTS}

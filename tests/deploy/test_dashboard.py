@@ -20,6 +20,10 @@ from tests.support.servers import cached, eventually, has_metric
 from warmroute_core.ports import reserve_ports
 
 DASHBOARD = json.loads((ROOT / "deploy/grafana/warmroute.json").read_text())
+CHOSEN = re.compile(
+    r'\{namespace="\$namespace", model=|_(event_loop|body|overload)_\w+\{namespace="\$namespace"\}'
+)
+"""Those that are about a gateway itself have no model."""
 PANELS = [panel for panel in DASHBOARD["panels"] if panel["type"] != "row"]
 QUERIES = {
     (panel["title"], target.get("legendFormat", target["refId"])): target["expr"]
@@ -53,7 +57,7 @@ def test_panels_have_known_types_and_units_and_follow_the_variables():
         assert unit in ("s", "short", "reqps", "percentunit")
         assert panel["datasource"]["uid"] == "${datasource}"
     for query in QUERIES.values():
-        assert query.count("warmroute_") == query.count('{namespace="$namespace", model=')
+        assert query.count("warmroute_") == len(CHOSEN.findall(query))
 
 
 class Prometheus:

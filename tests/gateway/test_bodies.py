@@ -64,7 +64,8 @@ async def test_compressed_body_is_routed_by_its_prompt_within_the_limit(
     await predicted(gateway, plain)
     assert await predicted(gateway, ENCODINGS[encoding](plain), headers) > 50
     assert (engine.got[1][0], engine.got[1][1].get("Content-Encoding")) == (plain, None)
-    monkeypatch.setattr("warmroute_core.web.MAX_BODY_BYTES", 2**20)
+    monkeypatch.setattr("warmroute_core.uploads.MAX_BODY_BYTES", 2**20)
+    monkeypatch.setattr("warmroute_core.uploads._SIZE_STEPS", (2**10, 2**20))
     bomb = ENCODINGS[encoding](b" " * 2**22)
     assert (await gateway.post(CHAT, data=bomb, headers=headers)).status == 413
 

@@ -11,6 +11,7 @@ from msgspec.structs import astuple
 from tests.support.bench import Bench
 from tests.support.stand_ins import CHUNKED_HEAD, EVENTS, STREAM_HEAD, chunk
 from warmroute_core import events
+from warmroute_core.overload.loop_lag import LoopLag
 from warmroute_gateway.pipeline.apis import APIS
 from warmroute_gateway.relay.scanner import AnswerScanner
 from warmroute_gateway.relay.sse import EventSplitter
@@ -117,9 +118,9 @@ class Recorder:
 
 def read_answer(pieces, transport):
     recorder, idle = Recorder(), []
-    connection = Connection(idle, set())
+    connection = Connection(idle, set(), LoopLag())
     connection.connection_made(transport)
-    connection.send(b"", b"", recorder)
+    connection.send([b""], recorder)
     for data in pieces:
         connection.data_received(data)
     connection.connection_lost(None)

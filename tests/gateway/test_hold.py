@@ -53,7 +53,7 @@ def test_cheapest_goes_first_and_at_once_on_a_first_token():
     assert bench.router.route_held(bench.now_s) == []
     running.endpoint.first_token(running, bench.now_s + 5)
     assert bench.router.route_held(bench.now_s + 5) == [short]
-    assert bench.router.queue.entries == [long]
+    assert list(bench.router.queue.entries) == [long]
 
 
 @pytest.mark.parametrize(("waited_s", "first"), [(32, "short"), (35, "long")])
@@ -326,7 +326,7 @@ def test_nobody_starves_under_endless_overload_and_every_count_returns_to_zero(s
             submit(shared[: rng.choice([0, 600])] + tokens(rng.randint(1, 300), rng.random()))
         if step < 500 and step % 100 == 0:
             tracked.add(submit(tokens(3900, seed=step)))
-        if rng.random() < 0.02 and (leaving := rng.choice(router.queue.entries)) not in tracked:
+        if rng.random() < 0.02 and (leaving := rng.choice([*router.queue.entries])) not in tracked:
             router.queue.remove(leaving)
         bench.endpoints[0].replica.healthy = step % 200 < 170
         advance()
@@ -335,7 +335,7 @@ def test_nobody_starves_under_endless_overload_and_every_count_returns_to_zero(s
     bench.endpoints[0].replica.healthy = True
     for _ in range(1000):
         advance()
-    assert (router.queue.entries, router.queue.size_bytes, running) == ([], 0, {})
+    assert ([*router.queue.entries], router.queue.size_bytes, running) == ([], 0, {})
     for endpoint in bench.endpoints:
         counts = endpoint.sequences, endpoint.prompt_tokens, endpoint.own_kv_tokens()
         assert (counts, endpoint.in_flight, endpoint.prefills.queue) == ((0, 0, 0), set(), [])
@@ -356,7 +356,7 @@ async def test_past_a_limit_of_the_queue_the_answer_is_429(full, limit):
     with pytest.raises(ApiError) as raised:
         await planner.plan(request, limit)
     assert (raised.value.status, list(raised.value.headers)) == (429, ["Retry-After"])
-    assert (bench.router.queue.entries, bench.router.queue.size_bytes) == ([], 0)
+    assert ([*bench.router.queue.entries], bench.router.queue.size_bytes) == ([], 0)
 
 
 @pytest.mark.parametrize("turns_after_release", [None, 0, 1])
@@ -372,7 +372,7 @@ async def test_client_that_leaves_the_queue_leaves_no_load(full, turns_after_rel
     waiting.cancel()
     with pytest.raises(asyncio.CancelledError):
         await waiting
-    assert (bench.router.queue.entries, bench.endpoints[0].in_flight) == ([], set())
+    assert ([*bench.router.queue.entries], bench.endpoints[0].in_flight) == ([], set())
     assert bench.predicted(tokens(900, 1)) == 0
 
 
@@ -390,4 +390,4 @@ async def test_fault_in_the_router_reaches_those_who_wait_and_empties_the_queue(
     bench.router.route_held = lambda _: 1 / 0
     with pytest.raises(ZeroDivisionError):
         await planner.plan(request, Limits(held_s=10))
-    assert bench.router.queue.entries == []
+    assert list(bench.router.queue.entries) == []

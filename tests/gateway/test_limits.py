@@ -74,7 +74,7 @@ async def test_client_that_stops_reading_is_cut_off_and_so_is_its_work(servers, 
 
 
 async def test_upload_that_stalls_is_refused(servers, monkeypatch):
-    monkeypatch.setattr("warmroute_core.web.MAX_PAUSE_S", 0.1)
+    monkeypatch.setattr("warmroute_core.uploads.MAX_PAUSE_S", 0.1)
     port = int((await gateway_for(servers, echo)).url.rpartition(":")[2])
     half = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{"
     assert await send(port, [half]) == (408, "The request body stopped for 0.1 s.")

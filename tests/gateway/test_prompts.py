@@ -16,6 +16,8 @@ from warmroute_gateway.prompts.piece_cache import PieceCache
 from warmroute_gateway.prompts.reader import PromptReader
 from warmroute_gateway.prompts.word_cache import WordCache
 
+pytestmark = pytest.mark.usefixtures("allowance")
+
 SCOPE = Scope("m")
 FRAGMENTS = [
     *tiny.WORDS[:8],

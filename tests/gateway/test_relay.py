@@ -28,6 +28,7 @@ from tests.support.stand_ins import (
 )
 from warmroute_cli.http_server import serving, url_of
 from warmroute_core.errors import StartupError
+from warmroute_core.overload.loop_lag import LoopLag
 from warmroute_core.ports import bind
 from warmroute_gateway.pipeline.apis import StreamMarkers
 from warmroute_gateway.relay import upstream
@@ -237,7 +238,7 @@ async def test_replica_behind_tls_is_verified(servers, monkeypatch):
     url = f"https://localhost:{runner.addresses[0][1]}/base"
 
     with pytest.raises(upstream.UnreachableError, match="certificate"):
-        await upstream.Upstream(url).connect()
+        await upstream.Upstream(url, None, LoopLag()).connect()
     client_side = ssl.create_default_context()
     authority.configure_trust(client_side)
     monkeypatch.setattr(upstream, "_tls_context", lambda: client_side)
@@ -257,8 +258,8 @@ async def test_replica_at_an_ipv6_address():
 
 
 async def relay_once(url):
-    replica = upstream.Upstream(url)
-    outgoing = Outgoing(replica.request_head("/x", "", 2), b"{}", {}, 60, 60)
+    replica = upstream.Upstream(url, None, LoopLag())
+    outgoing = Outgoing([replica.request_head("/x", "", 2), b"{}"], {}, 60, 60)
     response = await exchange(outgoing, replica, None, AnswerScanner(None, StreamMarkers()))
     replica.close()
     return json.loads(response.body)

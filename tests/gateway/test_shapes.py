@@ -17,6 +17,8 @@ from warmroute_gateway.prompts.reader import PromptReader
 from warmroute_gateway.relay.scanner import AnswerScanner
 from warmroute_gateway.routing.prompt import Usage
 
+pytestmark = pytest.mark.usefixtures("allowance")
+
 SCOPE, TEXT = Scope("m"), tiny.words(100, seed=0)
 TEMPLATE = "{{ mood }}{{ tools | tojson }}" + tiny.CHAT_TEMPLATE.replace(
     "{{ m.content }}", "{{ m.content }}{{ m.tool_calls | default([]) | tojson }}"
@@ -184,9 +186,9 @@ async def test_chat_is_read_once_for_each_way_that_the_fleet_reads_it(
     gateway = await servers.gateway(stand_ins, chat_template=template)
     texts, chain = [], PromptHasher.chain
 
-    def note(self, scope, text, **options):
+    def note(self, scope, text, limit, **options):
         texts.append(text)
-        return chain(self, scope, text, **options)
+        return chain(self, scope, text, limit, **options)
 
     monkeypatch.setattr(PromptHasher, "chain", note)
     body = chat("{}", 1)

@@ -155,7 +155,7 @@ def test_replica_that_orders_its_own_queue_is_held_for_only_for_room_or_tenants(
     bench.endpoints[0].prefills.policy = "cheapest"
     assert all(bench.send(tiny.tokens(3000, seed)) for seed in range(2))
     assert bench.hold(tiny.tokens(5000, seed=2))
-    bench.router.queue.remove(bench.router.queue.entries[0])
+    bench.router.queue.remove(next(iter(bench.router.queue.entries)))
     assert bench.hold(tiny.tokens(100, seed=3), flow=Flow())
 
 

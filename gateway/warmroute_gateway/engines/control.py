@@ -48,6 +48,11 @@ def is_refusal(error: Exception) -> bool:
     return isinstance(error, OSError) and error.errno == errno.ECONNREFUSED
 
 
+def is_own_shortage(error: Exception) -> bool:
+    """The gateway is out of files, which says nothing about a replica."""
+    return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
+
+
 def is_silence(error: Exception) -> bool:
     """The process is frozen, or its machine has gone."""
     is_lost = isinstance(error, OSError) and error.errno in (errno.EHOSTUNREACH, errno.ENETUNREACH)

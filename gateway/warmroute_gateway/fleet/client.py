@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 
 import aiohttp
 
+from warmroute_core.overload.loop_lag import LoopLag
 from warmroute_core.web import SECRET_HEADER
 from warmroute_gateway.config import GatewayConfig
 from warmroute_gateway.engines.control import PROBE_TIMEOUT_S, RANK_HEADER, StatusError
@@ -13,7 +14,10 @@ _MAX_PAGE_BYTES = 64 * 2**20
 
 
 class ControlClient:
-    def __init__(self, url: str, config: GatewayConfig, http: aiohttp.ClientSession) -> None:
+    def __init__(
+        self, url: str, config: GatewayConfig, http: aiohttp.ClientSession, lag: LoopLag
+    ) -> None:
+        self._lag = lag
         self.url = url
         self._http = http
         key, secret = config.upstream_key, config.secret
@@ -31,7 +35,10 @@ class ControlClient:
     ) -> bytes:
         headers, page = self._with_secret if with_secret else self._headers, bytearray()
         headers = headers if rank is None else headers | {RANK_HEADER: str(rank)}
-        async with self._open(path, body, headers, aiohttp.ClientTimeout(timeout_s)) as response:
+        async with (
+            self._lag.timeout(timeout_s),
+            self._open(path, body, headers, aiohttp.ClientTimeout()) as response,
+        ):
             async for data in response.content.iter_any():
                 page += data
                 if len(page) > _MAX_PAGE_BYTES:

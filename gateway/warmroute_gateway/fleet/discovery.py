@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import aiohttp
 
+from warmroute_core.overload.loop_lag import LoopLag
 from warmroute_gateway.config import replica_name
 from warmroute_gateway.fleet.client import ControlClient
 from warmroute_gateway.fleet.fleet import Fleet
@@ -20,7 +21,10 @@ _CATCH_UP_WAIT_S = 10.0
 
 
 class Discovery:
-    def __init__(self, fleet: Fleet, http: aiohttp.ClientSession, tasks: Supervisor) -> None:
+    def __init__(
+        self, fleet: Fleet, http: aiohttp.ClientSession, tasks: Supervisor, lag: LoopLag
+    ) -> None:
+        self._lag = lag
         names = fleet.config.k8s_service
         self.services = [ServiceWatch(Cluster(http), name, self._update) for name in names]
         self._fleet = fleet
@@ -61,7 +65,7 @@ class Discovery:
             self._remove(replica)
         for name, url in urls.items():
             if name not in fleet.replicas:
-                control = ControlClient(url, fleet.config, self._http)
+                control = ControlClient(url, fleet.config, self._http, self._lag)
                 replica = Replica(name, control, fleet.replicas.values())
                 fleet.replicas[name], prober = replica, Prober(replica, fleet.catalog, self._tasks)
                 self._probers[replica] = self._tasks.start(f"Probing {name}", prober.run)

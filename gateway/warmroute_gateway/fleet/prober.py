@@ -7,7 +7,13 @@ import time
 
 from warmroute_gateway.catalog.catalog import Catalog
 from warmroute_gateway.catalog.listing import Listing, parse_listing
-from warmroute_gateway.engines.control import ERRORS, StatusError, is_refusal, is_silence
+from warmroute_gateway.engines.control import (
+    ERRORS,
+    StatusError,
+    is_own_shortage,
+    is_refusal,
+    is_silence,
+)
 from warmroute_gateway.fleet import http_events, zmq_events
 from warmroute_gateway.fleet.replica import Replica
 from warmroute_gateway.fleet.scrape import Scrape, parse_scrape
@@ -88,6 +94,8 @@ class Prober:
             self._has_complained = True
             log.warning("%s (%s) is not serving yet: %s", replica.name, replica.url, reason)
         is_final = is_refusal(error) or (isinstance(error, StatusError) and error.status == 503)
+        if is_own_shortage(error):
+            return
         if is_silence(error) and replica.health.last_success_at > began_at:
             return  # it has finished an answer meanwhile, so it is only slow
         replica.health.probe_failed(is_final=is_final, is_silent=is_silence(error))

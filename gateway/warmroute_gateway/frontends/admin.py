@@ -65,7 +65,8 @@ def admin_application(pipeline: Pipeline, sources: Sources) -> web.Application:
     async def explain(request: web.Request) -> web.Response:
         if request.method == "POST":
             return json_response(await explain_body(request, pipeline))
-        return json_response(explain_request(request.match_info["id"], sources.stats))
+        tenant = request.query.get("tenant") or None
+        return json_response(explain_request(request.match_info["id"], tenant, sources.stats))
 
     async def doctor(_: web.Request) -> web.Response:
         return json_response({"replicas": await examine_fleet(sources)})

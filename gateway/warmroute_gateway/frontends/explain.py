@@ -6,12 +6,13 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from warmroute_core.bodies import parse_object
 from warmroute_core.errors import ApiError, quote
-from warmroute_core.web import read_body
+from warmroute_core.overload.manager import current_allowance
+from warmroute_core.uploads import read_body
 from warmroute_gateway.monitoring.request_stats import REQUESTS_KEPT, RequestStats
 from warmroute_gateway.pipeline.admit import Tenant
 from warmroute_gateway.pipeline.apis import APIS, Api
+from warmroute_gateway.pipeline.body import RequestBody
 from warmroute_gateway.pipeline.pipeline import Pipeline
 from warmroute_gateway.pipeline.read import Incoming
 from warmroute_gateway.settings.schema import Settings
@@ -25,15 +26,17 @@ _PATHS = {
 
 async def explain_body(request: web.Request, pipeline: Pipeline) -> dict[str, Any]:
     """Nothing is sent, loaded or counted."""
-    raw = await read_body(request)
-    body, tenant = parse_object(raw), _tenant(request.query.get("tenant"), pipeline.file.settings)
+    allowance = current_allowance.get()
+    source = RequestBody(await read_body(request), allowance, is_opaque=False)
+    body = (await source.parse(is_tenants=True)).fields or {}
+    tenant = _tenant(request.query.get("tenant"), pipeline.file.settings)
     name = body.get("model")
     adapters = pipeline.fleet.adapters
     if isinstance(name, str) and name in adapters.declared and not adapters.is_loaded(name):
         raise ApiError(f"{quote(name)} is not loaded. A request would load it.", status=409)
     api = _api(request.query.get("path"), body)
     incoming = Incoming("", "", api, time.monotonic(), session=request.headers.get("x-session-id"))
-    parsed = await pipeline.prepare(incoming, raw, tenant)
+    parsed = await pipeline.prepare(incoming, source, tenant)
     router, route = parsed.model.router, parsed.routing
     if route.prompt.length >= (limit := parsed.model.reader.limit_tokens):
         raise ApiError(f"No replica could take this prompt: the longest context is {limit} tokens.")
@@ -66,18 +69,22 @@ async def explain_body(request: web.Request, pipeline: Pipeline) -> dict[str, An
     }
 
 
-def explain_request(request_id: str, stats: RequestStats) -> dict[str, Any]:
-    if not (record := stats.records.get(request_id)):
+def explain_request(request_id: str, tenant: str | None, stats: RequestStats) -> dict[str, Any]:
+    """The latest with that id, of `tenant` if one is given."""
+    senders = [sender for each, sender in stats.records if each == request_id]
+    if not senders or (tenant is not None and tenant not in senders):
         raise ApiError(
             f"{quote(request_id)} is not among the last {REQUESTS_KEPT:,} prompts that this "
             "gateway has had answered. With several gateways, ask each.",
             status=404,
         )
+    record = stats.records[request_id, tenant or senders[-1]]
     fields = msgspec.structs.asdict(record)
     matches = fields.pop("candidates").items()
     divergence = fields.pop("divergence")
     return fields | {
         "prompt_tokens": sum(record.outcomes.values()),
+        "other_tenants": [each for each in senders if each != record.tenant],
         "parting": divergence._asdict() if divergence else None,
         "replicas": [{"replica": name, "cached_tokens": n} for name, n in sorted(matches)],
     }

@@ -7,6 +7,8 @@ from aiohttp import web
 
 from warmroute_core.bodies import Json
 from warmroute_core.errors import unavailable, unknown_model
+from warmroute_core.overload.manager import OverloadManager
+from warmroute_core.uploads import ENCODINGS
 from warmroute_core.web import (
     SHUTDOWN,
     as_api_error,
@@ -25,7 +27,9 @@ _JSON_TYPES = re.compile("json|text/plain|octet-stream|urlencoded")
 """Clients send JSON under the last three when they are not told to give a type."""
 
 
-def client_application(pipeline: Pipeline, upstreams: Upstreams) -> web.Application:
+def client_application(
+    pipeline: Pipeline, upstreams: Upstreams, overload: OverloadManager
+) -> web.Application:
     fleet = pipeline.fleet
 
     async def forward(request: web.Request) -> web.StreamResponse:
@@ -36,7 +40,8 @@ def client_application(pipeline: Pipeline, upstreams: Upstreams) -> web.Applicat
             raise web.HTTPMethodNotAllowed(request.method, ["POST"])
         api, session = APIS.get(path, BY_LOAD), request.headers.get("x-session-id")
         keys, is_opaque = _keys(request), _may_not_be_json(request)
-        incoming = Incoming(request_id.get(), path, api, time.monotonic(), keys, session, is_opaque)
+        now_s, size = time.monotonic(), request.content_length or 0
+        incoming = Incoming(request_id.get(), path, api, now_s, keys, session, is_opaque, size)
         relay = Relay(request, upstreams, pipeline.file)
         try:
             if reply := await pipeline.serve(incoming, relay):
@@ -77,7 +82,7 @@ def client_application(pipeline: Pipeline, upstreams: Upstreams) -> web.Applicat
             served.router.holds = False
             served.router.wake()
 
-    app = new_application()
+    app = new_application(overload)
     app[SHUTDOWN].on_begin.append(stop_holding)
     for path in APIS:
         app.router.add_post(path, forward)
@@ -98,7 +103,10 @@ def _public(entry: Json) -> Json:
 
 def _may_not_be_json(request: web.Request) -> bool:
     kind = request.headers.get("Content-Type", "json").lower()
-    return "Content-Encoding" in request.headers or not _JSON_TYPES.search(kind)
+    encoding = request.headers.get("Content-Encoding")
+    return (encoding is not None and encoding.lower() not in ENCODINGS) or not _JSON_TYPES.search(
+        kind
+    )
 
 
 def _keys(request: web.Request) -> list[str]:

@@ -13,6 +13,7 @@ from warmroute_gateway.fleet.live_endpoint import LiveEndpoint
 from warmroute_gateway.fleet.replica import Replica
 from warmroute_gateway.monitoring.sources import Sources
 from warmroute_gateway.pipeline.apis import StreamMarkers
+from warmroute_gateway.prompts.reader import UNKNOWN_LIMIT_TOKENS
 from warmroute_gateway.relay.scanner import AnswerScanner
 from warmroute_gateway.routing.endpoint import Capability
 from warmroute_gateway.routing.prompt import Prompt, Usage
@@ -178,7 +179,8 @@ class _Examination:
         reader, rules = self._model.reader, self._dialect.rules
         if self._is_chat:
             return await reader.read_chat_with(hasher, self._body, scope, rules)
-        return await hasher.chain(scope, self._body["prompt"], add_special_tokens=True)
+        text = self._body["prompt"]
+        return await hasher.chain(scope, text, UNKNOWN_LIMIT_TOKENS, add_special_tokens=True)
 
     async def _ask(self, model: str, salt: str | None) -> Usage:
         path = "/v1/chat/completions" if self._is_chat else "/v1/completions"

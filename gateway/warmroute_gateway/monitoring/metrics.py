@@ -52,6 +52,11 @@ _MEANINGS = {
     "prediction_error_tokens_total": "By how much predicted hits were over or under the real ones.",
     "prefill_saved_seconds_total": "The learned prefill time of the tokens that were cached.",
     "ready": "1 if any replica is being sent requests.",
+    "event_loop_lag_seconds": "The longest that the loop has lately kept ready work waiting.",
+    "event_loop_late_seconds_total": "All such waits together.",
+    "overload_actions_total": "Requests refused or read only in part, for want of capacity.",
+    "body_bytes": "Memory that requests under way and their bodies hold.",
+    "body_budget_bytes": "The most that they may.",
     "config_valid": "0 if the config file is bad, and an earlier one is in force.",
     "discovery_current": "0 if the Service's pods cannot be read, and the last known are used.",
     "adapter_replicas": "Replicas in service with a declared adapter's present path and revision.",
@@ -149,6 +154,13 @@ def _add_model(add: _Add, model: ServedModel, stats: ModelStats) -> None:
 def _add_gateway(add: _Add, sources: Sources) -> None:
     fleet, requests = sources.fleet, sources.stats.requests
     add("ready", fleet.ready)
+    overload = sources.overload
+    add("event_loop_lag_seconds", overload.lag.longest_s)
+    add("event_loop_late_seconds_total", overload.lag.total_s())
+    add("body_bytes", overload.bodies.used_bytes)
+    add("body_budget_bytes", overload.bodies.total_bytes)
+    for action, count in overload.actions.items():
+        add("overload_actions_total", count, action=action)
     add("config_valid", sources.file.is_valid)
     for watch in sources.discovery.services:
         add("discovery_current", watch.is_current, service="/".join(filter(None, watch.service)))

@@ -3,9 +3,11 @@
 import asyncio
 import time
 from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Collection
 
 import msgspec
 
+from warmroute_core.bodies import parse_object
 from warmroute_gateway.catalog.catalog import Catalog
 from warmroute_gateway.monitoring import model_stats
 from warmroute_gateway.monitoring.model_stats import Divergence, ModelStats
@@ -17,8 +19,6 @@ from warmroute_gateway.routing.prompt import Prompt
 from warmroute_gateway.routing.recent import STRIDE, PrefixHistory
 
 REQUESTS_KEPT = 2000
-_MAX_LOCATED_BODY_BYTES = 4 * 2**20
-"""A larger one would hold up other requests while it is parsed again."""
 
 
 class RequestRecord(msgspec.Struct, gc=False):
@@ -44,7 +44,21 @@ class RequestStats(Listener):
         self.by_model: defaultdict[str, ModelStats] = defaultdict(ModelStats)
         self.requests: Counter[tuple[str, str, str]] = Counter()
         """By model, tenant and status."""
-        self.records: OrderedDict[str, RequestRecord] = OrderedDict()
+        self.records: OrderedDict[tuple[str, str | None], RequestRecord] = OrderedDict()
+        """By id and tenant, since clients choose their ids."""
+        self._tenants: Collection[str] = ()
+
+    def keep_only(self, tenants: Collection[str]) -> None:
+        """The series of a tenant that has left the config file go with it."""
+        self._tenants = tenants
+        for key in [key for key in self.requests if self._has_left(key[1])]:
+            del self.requests[key]
+        for stats in self.by_model.values():
+            kept = stats.prompt_tokens.items()
+            stats.prompt_tokens = {key: each for key, each in kept if not self._has_left(key[1])}
+
+    def _has_left(self, tenant: str | None) -> bool:
+        return bool(tenant) and tenant not in self._tenants
 
     async def keep_time(self, catalog: Catalog) -> None:
         """Until cancelled."""
@@ -59,7 +73,8 @@ class RequestStats(Listener):
 
     def on_end(self, info: RequestInfo) -> None:
         model = info.request.model.name if info.request else ""
-        self.requests[model, info.tenant.name if info.tenant else "", str(info.status)] += 1
+        tenant = info.tenant.name if info.tenant else ""
+        self.requests[model, "" if self._has_left(tenant) else tenant, str(info.status)] += 1
         if info.request and info.request.is_unreadable:
             self.by_model[model].unreadable_requests += 1
         if (held_s := info.held_s()) is not None:
@@ -76,7 +91,8 @@ class RequestStats(Listener):
             return
         outcomes = divide_prompt(served)
         divergence = self._find_change(served, stats, outcomes) if "new" in outcomes else None
-        stats.count_prompt(scope.adapter or "", served.tenant or "", outcomes)
+        tenant = None if self._has_left(served.tenant) else served.tenant
+        stats.count_prompt(scope.adapter or "", tenant or "", outcomes)
 
         predicted = leg.endpoint.in_engine_tokens(leg)
         reported = served.usage.cached_tokens if served.usage else None
@@ -87,7 +103,8 @@ class RequestStats(Listener):
             hit_tokens = leg.prompt.length * hit_share // sum(outcomes.values())
             stats.saved_s = (stats.saved_s or 0) + speed.prefill_s(0, hit_tokens)
 
-        self.records[served.info.incoming.id] = RequestRecord(
+        key = served.info.incoming.id, served.tenant
+        self.records[key] = RequestRecord(
             scope.model,
             scope.adapter,
             served.tenant,
@@ -101,7 +118,7 @@ class RequestStats(Listener):
             divergence,
             {each.name: tokens for each, tokens in served.plan.candidates.items()},
         )
-        self.records.move_to_end(served.info.incoming.id)
+        self.records.move_to_end(key)
         if len(self.records) > REQUESTS_KEPT:
             self.records.popitem(last=False)
 
@@ -119,8 +136,8 @@ class RequestStats(Listener):
         tokens = min(outcomes["new"], total * change.moved_bytes // prompt.text_bytes)
         outcomes["prompt_changed"], outcomes["new"] = tokens, outcomes["new"] - tokens
         position = FieldPosition("body")
-        if len(request.raw) <= _MAX_LOCATED_BODY_BYTES:
-            body = msgspec.json.decode(request.raw)
+        if served.raw:
+            body = parse_object(served.raw)
             position = locate(body, prompt.text, change.diverges_at, is_exact=change.is_exact)
         stats.count_divergence(Divergence(served.tenant, *position, tokens))
         return position

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from warmroute_core.overload.manager import OverloadManager
 from warmroute_gateway.fleet.discovery import Discovery
 from warmroute_gateway.fleet.fleet import Fleet
 from warmroute_gateway.monitoring.request_stats import RequestStats
@@ -13,3 +14,4 @@ class Sources(NamedTuple):
     discovery: Discovery
     file: SettingsFile
     stats: RequestStats
+    overload: OverloadManager

@@ -12,6 +12,8 @@ from warmroute_gateway.engines.registry import DIALECTS
 from warmroute_gateway.routing.request import Flow
 from warmroute_gateway.settings.schema import TenantSettings
 
+_FREE_BYTES, _TOKEN_TEXT_BYTES = 2**16, 4
+"""A refused request costs its tenant a token for so many bytes, after the first so many."""
 _STEERING_FIELDS = sorted(name for each in DIALECTS.values() for name in each.steering_fields)
 _STEERING_PATHS = [(name, *name.partition(".")[::2]) for name in _STEERING_FIELDS]
 
@@ -26,22 +28,44 @@ class Tenant:
         self.requests = 0
         self._spent_tokens, self._spent_s = 0.0, 0.0
         """A bucket that leaks `tokens_per_minute`, and when it was last looked at."""
+        self._last_refused = 0, 0
+        """The bytes and the tokens of a large request that was read and then refused."""
 
     def may_use(self, model: str) -> bool:
         return self.settings.models is None or model in self.settings.models
 
-    def check_budget(self, now_s: float) -> None:
-        """Refuse a tenant that has no tokens left, before any work is done for it."""
-        self.spend(0, now_s)
+    def check_budget(self, body_bytes: int, now_s: float) -> None:
+        """Before any work on a body. One as large as the last that was refused counts as that."""
+        refused_bytes, refused_tokens = self._last_refused
+        self._check(refused_tokens if body_bytes >= 0.9 * refused_bytes else 0, now_s)
 
-    def spend(self, tokens: int, now_s: float) -> None:
+    def spend(self, tokens: int, now_s: float, body_bytes: int = 0) -> None:
+        try:
+            self._check(tokens, now_s)
+        except ApiError:
+            if body_bytes > _FREE_BYTES:
+                self._last_refused = body_bytes, tokens
+            raise
+        if body_bytes >= 0.9 * self._last_refused[0]:
+            self._last_refused = 0, 0
+        self.adjust(tokens, now_s)
+
+    def charge_for_reading(self, body_bytes: int, now_s: float) -> None:
+        """A minute's tokens at most, so that one slip does not lock a tenant out for long."""
+        if (tokens := (body_bytes - _FREE_BYTES) // _TOKEN_TEXT_BYTES) <= 0:
+            return
+        self._last_refused = body_bytes, tokens
+        self.adjust(0, now_s)
+        room = max(0.0, (self.settings.tokens_per_minute or 0) - self._spent_tokens)
+        self.adjust(min(tokens, int(room)), now_s)
+
+    def _check(self, tokens: int, now_s: float) -> None:
         """A prompt that is larger than the limit has to wait for an empty bucket."""
         self.adjust(0, now_s)
         limit = self.settings.tokens_per_minute
         if limit and (excess := self._spent_tokens + min(max(1, tokens), limit) - limit) > 0:
             message = f"This tenant is over its limit of {limit:,} tokens a minute."
             raise too_busy(message, math.ceil(60 * excess / limit))
-        self.adjust(tokens, now_s)
 
     def adjust(self, tokens: int, now_s: float) -> None:
         """Add what an answer turned out to cost, or take off what was never computed."""
@@ -76,11 +100,12 @@ class Tenants:
 
 
 @contextlib.contextmanager
-def admit(tenant: Tenant | None) -> Iterator[None]:
-    """Count a request against its tenant's concurrency for as long as the block lasts."""
+def admit(tenant: Tenant | None, body_bytes: int, now_s: float) -> Iterator[None]:
+    """Check its tenant's limits, and count it against them for as long as the block lasts."""
     if tenant:
         if (limit := tenant.settings.max_concurrent_requests) and tenant.requests >= limit:
             raise too_busy(f"This tenant already has its limit of {limit} concurrent requests.", 1)
+        tenant.check_budget(body_bytes, now_s)
         tenant.requests += 1
     try:
         yield

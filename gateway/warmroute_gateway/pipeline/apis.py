@@ -1,12 +1,9 @@
 """The routes that are forwarded, and what the gateway reads in a request to each."""
 
-import json
 import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
-
-import msgspec
 
 from warmroute_core.bodies import Json
 from warmroute_core.chat import Rules
@@ -17,7 +14,6 @@ from warmroute_gateway.routing.endpoint import Capability
 from warmroute_gateway.routing.prompt import Prompt
 
 MAX_TOKENS_NAMES = ("max_completion_tokens", "max_tokens", "max_output_tokens")
-_raw_decoder = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,11 +89,3 @@ def batch_in(body: Json) -> list[Any]:
     """Its prompts, if it has a list of them."""
     prompt = body.get("prompt")
     return prompt if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else []
-
-
-def with_fields(raw: bytes, overrides: dict[str, Any]) -> bytes:
-    """The body with some fields set. Other values keep their bytes, and no duplicate key stays."""
-    try:
-        return msgspec.json.encode(_raw_decoder.decode(raw) | overrides) if overrides else raw
-    except ValueError:  # it is JSON only as Python reads it, and so must be written back that way
-        return json.dumps(json.loads(raw, strict=False) | msgspec.to_builtins(overrides)).encode()

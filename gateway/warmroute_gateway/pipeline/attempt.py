@@ -10,7 +10,7 @@ from warmroute_core.resume import Resume
 from warmroute_gateway.fleet.adapters import Adapters
 from warmroute_gateway.fleet.live_endpoint import LiveEndpoint
 from warmroute_gateway.fleet.replica import Replica
-from warmroute_gateway.pipeline.apis import with_fields
+from warmroute_gateway.pipeline.body import Pieces
 from warmroute_gateway.pipeline.read import ParsedRequest
 from warmroute_gateway.routing.endpoint import Capability, Plan
 from warmroute_gateway.routing.prompt import Usage
@@ -22,6 +22,10 @@ class UpstreamError(Exception):
 
 class UnreachableError(UpstreamError):
     """No connection could be made, or the replica has stopped answering its probes too."""
+
+
+class ConnectTimeoutError(UnreachableError):
+    """Its machine may have gone, or a burst may have filled its queue of new connections."""
 
 
 class SilenceError(UpstreamError):
@@ -48,7 +52,7 @@ class Transport(Protocol):
 
     async def read_body(self) -> bytes: ...
 
-    async def send(self, attempt: "Attempt", body: bytes) -> Reply | None:
+    async def send(self, attempt: "Attempt", body: Pieces) -> Reply | None:
         """None once the answer has been streamed whole. Raises `UpstreamError` if there is none."""
 
     def resume_point(self) -> tuple[Resume, bool] | None:
@@ -94,10 +98,11 @@ class Attempt:
     async def run(self, transport: Transport, overrides: Json, adapters: Adapters) -> Reply | None:
         overrides, leg = overrides | self._overrides(adapters), self.plan.leg
         try:
+            body = await self.request.body.to_send(overrides)
             if self.endpoint.has_left:
                 raise UpstreamError("it no longer serves this model")
             self.was_sent = True
-            reply = await transport.send(self, with_fields(self.request.raw, overrides))
+            reply = await transport.send(self, body)
         except UpstreamError as error:
             self.was_refused = not isinstance(error, SilenceError)
             raise

@@ -40,6 +40,8 @@ class Served(msgspec.Struct, frozen=True):
     """From its arrival, for a stream."""
     output_token_s: float | None
     """The mean after the first, for a stream."""
+    raw: bytes | None
+    """Its body, if that is quick to parse again."""
 
     @property
     def tenant(self) -> str | None:

@@ -1,22 +1,25 @@
 """The steps of one request, in order: admit, resolve, read, plan, attempt and settle."""
 
-import asyncio
+import functools
 import os
 import time
 
 from msgspec.structs import replace
 
 from warmroute_core.errors import ApiError
+from warmroute_core.overload.manager import current_allowance
+from warmroute_gateway.catalog.catalog import Resolved
 from warmroute_gateway.fleet.fleet import Fleet
 from warmroute_gateway.pipeline.admit import Tenant, Tenants, admit, check_rights
 from warmroute_gateway.pipeline.attempt import Attempt, Reply, Transport, UpstreamError
-from warmroute_gateway.pipeline.events import Listener, RequestInfo
+from warmroute_gateway.pipeline.body import RequestBody
+from warmroute_gateway.pipeline.events import Listener, RequestInfo, Served
 from warmroute_gateway.pipeline.plan import Planner
-from warmroute_gateway.pipeline.read import Incoming, ParsedRequest, parse_body, read
+from warmroute_gateway.pipeline.read import Incoming, ParsedRequest, read
 from warmroute_gateway.pipeline.resolve import resolve
 from warmroute_gateway.pipeline.retry import Retries
 from warmroute_gateway.pipeline.retry_budget import RetryBudget
-from warmroute_gateway.pipeline.settle import settle_attempt, settle_request
+from warmroute_gateway.pipeline.settle import settle_attempt, settle_body, settle_request
 from warmroute_gateway.settings.file import SettingsFile
 
 
@@ -29,12 +32,15 @@ class Pipeline:
 
     async def serve(self, incoming: Incoming, transport: Transport) -> Reply | None:
         """Gives the answer to send, or None if the transport has streamed it."""
-        info = RequestInfo(incoming)
+        info, allowance, body = RequestInfo(incoming), current_allowance.get(), None
         try:
-            info.tenant = self.tenants.authenticate(incoming.api_keys)
-            with admit(info.tenant):
-                raw = await transport.read_body()
-                info.request = await self.prepare(incoming, raw, info.tenant)
+            info.tenant = tenant = self.tenants.authenticate(incoming.api_keys)
+            with admit(tenant, incoming.declared_bytes, incoming.arrived_at):
+                allowance.join(tenant.flow if tenant else None)
+                body = RequestBody(
+                    await transport.read_body(), allowance, is_opaque=incoming.is_opaque
+                )
+                info.request = await self.prepare(incoming, body, tenant)
                 reply = await self._answer(info, info.request, transport)
             info.status = reply.status if reply else 200
             return reply
@@ -43,23 +49,34 @@ class Pipeline:
                 info.status = error.status if isinstance(error, ApiError) else 500
             raise
         finally:
+            if body:
+                settle_body(info, body)
             for listener in self._listeners:
                 listener.on_end(info)
 
-    async def prepare(self, incoming: Incoming, raw: bytes, tenant: Tenant | None) -> ParsedRequest:
-        """The steps before a plan. `/explain` takes these too."""
-        body, fleet, settings = parse_body(incoming, raw, tenant), self.fleet, self.file.settings
-        if tenant:
-            check_rights(tenant, body or {}, fleet.catalog)
-            tenant.check_budget(incoming.arrived_at)  # before any adapter gives up its slot
-        choices = await resolve(body or {}, incoming.session, fleet, settings)
-        return await read(incoming, raw, body, tenant, choices, fleet, settings)
+    async def prepare(
+        self,
+        incoming: Incoming,
+        body: RequestBody,
+        tenant: Tenant | None,
+        choices: list[Resolved] | None = None,
+    ) -> ParsedRequest:
+        """The steps before a plan. `/explain` takes these too, and so does a fall-back."""
+        fleet, settings = self.fleet, self.file.settings
+        parsed = await body.parse(is_tenants=tenant is not None)
+        if choices is None:
+            if tenant:
+                check_rights(tenant, parsed.fields or {}, fleet.catalog)
+                tenant.check_budget(body.size, time.monotonic())  # others may have spent it since
+            choices = await resolve(parsed.fields or {}, incoming.session, fleet, settings)
+        request = await read(incoming, body, parsed, tenant, choices, fleet, settings)
+        body.allowance.release_parsed()
+        body.allowance.hold(request.routing.size_bytes)
+        return request
 
     async def _fall_back(self, incoming: Incoming, request: ParsedRequest) -> ParsedRequest:
         """Read it again, for the next model that has the name."""
-        raw, tenant, settings = request.raw, request.tenant, self.file.settings
-        body = parse_body(incoming, raw, tenant)
-        again = await read(incoming, raw, body, tenant, request.fallbacks, self.fleet, settings)
+        again = await self.prepare(incoming, request.body, request.tenant, request.fallbacks)
         return replace(again, prompt_tokens=request.prompt_tokens)  # as it has been charged
 
     async def _answer(
@@ -67,7 +84,7 @@ class Pipeline:
     ) -> Reply | None:
         now_s, upstream_id = time.monotonic(), info.incoming.id
         if request.tenant:
-            request.tenant.spend(request.prompt_tokens, now_s)
+            request.tenant.spend(request.prompt_tokens, now_s, request.body.size)
         self._budget.note_request(now_s)
         if upstream_id in self._ids_in_use:  # an engine may take two with one id for one request
             upstream_id = f"{upstream_id[:100]}-{os.urandom(8).hex()}"
@@ -89,8 +106,15 @@ class Pipeline:
         finally:
             self._ids_in_use.remove(upstream_id)
             if served := settle_request(info, request):
-                for listener in self._listeners:  # the answer goes first
-                    asyncio.get_running_loop().call_soon(listener.on_served, served)
+                self._announce(served)
+
+    def _announce(self, served: Served) -> None:
+        """The answer goes first, and so do streams under way when many requests end together."""
+        allowance, prompt = served.request.body.allowance, served.plan.leg.prompt
+        size = (len(prompt.text) - min(len(prompt.text), prompt.recalled_bytes)) // 16 + 512
+        for listener in self._listeners:
+            notify = functools.partial(listener.on_served, served)
+            allowance.manager.pacer.defer(allowance.flow, size, notify)
 
     async def _try(self, attempt: Attempt, retries: Retries, transport: Transport) -> None:
         try:

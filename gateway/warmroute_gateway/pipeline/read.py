@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from warmroute_core.bodies import Json, parse_object
+from warmroute_core.bodies import Json
 from warmroute_core.errors import ApiError
 from warmroute_core.resume import RESUME_FIELD
 from warmroute_core.scope import Scope
@@ -15,6 +15,7 @@ from warmroute_gateway.engines.registry import DIALECTS
 from warmroute_gateway.fleet.fleet import Fleet
 from warmroute_gateway.pipeline import apis
 from warmroute_gateway.pipeline.admit import Tenant
+from warmroute_gateway.pipeline.body import ParsedBody, RequestBody
 from warmroute_gateway.pipeline.salts import Salter
 from warmroute_gateway.routing.prompt import Prompt
 from warmroute_gateway.routing.request import RouteRequest
@@ -46,12 +47,13 @@ class Incoming(msgspec.Struct, frozen=True):
     session: str | None = None
     is_opaque: bool = False
     """Whether its headers say that its body is not plain JSON."""
+    declared_bytes: int = 0
 
 
 class ParsedRequest(msgspec.Struct, frozen=True):
     """What is kept of a request's body. The parsed JSON is several times larger, and is let go."""
 
-    raw: bytes
+    body: RequestBody
     api: apis.Api
     model: ServedModel
     tenant: Tenant | None
@@ -72,31 +74,17 @@ class ParsedRequest(msgspec.Struct, frozen=True):
     may_resume: bool
 
 
-def parse_body(incoming: Incoming, raw: bytes, tenant: Tenant | None) -> Json | None:
-    """None for a body that we cannot parse and an engine may. It goes on as it is.
-
-    A tenant's cannot: its rights could not be checked, nor its salt put in.
-    """
-    try:
-        return parse_object(raw)
-    except ApiError as error:
-        may_be_valid = incoming.is_opaque or isinstance(error.__cause__, UnicodeDecodeError)
-        if tenant or error.status != 400 or not may_be_valid:
-            raise
-        return None
-
-
 async def read(
     incoming: Incoming,
-    raw: bytes,
-    parsed: Json | None,
+    source: RequestBody,
+    parsed: ParsedBody,
     tenant: Tenant | None,
     choices: list[Resolved],
     fleet: Fleet,
     settings: Settings,
 ) -> ParsedRequest:
     """For the first of `choices`."""
-    api, body, (model, name, is_adapter) = incoming.api, parsed or {}, choices[0]
+    api, body, (model, name, is_adapter) = incoming.api, parsed.fields or {}, choices[0]
     adapter, given_salt = name if is_adapter else None, body.get("cache_salt")
     client_salt = given_salt if isinstance(given_salt, str) else None
     namespace = next(filter(None, map(body.get, model.namespace_fields)), None)
@@ -107,8 +95,12 @@ async def read(
     if replaces_salt and not isinstance(given_salt, str | None):  # the engine will never see it
         raise ApiError("`cache_salt` must be a string.", "cache_salt")
 
-    prompts = None if parsed is None else await _read_prompts(api, model, body, scope)
+    prompts = None if parsed.fields is None else await _read_prompts(api, model, body, scope)
     prompt, variants = prompts or (Prompt(scope, [], 0, exact=False), {})
+    if parsed.unread_bytes and prompt.length:
+        length = prompt.length + parsed.unread_bytes // _TOKEN_TEXT_BYTES
+        length = max(prompt.length, min(length, model.reader.limit_tokens))
+        prompt, variants = prompt._replace(length=length, exact=False), {}
     session, batch = incoming.session or body.get("prompt_cache_key"), apis.batch_in(body)
     sequences = (apis.count_in(body, "n") or 1) * max(1, len(batch))
     route = RouteRequest(
@@ -119,7 +111,7 @@ async def read(
         max_tokens=apis.max_tokens_in(body),
         clamps_max_tokens=api is apis.MESSAGES,
         priority=priority if type(priority := body.get("priority")) is int else 0,
-        size_bytes=len(raw) + len(prompt.text) + _OVERHEAD_BYTES,
+        size_bytes=source.size + len(prompt.text) + _OVERHEAD_BYTES,
         session=session if isinstance(session, str) else None,
         variants=variants,
         flow=tenant.flow if tenant else None,
@@ -129,7 +121,7 @@ async def read(
     )
     is_openai_stream = route.streamed and api.has_choices
     return ParsedRequest(
-        raw,
+        source,
         api,
         model,
         tenant,

@@ -9,6 +9,7 @@ from warmroute_core.errors import ApiError, quote, unavailable
 from warmroute_core.resume import RESUME_FIELD
 from warmroute_gateway.pipeline.attempt import (
     Attempt,
+    ConnectTimeoutError,
     Reply,
     SilenceError,
     Transport,
@@ -139,12 +140,15 @@ class Retries:
     def _count_no_answer(self, attempt: Attempt, error: UpstreamError) -> None:
         """Count a missing answer against the request's tries, and perhaps against the replica."""
         replica = attempt.replica
-        if isinstance(error, UnreachableError):  # leaving one that may be dead costs no budget
+        has_served_another = replica.health.last_success_at > attempt.began_at
+        if isinstance(error, ConnectTimeoutError) and has_served_another:
+            replica.probe_soon()
+        elif isinstance(error, UnreachableError):  # leaving one that may be dead costs no budget
             replica.mark_unreachable(str(error))
         elif isinstance(error, SilenceError):
             tries_left = 1 if self._budget.spend(time.monotonic()) else 0
             self._failures += MAX_FAILURES - tries_left
-            if replica.health.last_success_at < attempt.began_at:  # nor has it served another
+            if not has_served_another:
                 self._suspect(attempt, "silence")
         else:
             self._failures += 1

@@ -4,8 +4,11 @@ import time
 
 from warmroute_gateway.pipeline.apis import RESPONSES
 from warmroute_gateway.pipeline.attempt import Attempt
+from warmroute_gateway.pipeline.body import RequestBody
 from warmroute_gateway.pipeline.events import RequestInfo, Served
 from warmroute_gateway.pipeline.read import ParsedRequest
+
+_KEPT_BYTES = 4 * 2**20
 
 
 def settle_attempt(attempt: Attempt) -> None:
@@ -34,7 +37,16 @@ def settle_request(info: RequestInfo, request: ParsedRequest) -> Served | None:
     later_tokens = usage.output_tokens // request.routing.sequences - 1 if usage else 0
     token_s = (now_s - first_at) / later_tokens if first_at and later_tokens > 0 else None
     ttft_s = first_at and first_at - request.routing.arrived_at
-    return Served(info, request, prefilled[-1].plan, usage, ttft_s, token_s)
+    raw = request.body.raw if request.body.is_light and request.body.size <= _KEPT_BYTES else None
+    return Served(info, request, prefilled[-1].plan, usage, ttft_s, token_s, raw)
+
+
+def settle_body(info: RequestInfo, body: RequestBody) -> None:
+    """Last of all. A large body that came to nothing was still work, and its tenant pays for it."""
+    body.release()
+    is_own_fault = 400 <= info.status < 500 and info.status != 429
+    if info.tenant and is_own_fault and not any(each.was_prefilled for each in info.attempts):
+        info.tenant.charge_for_reading(body.size, time.monotonic())
 
 
 def _cost(request: ParsedRequest, attempts: list[Attempt], prefilled: list[Attempt]) -> int:

@@ -1,5 +1,6 @@
 """Remembered tokenisation: a chat's next turn pays only for its new text."""
 
+import itertools
 import sys
 from collections import OrderedDict
 from typing import NamedTuple
@@ -34,6 +35,10 @@ class PieceLookup(msgspec.Struct, frozen=True):
     missing: list[str]
     """The text of the others, in order."""
 
+    def up_to_first_missing(self) -> "PieceLookup":
+        known = itertools.takewhile(lambda each: each[1] is not None, self.pieces)
+        return PieceLookup(self.start, list(known), [])
+
 
 class PieceCache:
     """Pieces by the digest of their scope and text so far. The least recently used go first."""
@@ -49,9 +54,10 @@ class PieceCache:
         wanted = _FLEETS_KEPT * _KEY_BYTES * capacity_tokens // self._chain.block_size
         self._budget_bytes = min(MAX_BUDGET_BYTES, max(MIN_BUDGET_BYTES, wanted))
 
-    def recall(self, start: Link, texts: list[str]) -> PieceLookup:
+    def recall(self, start: Link, texts: list[str], after: int | None = None) -> PieceLookup:
+        """`after` is the digest of the piece before these, if there is one."""
         recall = PieceLookup(start, [], [])
-        digest = xxhash.xxh3_64_intdigest(start.tail, start.key)
+        digest = xxhash.xxh3_64_intdigest(start.tail, start.key) if after is None else after
         for text in texts:
             digest = xxhash.xxh3_64_intdigest(text.encode(), digest)
             piece = self._pieces.get(digest)

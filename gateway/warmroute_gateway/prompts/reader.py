@@ -1,6 +1,7 @@
 """Reads a request's prompt as the replica will. It never fails a request: at worst, it guesses."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Awaitable, Callable
 
@@ -10,16 +11,17 @@ from warmroute_core.bodies import Json
 from warmroute_core.chain import TOKEN_BYTES, HashChain, pack
 from warmroute_core.chat import DEFAULT_RULES, Chat, Rules, TemplateStyle
 from warmroute_core.errors import ApiError, quote
+from warmroute_core.overload.manager import SMALL_JOB_BYTES, current_allowance
 from warmroute_core.scope import Scope
 from warmroute_core.tokenizer import Tokenizer
 from warmroute_gateway.prompts import shapes
-from warmroute_gateway.prompts.hasher import PromptHasher, off_loop
+from warmroute_gateway.prompts.hasher import PromptHasher
 from warmroute_gateway.routing.prompt import MAX_TEXT_BYTES, Prompt
 
 log = logging.getLogger(__name__)
 
-_INLINE_MESSAGES = 1000
-"""More would hold up other requests for milliseconds, so they are rendered on a thread."""
+_INLINE_ITEMS = 1000
+"""More messages, parts, calls and tools would hold up other requests for milliseconds."""
 UNKNOWN_LIMIT_TOKENS = 2**20
 _DISAGREEMENTS_TO_GIVE_UP = 10
 _TRIAL_INTERVAL = 20
@@ -127,8 +129,12 @@ class PromptReader:
         chat = _parse_chat(body)
         if hasher is None:
             return self._from_json(scope, outline(chat, rules))
-        if len(chat.messages) > _INLINE_MESSAGES:
-            text = await off_loop(lambda: hasher.tokenizer.render(chat, rules))
+        if len(chat.messages) > self.limit_tokens:
+            return self._too_long(scope)
+        if (items := _items_in(chat)) > _INLINE_ITEMS:
+            size = SMALL_JOB_BYTES * items // _INLINE_ITEMS
+            render = functools.partial(hasher.tokenizer.render, chat, rules)
+            text = await current_allowance.get().in_thread(size, render)
         else:
             text = hasher.tokenizer.render(chat, rules)
         return await self._from_text(hasher, scope, text, body.get("add_special_tokens") is True)
@@ -152,11 +158,14 @@ class PromptReader:
     ) -> Prompt:
         if hasher is None:
             return self._from_json(scope, text)
-        if len(text) <= self.limit_tokens * hasher.tokenizer.longest_token_chars:
-            prompt = await hasher.chain(scope, text, add_special_tokens=special)
-            if prompt.length <= self.limit_tokens:
-                return prompt
-        return Prompt(scope, [], self.limit_tokens, exact=False)  # too long for any replica
+        if len(text) > self.limit_tokens * hasher.tokenizer.longest_token_chars:
+            return self._too_long(scope)
+        prompt = await hasher.chain(scope, text, self.limit_tokens, add_special_tokens=special)
+        return prompt or self._too_long(scope)
+
+    def _too_long(self, scope: Scope) -> Prompt:
+        """For any replica."""
+        return Prompt(scope, [], self.limit_tokens, exact=False)
 
     def _from_json(self, scope: Scope, content: object) -> Prompt:
         """Chain the content's JSON. A token is about as many bytes of text as a packed one."""
@@ -168,6 +177,16 @@ class PromptReader:
 
 def _parse_chat(body: Json) -> Chat:
     return msgspec.convert({name: value for name, value in body.items() if value is not None}, Chat)
+
+
+def _items_in(chat: Chat) -> int:
+    items = len(chat.messages) + len(chat.tools or ()) + len(chat.documents or ())
+    for each in chat.messages:
+        if each.tool_calls:
+            items += len(each.tool_calls)
+        if type(each.content) is list:
+            items += len(each.content)
+    return items
 
 
 def outline(chat: Chat, rules: Rules = DEFAULT_RULES) -> object:

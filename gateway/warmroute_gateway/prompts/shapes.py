@@ -20,6 +20,7 @@ _MEDIA_TYPE = re.compile("image|audio|video|document|file")
 _MEDIA_FILLER = " the" * 256
 """About what a small image takes. A bare digest may not fill a block, and so would have no key."""
 _MAX_FILLED_PARTS = 256
+_DIGEST = "warmroute_digest"
 
 
 def without_media(body: Json) -> Json:
@@ -79,10 +80,29 @@ def _responses_tool(tool: Json) -> Json:
     return result
 
 
+def digest_media(messages: object) -> None:
+    """In place, leave of each image or the like only its digest, which reads as it would itself."""
+    for each in messages if isinstance(messages, list) else ():
+        if not isinstance(each, dict):
+            continue
+        if _is_media(each):
+            short = {"type": each["type"], _DIGEST: _digest(each)}
+            each.clear()
+            each.update(short)
+        digest_media(each.get("content") or each.get("output"))
+
+
 def _as_text(part: Any, fillers: Iterator[str]) -> Any:
     if not isinstance(part, dict) or part.get("type") in _TEXT_TYPES:
         return part
+    return f"[{part.get(_DIGEST) or _digest(part)}]{next(fillers, '') if _is_media(part) else ''}"
+
+
+def _is_media(part: Json) -> bool:
+    return isinstance(kind := part.get("type"), str) and bool(_MEDIA_TYPE.search(kind))
+
+
+def _digest(part: Json) -> str:
     # A cache breakpoint moves from turn to turn, and is no part of the content.
     content = {name: value for name, value in part.items() if name != "cache_control"}
-    filler = next(fillers, "") if _MEDIA_TYPE.search(str(part.get("type"))) else ""
-    return f"[{xxhash.xxh3_64_hexdigest(msgspec.json.encode(content, order='sorted'))}]{filler}"
+    return xxhash.xxh3_64_hexdigest(msgspec.json.encode(content, order="sorted"))

@@ -7,7 +7,9 @@ A byte-level tokenizer also splits text into words before it looks anything up. 
 stretch can be cut between two plain words as well.
 """
 
+import itertools
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from tokenizers.normalizers import NFC
@@ -16,7 +18,7 @@ from warmroute_core.tokenizer import Tokenizer
 
 _MAX_MARKERS = 32
 _PIECE_CHARS = 2048
-_WORD_GAP = re.compile(r"(?<=[a-z]) (?=[a-z])")
+_WORD_GAP = re.compile(r" (?<=[a-z] )(?=[a-z])")
 _TOUCHES_WORD_GAP = re.compile(r"[a-z] [a-z]|^ ?[a-z]|[a-z] ?$")
 
 
@@ -34,17 +36,15 @@ class TextSplitter:
             _TOUCHES_WORD_GAP.search(token.content) for token in added
         )
 
-    def split(self, text: str) -> list[str]:
+    def split(self, text: str) -> Iterator[str]:
         """Pieces that join to `text`. Texts that start alike are cut alike."""
-        cuts = [match.start() for match in self._pattern.finditer(text, 1)]
-        pieces = []
-        for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True):
+        start, cuts = 0, map(re.Match.start, self._pattern.finditer(text, 1))
+        for end in itertools.chain(cuts, [len(text)]):
             while self._cuts_words and end - start > _PIECE_CHARS:
                 if not (gap := _WORD_GAP.search(text, start + _PIECE_CHARS, end)):
                     break
-                pieces.append(text[start : (start := gap.start())])
-            pieces.append(text[start:end])
-        return pieces
+                yield text[start : (start := gap.start())]
+            yield text[start : (start := end)]
 
 
 def splits_into_words(backend: Any) -> bool:

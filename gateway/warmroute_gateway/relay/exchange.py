@@ -11,6 +11,7 @@ import msgspec
 from multidict import CIMultiDict
 
 from warmroute_gateway.pipeline.attempt import Reply, UnreachableError, UpstreamError
+from warmroute_gateway.pipeline.body import Pieces
 from warmroute_gateway.relay import headers as header_rules
 from warmroute_gateway.relay.downstream import Downstream
 from warmroute_gateway.relay.scanner import AnswerScanner
@@ -23,8 +24,7 @@ KEEP_ALIVE_AFTER_S = 20.0
 
 
 class Outgoing(msgspec.Struct, frozen=True):
-    head: bytes
-    body: bytes
+    request: Pieces
     answer_headers: dict[str, str]
     """To add to its answer."""
     first_data_s: float
@@ -46,7 +46,7 @@ async def exchange(
     while True:
         current = _Exchange(outgoing, connection, client, scanner)
         try:
-            connection.send(outgoing.head, outgoing.body, current)
+            connection.send(outgoing.request, current)
             return await current.run()
         except StaleConnectionError:
             try:
@@ -54,7 +54,7 @@ async def exchange(
             except UnreachableError as error:  # so it was not stale: the replica died on this
                 raise UpstreamError("it closed the connection") from error
         finally:
-            current.hang_up()
+            current.close()
 
 
 class _Exchange:
@@ -98,8 +98,9 @@ class _Exchange:
             self._scanner.see_body(body)
         return Reply(self._status, self._headers, body)
 
-    def hang_up(self) -> None:
+    def close(self) -> None:
         self._connection.abandon(self)
+        self._failure = None  # once raised, it refers back to this, and so to the request's body
 
     async def _stream(self) -> None:
         client, splitter, scanner = self._client, self._splitter, self._scanner
@@ -167,5 +168,5 @@ class _Exchange:
             if self._is_stream:
                 self._changed.set()
             elif self._received_bytes > MAX_ANSWER_BYTES:
-                self.hang_up()
+                self._connection.abandon(self)
                 self.on_failure(UpstreamError(f"its answer is over {MAX_ANSWER_BYTES >> 20} MiB"))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from warmroute_core.uploads import ENCODINGS
 from warmroute_core.web import SECRET_HEADER
 from warmroute_gateway.engines.control import RANK_HEADER
 from warmroute_gateway.engines.registry import DIALECTS
@@ -25,8 +26,6 @@ _ABOUT_THE_BODY = {"accept-encoding", "expect", "host"}
 _CREDENTIALS = {"api-key", "authorization", "cookie", "x-api-key", SECRET_HEADER}
 _NOT_TO_REPLICA = _HOP_BY_HOP | _ABOUT_THE_BODY | _CREDENTIALS
 _STEERING = tuple(start for each in DIALECTS.values() for start in each.steering_headers)
-_DECODED = ("br", "deflate", "gzip", "zstd")
-"""A body in one of these encodings has been decoded by the time it goes on."""
 
 
 def lines_to_replica(
@@ -35,7 +34,7 @@ def lines_to_replica(
     kept = [
         (name, value)
         for name, value in _without(_NOT_TO_REPLICA, [(n.lower(), value) for n, value in headers])
-        if not (name == "content-encoding" and value.lower() in _DECODED)
+        if not (name == "content-encoding" and value.lower() in ENCODINGS)
         and not (is_tenant and name.startswith(_STEERING))
     ]
     kept += [("accept-encoding", "identity"), ("x-request-id", request_id)]

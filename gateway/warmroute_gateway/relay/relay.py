@@ -2,11 +2,14 @@
 
 from aiohttp import web
 
+from warmroute_core.overload.manager import OverloadManager
 from warmroute_core.resume import Resume
-from warmroute_core.web import read_body, request_id
+from warmroute_core.uploads import read_body
+from warmroute_core.web import request_id
 from warmroute_gateway.fleet.replica import Replica
 from warmroute_gateway.pipeline.apis import MESSAGES
 from warmroute_gateway.pipeline.attempt import Attempt, Reply
+from warmroute_gateway.pipeline.body import Pieces
 from warmroute_gateway.relay.downstream import Downstream
 from warmroute_gateway.relay.exchange import Outgoing, exchange
 from warmroute_gateway.relay.headers import lines_to_replica
@@ -19,14 +22,26 @@ from warmroute_gateway.settings.file import SettingsFile
 class Upstreams:
     """The connections to each replica, kept until it has left the fleet and is idle."""
 
-    def __init__(self, key: str | None) -> None:
+    def __init__(self, key: str | None, overload: OverloadManager) -> None:
         self._key = key
+        self._overload = overload
         self._by_replica: dict[Replica, Upstream] = {}
 
     def of(self, replica: Replica) -> Upstream:
         if replica not in self._by_replica:
-            self._by_replica[replica] = Upstream(replica.url, self._key)
-        return self._by_replica[replica]
+            self._by_replica[replica] = Upstream(replica.url, self._key, self._overload.lag)
+        if not (upstream := self._by_replica[replica]).idle:
+            self._free_a_file()
+        return upstream
+
+    def _free_a_file(self) -> None:
+        """There is one for each request that may be under way, and idle connections count too."""
+        pools, overload = self._by_replica.values(), self._overload
+        is_short = (
+            sum(len(each.idle) for each in pools) + overload.requests > overload.max_requests()
+        )
+        if is_short and (connection := max(pools, key=lambda each: len(each.idle)).take_idle()):
+            connection.abandon(None)
 
     def sweep(self) -> None:
         for replica, upstream in list(self._by_replica.items()):
@@ -51,11 +66,11 @@ class Relay(Downstream):
     async def read_body(self) -> bytes:
         return await read_body(self.request)
 
-    async def send(self, attempt: Attempt, body: bytes) -> Reply | None:
+    async def send(self, attempt: Attempt, body: Pieces) -> Reply | None:
         upstream, endpoint = self._upstreams.of(attempt.replica), attempt.endpoint
         given, is_tenant = self.request.headers.items(), attempt.request.tenant is not None
         lines = lines_to_replica(given, attempt.upstream_id, endpoint.rank, is_tenant=is_tenant)
-        head = upstream.request_head(self.request.rel_url.raw_path_qs, lines, len(body))
+        head = upstream.request_head(self.request.rel_url.raw_path_qs, lines, sum(map(len, body)))
         headers = {
             "x-request-id": request_id.get(),
             "x-warmroute-replica": endpoint.name,
@@ -73,7 +88,7 @@ class Relay(Downstream):
         )
         try:
             private = upstream.authority if is_tenant else None
-            outgoing = Outgoing(head, body, headers, first_s, limits.next_token_s, private)
+            outgoing = Outgoing([head, *body], headers, first_s, limits.next_token_s, private)
             return await exchange(outgoing, upstream, self, scanner)
         finally:
             attempt.usage, attempt.answer_id = scanner.usage, scanner.answer_id

@@ -5,23 +5,28 @@ straight on, which halves the cost of a stream.
 """
 
 import asyncio
-import errno
 import functools
 import ssl
-import time
 from typing import Protocol, cast
 from urllib.parse import urlsplit
 
 import httptools
 
 from warmroute_core.errors import unavailable
-from warmroute_gateway.pipeline.attempt import SilenceError, UnreachableError, UpstreamError
+from warmroute_core.overload.loop_lag import LoopLag
+from warmroute_gateway.engines.control import is_own_shortage
+from warmroute_gateway.pipeline.attempt import (
+    ConnectTimeoutError,
+    SilenceError,
+    UnreachableError,
+    UpstreamError,
+)
+from warmroute_gateway.pipeline.body import Pieces
 
 _CONNECT_TIMEOUT_S = 5.0
 _MAX_IDLE_CONNECTIONS = 256
 _MAX_HEAD_BYTES = 2**16
 HUNG_PATIENCE_S = 2.0
-_OUR_OWN_SHORTAGES = (errno.EMFILE, errno.ENFILE)
 
 
 class Receiver(Protocol):
@@ -45,11 +50,15 @@ class StaleConnectionError(UpstreamError):
 
 
 class Connection(asyncio.Protocol):
-    def __init__(self, idle: "list[Connection]", connected: "set[Connection]") -> None:
+    def __init__(
+        self, idle: "list[Connection]", connected: "set[Connection]", lag: LoopLag
+    ) -> None:
         self._idle = idle
+        self._clock = lag.attentive_s
         self._connected = connected
         self._heard_at: float | None = None
         """None while we are not reading."""
+        self._reads = self._reads_swept = 0
         self._progress, self._progress_at = 0, 0.0
         self._transport: asyncio.Transport
         self._parser = httptools.HttpResponseParser(self)
@@ -68,10 +77,10 @@ class Connection(asyncio.Protocol):
     def is_open(self) -> bool:
         return not self._transport.is_closing()
 
-    def send(self, head: bytes, body: bytes, receiver: Receiver) -> None:
+    def send(self, request: Pieces, receiver: Receiver) -> None:
         self._receiver, self._progress = receiver, 0
-        self._heard_at = self._progress_at = time.monotonic()
-        self._transport.writelines((head, body))
+        self._heard_at = self._progress_at = self._clock()
+        self._transport.writelines(request)
 
     def pause(self, receiver: Receiver) -> None:
         if self._receiver is receiver and self.is_open:
@@ -81,11 +90,13 @@ class Connection(asyncio.Protocol):
     def resume(self, receiver: Receiver) -> None:
         if self._receiver is receiver and self.is_open:
             self._transport.resume_reading()
-            self._heard_at = self._progress_at = time.monotonic()
+            self._heard_at = self._progress_at = self._clock()
 
     def fail_if_silent(self, now_s: float, *, is_hung: bool) -> None:
         if (receiver := self._receiver) is None or self._heard_at is None:
             return
+        if self._reads != self._reads_swept:
+            self._reads_swept, self._heard_at = self._reads, now_s
         if receiver.progress != self._progress:
             self._progress, self._progress_at = receiver.progress, now_s
         if is_hung and now_s - self._heard_at > HUNG_PATIENCE_S:
@@ -113,7 +124,8 @@ class Connection(asyncio.Protocol):
         if receiver is None:
             self._transport.abort()
             return
-        problem, self._heard_at = None, time.monotonic()
+        problem = None
+        self._reads += 1
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
@@ -190,7 +202,8 @@ class Connection(asyncio.Protocol):
 
 
 class Upstream:
-    def __init__(self, url: str, key: str | None = None) -> None:
+    def __init__(self, url: str, key: str | None, lag: LoopLag) -> None:
+        self._lag = lag
         parts = urlsplit(url)
         self._tls = _tls_context() if parts.scheme == "https" else None
         self._host = parts.hostname or ""
@@ -198,7 +211,7 @@ class Upstream:
         self._prefix = parts.path
         self.authority = parts.netloc
         self._key_line = f"Authorization: Bearer {key}\r\n" if key else ""
-        self._idle: list[Connection] = []
+        self.idle: list[Connection] = []
         self._connected: set[Connection] = set()
 
     def request_head(self, path: str, header_lines: str, body_bytes: int) -> bytes:
@@ -208,32 +221,34 @@ class Upstream:
         ).encode(errors="surrogateescape")
 
     def take_idle(self) -> Connection | None:
-        while self._idle:
-            if (connection := self._idle.pop()).is_open:
+        while self.idle:
+            if (connection := self.idle.pop()).is_open:
                 return connection
         return None
 
     async def connect(self) -> Connection:
         try:
-            async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+            async with self._lag.timeout(_CONNECT_TIMEOUT_S):
                 _, connection = await asyncio.get_running_loop().create_connection(
-                    lambda: Connection(self._idle, self._connected),
+                    lambda: Connection(self.idle, self._connected, self._lag),
                     self._host,
                     self._port,
                     ssl=self._tls,
                 )
         except OSError as error:
-            if error.errno in _OUR_OWN_SHORTAGES:
+            if is_own_shortage(error):
                 raise unavailable("The gateway has run out of file descriptors.") from error
-            raise UnreachableError(error.strerror or "it does not accept connections") from error
+            kind = ConnectTimeoutError if isinstance(error, TimeoutError) else UnreachableError
+            raise kind(error.strerror or "it does not accept connections") from error
         if not connection.is_open:
             raise UpstreamError("it closed the connection")
         return connection
 
     def fail_silent(self, *, is_hung: bool) -> None:
         """End the exchanges that have waited too long. One sweep is cheaper than a timer each."""
+        now_s = self._lag.attentive_s()
         for connection in list(self._connected):
-            connection.fail_if_silent(time.monotonic(), is_hung=is_hung)
+            connection.fail_if_silent(now_s, is_hung=is_hung)
 
     def close(self) -> None:
         while connection := self.take_idle():

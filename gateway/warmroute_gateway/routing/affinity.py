@@ -5,7 +5,6 @@ from collections import Counter
 
 import xxhash
 
-from warmroute_core.scope import Scope
 from warmroute_gateway.routing.endpoint import Candidates, Endpoint
 from warmroute_gateway.routing.request import RouteRequest
 
@@ -15,8 +14,8 @@ _MAX_HOMELESS_SCOPES = 4096
 
 class HomeFinder:
     def __init__(self) -> None:
-        self._homeless: dict[Scope, set[float]] = {}
-        """Scopes that their home could not hold, with the arrivals that have come since."""
+        self._homeless: dict[int, set[float]] = {}
+        """By hash, scopes that their home could not hold, with the arrivals since."""
 
     def home_of(
         self, request: RouteRequest, candidates: Candidates, dry_run: bool
@@ -36,13 +35,14 @@ class HomeFinder:
         cached_tokens = max(candidates.values())
         is_full = home.index.spare_tokens() < request.history.seen_tokens - cached_tokens
         is_pushed_out = is_full and request.was_evicted(cached_tokens)
-        if not (is_pushed_out or scope in self._homeless):
+        key = hash(scope)  # a salt can be of any length
+        if not (is_pushed_out or key in self._homeless):
             return home
         if not dry_run:
-            arrivals = self._homeless[scope] = set() if is_pushed_out else self._homeless[scope]
+            arrivals = self._homeless[key] = set() if is_pushed_out else self._homeless[key]
             arrivals.add(request.arrived_at)  # a held request asks more than once
             if len(arrivals) > _HOMELESS_REQUESTS:
-                del self._homeless[scope]
+                del self._homeless[key]
             if len(self._homeless) > _MAX_HOMELESS_SCOPES:
                 del self._homeless[next(iter(self._homeless))]
         return None

@@ -1,13 +1,17 @@
 """The requests that are held at the gateway, and the order in which they get their turn."""
 
 import bisect
+import itertools
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 
 from warmroute_gateway.routing.endpoint import Endpoint, Plan
 from warmroute_gateway.routing.request import Flow, RouteRequest
 
+FRONT_REQUESTS = 24
+"""So many of those that wait for one endpoint are considered at a time, among all flows."""
+_numbers = itertools.count()
 _by_order = attrgetter("order")
 
 
@@ -22,7 +26,8 @@ class QueueEntry:
     """What its best endpoint would have to compute."""
     awaited: Endpoint | None = None
     """That endpoint, for as long as it is held."""
-    order: tuple[int, float] = (0, 0.0)
+    number: int = field(default_factory=_numbers.__next__)
+    order: tuple[int, float, int] = (0, 0.0, 0)
     """Among its flow's requests, the lowest goes first."""
     review_at: float = 0.0
     """When its choice is next due to be made again."""
@@ -35,71 +40,100 @@ class QueueEntry:
 
 
 class FairQueue:
-    """Start-time fair queueing: flows take turns by weight. Idle time earns no credit."""
+    """Start-time fair queueing: flows take turns by weight. Idle time earns no credit.
+
+    Each flow has a line for each endpoint, and only the lines' fronts are ever looked at. So
+    letting a request go takes no longer in a long queue than in a short one.
+    """
 
     def __init__(self) -> None:
-        self.entries: list[QueueEntry] = []
+        self.entries: dict[QueueEntry, None] = {}
+        """In the order in which they came."""
+        self.size_bytes = 0
+        self._lines: dict[Endpoint, dict[Flow | None, list[QueueEntry]]] = {}
         self._virtual_time: dict[Flow | None, float] = {}
         """The weighted tokens that each flow has been sent while anyone waited."""
         self._held: Counter[Flow | None] = Counter()
         self._held_bytes: Counter[Flow | None] = Counter()
 
     @property
-    def size_bytes(self) -> int:
-        return self._held_bytes.total()
-
-    @property
     def is_contested(self) -> bool:
         return len(self._held) > 1
 
-    def add(self, entry: QueueEntry) -> None:
+    def is_awaited(self, endpoint: Endpoint) -> bool:
+        return endpoint in self._lines
+
+    def hold(self, entry: QueueEntry, endpoint: Endpoint, order: tuple[int, float]) -> None:
+        """Add it, or move it if it is already held."""
         flow = entry.request.flow
-        bisect.insort(self.entries, entry, key=_by_order)
-        if flow not in self._held:
-            level = min((self._virtual_time[each] for each in self._held), default=0.0)
-            self._virtual_time[flow] = max(self._virtual_time.get(flow, 0.0), level)
-        self._held[flow] += 1
-        self._held_bytes[flow] += entry.request.size_bytes
+        if entry.awaited:
+            self._leave_line(entry, entry.awaited)
+        else:
+            if flow not in self._held:
+                level = min((self._virtual_time[each] for each in self._held), default=0.0)
+                self._virtual_time[flow] = max(self._virtual_time.get(flow, 0.0), level)
+            self.entries[entry] = None
+            self._count(entry, 1)
+        entry.awaited, entry.order = endpoint, (*order, entry.number)
+        bisect.insort(
+            self._lines.setdefault(endpoint, {}).setdefault(flow, []), entry, key=_by_order
+        )
 
     def remove(self, *entries: QueueEntry) -> None:
         """Those that have already left are passed over."""
-        for entry in [each for each in entries if each.awaited]:
-            entry.awaited, flow = None, entry.request.flow
-            self.entries.remove(entry)
-            self._held[flow] -= 1
-            self._held_bytes[flow] -= entry.request.size_bytes
-            if not self._held[flow]:
-                del self._held[flow], self._held_bytes[flow]
+        for entry in entries:
+            if entry.awaited:
+                self._leave_line(entry, entry.awaited)
+                entry.awaited = None
+                del self.entries[entry]
+                self._count(entry, -1)
         if not self._held:
             self._virtual_time.clear()
-
-    def sort(self) -> None:
-        self.entries.sort(key=_by_order)
 
     def charge(self, entry: QueueEntry) -> None:
         """It has been sent, whether or not it was held first."""
         if entry.request.flow in self._virtual_time:
             self._virtual_time[entry.request.flow] += entry.weighted_tokens
 
-    def in_turn(self) -> list[QueueEntry]:
+    def fronts_in_turn(self) -> list[QueueEntry]:
         """Interleave the flows, and keep the order within each."""
+        depth, fronts = max(1, FRONT_REQUESTS // max(1, len(self._held))), []
+        for endpoint, lines in self._lines.items():
+            for line in lines.values():
+                fronts += line[:depth] if endpoint.healthy else line
+        fronts.sort(key=_by_order)
         if not self.is_contested:
-            return self.entries
+            return fronts
         times, turns = dict(self._virtual_time), {}
-        for entry in self.entries:
+        for entry in fronts:
             flow = entry.request.flow
             turns[entry] = times[flow], self._held[flow]
             times[flow] += entry.weighted_tokens
-        return sorted(self.entries, key=turns.__getitem__)
+        return sorted(fronts, key=turns.__getitem__)
 
     def first_to_shed(self) -> QueueEntry:
         """The newest request of the flow that has the most bytes held, for its weight."""
         flow = max(self._held, key=lambda each: self._held_bytes[each] / _weight(each))
-        own = (each for each in self.entries if each.request.flow is flow)
-        return max(own, key=lambda each: each.request.arrived_at)
+        return next(each for each in reversed(self.entries) if each.request.flow is flow)
 
     def longest_hold_s(self, now_s: float) -> float:
         return max((now_s - each.request.arrived_at for each in self.entries), default=0.0)
+
+    def _leave_line(self, entry: QueueEntry, endpoint: Endpoint) -> None:
+        lines, flow = self._lines[endpoint], entry.request.flow
+        del lines[flow][bisect.bisect_left(lines[flow], entry.order, key=_by_order)]
+        if not lines[flow]:
+            del lines[flow]
+        if not lines:
+            del self._lines[endpoint]
+
+    def _count(self, entry: QueueEntry, sign: int) -> None:
+        flow, size = entry.request.flow, sign * entry.request.size_bytes
+        self.size_bytes += size
+        self._held_bytes[flow] += size
+        self._held[flow] += sign
+        if not self._held[flow]:
+            del self._held[flow], self._held_bytes[flow]
 
 
 def _weight(flow: Flow | None) -> float:

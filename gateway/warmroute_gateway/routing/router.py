@@ -37,8 +37,8 @@ OUTPUT_RESERVE = 1.5
 """KV set aside for each answer, in typical answers."""
 _REVIEWS_PER_OPENING = 2
 _SHORTEST_REVIEW_S, _LONGEST_REVIEW_S = 0.005, 0.25
-_MAX_ESTIMATES = 512
-"""For one pass over the held requests, so that a long queue never stalls the event loop."""
+_MAX_ESTIMATES_FOR_REVIEWS, _MAX_ESTIMATES = 512, 1024
+"""For one pass over the held requests, so that a large fleet never stalls the event loop."""
 
 
 class Preview(NamedTuple):
@@ -80,25 +80,24 @@ class Router:
         if self._goes_at_once(entry, best, now_s):
             return self._plan(entry, best.endpoint, candidates, now_s)
         self._hold(entry, best, now_s)
-        self.queue.add(entry)
         return entry
 
     def route_held(self, now_s: float) -> list[QueueEntry]:
         """Give the entries that have left the queue, each with its `plan` if it can be served."""
         decided = []
-        lead_s, patience_s = self.lead_s(), BACKFILL_PREFILLS * self.traffic.typical_prefill_s()
+        lead_s = self.lead_s()
         busy = {e for e in self.endpoints if e.healthy and e.prefills.seconds(now_s) > lead_s}
         reserved: set[Endpoint] = set()
         # A replica that has just come free may suit those at the front better than their own.
         reviews, estimates = _REVIEWS_PER_OPENING * len(self._was_busy - busy), 0
-        for entry in self.queue.in_turn():
+        for entry in self.queue.fronts_in_turn():
             request, awaited = entry.request, entry.awaited
             if awaited in reserved or (awaited in busy and _waits_at_gateway(request, awaited)):
                 is_due = reviews > 0 or now_s >= entry.review_at
-                if not is_due or estimates >= _MAX_ESTIMATES:
+                if not is_due or estimates >= _MAX_ESTIMATES_FOR_REVIEWS:
                     continue
                 reviews -= 1
-            if estimates >= 2 * _MAX_ESTIMATES:
+            if estimates >= _MAX_ESTIMATES:
                 break
             if not (candidates := self._candidates(request, now_s)):
                 decided.append(entry)
@@ -108,9 +107,7 @@ class Router:
             endpoint = best.endpoint
             if endpoint in reserved or not self._can_start(entry, best, now_s):
                 self._hold(entry, best, now_s)
-                # Smaller requests may slip past one that needs room, but not for ever.
-                has_waited = not self.speed.is_known or now_s - request.arrived_at >= patience_s
-                if has_waited or self.queue.is_contested or not best.overflow_tokens:
+                if self._keeps_its_place(request, best, now_s):
                     reserved.add(endpoint)
             else:
                 entry.plan = self._plan(entry, endpoint, candidates, now_s)
@@ -119,8 +116,6 @@ class Router:
                     busy.add(endpoint)
         self._was_busy = busy
         self.queue.remove(*decided)
-        if estimates:
-            self.queue.sort()
         return decided
 
     def preview(self, request: RouteRequest, now_s: float) -> Preview:
@@ -200,8 +195,7 @@ class Router:
         return request.flow is not None and not self.speed.is_known
 
     def _goes_at_once(self, entry: QueueEntry, best: Estimate, now_s: float) -> bool:
-        is_awaited = any(each.awaited is best.endpoint for each in self.queue.entries)
-        can_start = not is_awaited and self._can_start(entry, best, now_s)
+        can_start = not self.queue.is_awaited(best.endpoint) and self._can_start(entry, best, now_s)
         return can_start or is_too_long(entry.request, best.endpoint)
 
     def _can_start(self, entry: QueueEntry, best: Estimate, now_s: float) -> bool:
@@ -222,10 +216,17 @@ class Router:
             and not endpoint.overflow_tokens(best.prompt, entry.reserve_tokens, own_only=True)
         )
 
+    def _keeps_its_place(self, request: RouteRequest, best: Estimate, now_s: float) -> bool:
+        """Smaller requests may slip past one that needs room, but not for ever."""
+        patience_s = BACKFILL_PREFILLS * self.traffic.typical_prefill_s()
+        has_waited = not self.speed.is_known or now_s - request.arrived_at >= patience_s
+        return has_waited or self.queue.is_contested or not best.overflow_tokens
+
     def _hold(self, entry: QueueEntry, best: Estimate, now_s: float) -> None:
-        request, entry.awaited = entry.request, best.endpoint
+        request = entry.request
         priority = request.priority if best.endpoint.prefills.policy == "priority" else 0
-        entry.order = priority, best.prefill_s + AGEING * request.arrived_at
+        order = priority, best.prefill_s + AGEING * request.arrived_at
+        self.queue.hold(entry, best.endpoint, order)
         entry.review_at = now_s + REVIEW_PREFILLS * self.traffic.typical_prefill_s()
 
     def _plan(

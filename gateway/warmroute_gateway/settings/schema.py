@@ -4,7 +4,10 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
+from warmroute_core.overload.manager import default_body_bytes
+
 VERSION = 1
+_HELD_MIB = 1024
 
 _Count = Annotated[int, Meta(ge=1)]
 _Positive = Annotated[float, Meta(gt=0, le=1e9)]
@@ -33,12 +36,18 @@ class AdapterSettings(Struct, frozen=True):
 
 
 class Limits(Struct, frozen=True):
-    held_mib: _Positive = 1024
+    held_mib: _Positive = _HELD_MIB
     held_s: _Positive = 600
     first_token_s: _Positive = 600
     next_token_s: _Positive = 300
     unstreamed_answer_s: _Positive = 3600
     slow_reader_s: _Positive = 120
+    bodies_mib: _Positive | None = None
+
+    def body_bytes(self) -> int:
+        """An operator who has raised `held_mib` has the memory for that."""
+        mib = self.bodies_mib or (self.held_mib if self.held_mib > _HELD_MIB else None)
+        return int(mib * 2**20) if mib else default_body_bytes()
 
 
 class Settings(Struct, frozen=True):

@@ -1,6 +1,7 @@
 """A replica with no model, for volume. It has our own replica's cache, events and resuming.
 
-It serves `/v1/completions`. An answer follows from its prompt alone, so a client can check it.
+It serves `/v1/completions`, and a chat as the completion of its messages' text. An answer follows
+from its prompt alone, so a client can check it.
 """
 
 import asyncio
@@ -19,6 +20,7 @@ from tokenizers import Tokenizer
 from warmroute_core import events
 from warmroute_core.bodies import read_fields
 from warmroute_core.chain import HashChain, pack
+from warmroute_core.chat import Message
 from warmroute_core.errors import ApiError
 from warmroute_core.event_feed import Backlog, EventFeed
 from warmroute_core.resume import Resume
@@ -31,12 +33,17 @@ _LONGEST_TOKEN_CHARS = 32
 
 
 class _MockRequest(msgspec.Struct):
-    prompt: str
+    prompt: str = ""
+    messages: list[Message] = []
     max_tokens: int = 16
     stream: bool = False
     stream_options: dict[str, bool] = {}
     cache_salt: str | None = None
     warmroute_resume: Resume | None = None
+
+    def text(self) -> str:
+        contents = (each.content for each in self.messages)
+        return self.prompt or "\n".join(each if type(each) is str else "..." for each in contents)
 
 
 def answer_to(prompt: str, count: int) -> list[int]:
@@ -51,8 +58,8 @@ def spell(tokens: list[int]) -> str:
 class _MockCache:
     """An LRU of blocks that tells its readers of each change."""
 
-    def __init__(self, blocks: int) -> None:
-        self.size = blocks
+    def __init__(self, name: str, blocks: int) -> None:
+        self.name, self.size = name, blocks
         self.queries = self.hits = 0
         self.feed = EventFeed()
         self._chain = HashChain(BLOCK_SIZE)
@@ -61,7 +68,7 @@ class _MockCache:
 
     def admit(self, tokens: list[int], salt: str | None) -> int:
         """Gives how many of them were cached."""
-        keys, _ = self._chain.extend(self._chain.start(Scope(MODEL, salt=salt)), pack(tokens))
+        keys, _ = self._chain.extend(self._chain.start(Scope(self.name, salt=salt)), pack(tokens))
         found = sum(key in self._blocks for key in keys)
         for at in reversed(range(len(keys))):
             block, parent = tokens[at * BLOCK_SIZE : (at + 1) * BLOCK_SIZE], keys[at - 1 : at]
@@ -92,19 +99,22 @@ def _stored(
 
 
 class MockReplica:
-    def __init__(self, tokenizer: str, kv_blocks: int = 4096, token_s: float = 0.0) -> None:
+    def __init__(
+        self, tokenizer: str, kv_blocks: int = 4096, token_s: float = 0.0, name: str = MODEL
+    ) -> None:
         """`tokenizer` is a name or a folder, and `token_s` the pause before each token."""
         file = Path(tokenizer, "tokenizer.json")
         load = Tokenizer.from_file if file.exists() else Tokenizer.from_pretrained
         self._tokenizer = load(str(file) if file.exists() else tokenizer)
         self._root = tokenizer
-        self._cache = _MockCache(kv_blocks)
+        self._cache = _MockCache(name, kv_blocks)
         self._token_s = token_s
         self._running = self._finished = 0
 
     def application(self) -> web.Application:
         app = new_application()
         app.router.add_post("/v1/completions", self._complete)
+        app.router.add_post("/v1/chat/completions", self._complete)
         app.router.add_post("/reset_prefix_cache", self._reset)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/health", self._models)
@@ -114,12 +124,12 @@ class MockReplica:
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         asked = read_fields(await read_object(request), _MockRequest)
-        tokens, resume = self._encode(asked.prompt), asked.warmroute_resume
+        tokens, resume = self._encode(prompt := asked.text()), asked.warmroute_resume
         cached = self._cache.admit(tokens, asked.cache_salt)
         usage: dict[str, Any] = {"prompt_tokens_details": {"cached_tokens": cached}}
         usage |= {"prompt_tokens": len(tokens), "completion_tokens": asked.max_tokens}
         head = {"id": resume.id if resume else os.urandom(8).hex(), "created": 0}
-        answer = answer_to(asked.prompt, asked.max_tokens)
+        answer = answer_to(prompt, asked.max_tokens)
         self._running += 1
         try:
             if not asked.stream:
@@ -151,7 +161,7 @@ class MockReplica:
         return web.Response()
 
     async def _models(self, _: web.Request) -> web.Response:
-        entry = {"id": MODEL, "root": self._root, "owned_by": "warmroute"}
+        entry = {"id": self._cache.name, "root": self._root, "owned_by": "warmroute"}
         return json_response({"data": [entry | {"max_model_len": self._cache.size * BLOCK_SIZE}]})
 
     async def _metrics(self, _: web.Request) -> web.Response:
@@ -188,14 +198,16 @@ def _event(body: dict[str, Any]) -> bytes:
 @click.option("--port", type=int, required=True)
 @click.option("--kv-blocks", default=4096)
 @click.option("--token-s", default=0.0)
-def main(tokenizer: str, port: int, kv_blocks: int, token_s: float) -> None:
+@click.option("--name", default=MODEL)
+def main(tokenizer: str, port: int, kv_blocks: int, token_s: float, name: str) -> None:
     web.run_app(
-        MockReplica(tokenizer, kv_blocks, token_s).application(),
+        MockReplica(tokenizer, kv_blocks, token_s, name).application(),
         host="127.0.0.1",
         port=port,
         backlog=4096,
         handler_cancellation=True,
         shutdown_timeout=0.1,
+        auto_decompress=False,
         print=None,
         loop=uvloop.new_event_loop(),
     )

@@ -1,0 +1,167 @@
+"""One port's connections: how many there may be, and how long one may wait with no request."""
+
+import asyncio
+import contextlib
+import resource
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from aiohttp import web
+
+from warmroute_core.errors import ApiError
+
+KEEP_ALIVE_TIMEOUT_S = 75.0
+"""Longer than a load balancer's usual 60 s, so that it is the one to close an idle connection."""
+HEAD_TIMEOUT_S = 50.0
+"""With the kernel's wait for a first byte, that is under a minute."""
+_FIRST_BYTE_S = 5
+EVICTION_GRACE_S = 0.2
+"""How long a connection is safe after any sign of life."""
+SWEEP_INTERVAL_S = 1.0
+_ACCEPTS_PER_TURN = 64
+_OWN_FILES = 48
+_FILES_PER_REPLICA = 3
+"""A probe, and its events with their replay."""
+
+
+@dataclass(frozen=True, slots=True)
+class ConnectionLimits:
+    connections: int
+    requests: int
+    """Fewer, so that there are always connections on which to answer a probe or refuse."""
+
+
+def admin_limits() -> ConnectionLimits:
+    connections = max(16, _open_files() // 64)
+    return ConnectionLimits(connections, connections - 4)
+
+
+def server_limits(*, relays_to: int | None = None) -> ConnectionLimits:
+    """`relays_to` is a gateway's number of replicas. Each of its requests takes two files."""
+    files = _open_files()
+    spare = max(32, files // 32)
+    left = files - _OWN_FILES - spare
+    if relays_to is not None:
+        left = (left - admin_limits().connections - _FILES_PER_REPLICA * relays_to) // 2
+    return ConnectionLimits(max(1, left) + spare, max(1, left))
+
+
+def _open_files() -> int:
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return 2**20 if soft == resource.RLIM_INFINITY else soft
+
+
+class AcceptedConnection(Protocol):
+    heard_at: float
+    """When it last sent anything, or its last answer ended."""
+    head_began_at: float | None
+    """While it has yet to finish a request's head, or to begin its first."""
+    has_been_served: bool
+    request: web.BaseRequest | None
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it has sent a whole request, whose answer has not ended."""
+
+    def dismiss(self, reason: ApiError | None) -> None: ...
+
+
+class Acceptor:
+    """Accepts connections while there are files for them. The rest wait in the kernel's queue."""
+
+    def __init__(
+        self,
+        claimed: socket.socket,
+        new_protocol: Callable[[], asyncio.Protocol],
+        limits: Callable[[], ConnectionLimits],
+        idle_s: float,
+    ) -> None:
+        self.connections: set[AcceptedConnection] = set()
+        """Each adds and removes itself."""
+        self.limits = limits()
+        self.is_serving = True
+        self._socket, self._new_protocol, self._find_limits = claimed, new_protocol, limits
+        self._idle_s = idle_s
+        self._loop = asyncio.get_running_loop()
+        self._opening: set[asyncio.Task[object]] = set()
+        self._evictable: list[tuple[AcceptedConnection, float]] = []
+        """With when each was last heard. The last goes first."""
+        self._resumption: asyncio.TimerHandle | None = None
+        claimed.setblocking(False)
+        if hasattr(socket, "TCP_DEFER_ACCEPT"):  # so that a new connection has its request ready
+            claimed.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, _FIRST_BYTE_S)
+        self._loop.add_reader(claimed.fileno(), self._accept)
+        self._sweeping = self._loop.call_later(SWEEP_INTERVAL_S, self._sweep)
+
+    def close(self) -> None:
+        """Those that are open stay so."""
+        if self.is_serving:
+            self._accept()
+            self.is_serving = False
+            self._sweeping.cancel()
+            self._loop.remove_reader(self._socket.fileno())
+            self._socket.close()
+
+    def resume(self) -> None:
+        """Call when a connection has closed."""
+        if self._resumption and self.is_serving:
+            self._resumption.cancel()
+            self._resumption = None
+            self._loop.add_reader(self._socket.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        for accepted in range(_ACCEPTS_PER_TURN):
+            if len(self.connections) + len(self._opening) >= self.limits.connections:
+                if not accepted:  # only then is one known to be waiting
+                    self._evict()
+                    self._pause()
+                return
+            try:
+                client, _ = self._socket.accept()
+            except BlockingIOError:
+                return
+            except ConnectionError:
+                continue
+            except OSError:  # out of files or memory, for now
+                self._pause()
+                return
+            self._opening.add(opening := self._loop.create_task(self._open(client)))
+            opening.add_done_callback(self._opening.discard)
+
+    async def _open(self, client: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            await self._loop.connect_accepted_socket(self._new_protocol, client)
+
+    def _pause(self) -> None:
+        self._loop.remove_reader(self._socket.fileno())
+        self._resumption = self._loop.call_later(EVICTION_GRACE_S / 4, self.resume)
+
+    def _evict(self) -> None:
+        """Close one that has no request: the longest silent, and a stranger before a client."""
+        if not self._evictable:
+            since = time.monotonic() - EVICTION_GRACE_S
+            idle = [each for each in self.connections if not each.is_busy]
+            idle = [each for each in idle if not each.has_been_served] or idle
+            silent = [(each, each.heard_at) for each in idle if each.heard_at < since]
+            self._evictable = sorted(silent, key=lambda each: -each[1])
+        while self._evictable:
+            connection, heard_at = self._evictable.pop()
+            is_as_it_was = connection.heard_at == heard_at and not connection.is_busy
+            if is_as_it_was and connection in self.connections:
+                message = "The server is short of connections, and this one had no whole request."
+                connection.dismiss(ApiError(message, status=408))
+                return
+
+    def _sweep(self) -> None:
+        self._sweeping = self._loop.call_later(SWEEP_INTERVAL_S, self._sweep)
+        self.limits, self._evictable, now_s = self._find_limits(), [], time.monotonic()
+        for connection in list(self.connections):
+            if began_at := connection.head_began_at:
+                if now_s - began_at > HEAD_TIMEOUT_S:
+                    message = f"The request's head did not arrive within {HEAD_TIMEOUT_S:g} s."
+                    connection.dismiss(ApiError(message, status=408))
+            elif now_s - connection.heard_at > self._idle_s and connection.request is None:
+                connection.dismiss(None)

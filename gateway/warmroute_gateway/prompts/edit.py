@@ -1,0 +1,28 @@
+"""Sets fields in a body that is to go on otherwise as it came."""
+
+import json
+
+import msgspec
+
+from warmroute_core.bodies import Json
+
+_raw_decoder = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_SPACE_BYTES = 64
+
+
+def with_fields(raw: bytes, overrides: Json) -> bytes:
+    """Other values keep their bytes, and no duplicate key stays."""
+    try:
+        return msgspec.json.encode(_raw_decoder.decode(raw) | overrides)
+    except ValueError:  # it is JSON only as Python reads it, and so must be written back that way
+        return json.dumps(json.loads(raw, strict=False) | msgspec.to_builtins(overrides)).encode()
+
+
+def with_new_fields(raw: bytes, fields: Json) -> list[bytes | memoryview] | None:
+    """In two pieces, with no copy, for a body that has other fields only. None unless in UTF-8."""
+    ending = raw[-_SPACE_BYTES:]
+    kept = ending.rstrip()
+    if not kept.endswith(b"}") or b"\0" in ending:
+        return None
+    closing_at = len(raw) - len(ending) + len(kept) - 1
+    return [memoryview(raw)[:closing_at], b"," + msgspec.json.encode(fields)[1:]]
