@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import resource
 import sys
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -19,17 +20,29 @@ class ServerProcess:
     process: psutil.Process
     http: aiohttp.ClientSession
     """Aimed at it."""
+    admin_port: int | None = None
 
     @property
     def url(self) -> str:
         return f"http://127.0.0.1:{self.port}"
 
+    def cpu_s(self) -> float:
+        """With that of its children that have ended."""
+        return sum(self.process.cpu_times()[:4])
 
-def running_warmroute(*arguments: str) -> contextlib.AbstractAsyncContextManager[ServerProcess]:
-    """`up` or `gateway`."""
+    async def metrics(self) -> str:
+        url = f"http://127.0.0.1:{self.admin_port or self.port}/metrics"
+        async with self.http.get(url) as response:
+            return await response.text()
+
+
+def running_warmroute(
+    *arguments: str, ulimits: dict[int, int] | None = None
+) -> contextlib.AbstractAsyncContextManager[ServerProcess]:
+    """`up` or `gateway`. `ulimits` are hard ones, by their numbers in `resource`."""
     port, admin_port = reserve_ports(2)
     fixed = "--host=127.0.0.1", f"--admin-port={admin_port}", "--shutdown-delay=0"
-    return _running(["warmroute_cli", *arguments, *fixed], port, "/ready")
+    return _running(["warmroute_cli", *arguments, *fixed], port, "/ready", admin_port, ulimits)
 
 
 def running_replica(*arguments: str) -> contextlib.AbstractAsyncContextManager[ServerProcess]:
@@ -44,11 +57,19 @@ def running_mock(*arguments: str) -> contextlib.AbstractAsyncContextManager[Serv
 
 
 @contextlib.asynccontextmanager
-async def _running(command: list[str], port: int, ready_path: str) -> AsyncIterator[ServerProcess]:
+async def _running(
+    command: list[str],
+    port: int,
+    ready_path: str,
+    admin_port: int | None = None,
+    ulimits: dict[int, int] | None = None,
+) -> AsyncIterator[ServerProcess]:
     process = await asyncio.create_subprocess_exec(
         sys.executable, "-m", *command, f"--port={port}", stdout=asyncio.subprocess.DEVNULL
     )
     try:
+        for kind, limit in (ulimits or {}).items():  # it takes far longer to get to reading them
+            resource.prlimit(process.pid, kind, (limit, limit))
         async with aiohttp.ClientSession(
             f"http://127.0.0.1:{port}",
             connector=aiohttp.TCPConnector(limit=0),
@@ -59,7 +80,7 @@ async def _running(command: list[str], port: int, ready_path: str) -> AsyncItera
                 if process.returncode is not None:
                     raise click.ClickException(f"`{' '.join(command)}` did not start.")
                 await asyncio.sleep(0.1)
-            yield ServerProcess(port, psutil.Process(process.pid), http)
+            yield ServerProcess(port, psutil.Process(process.pid), http, admin_port)
     finally:
         with contextlib.suppress(ProcessLookupError):
             process.terminate()
