@@ -1,4 +1,5 @@
 import random
+from unittest import mock
 
 import pytest
 
@@ -64,3 +65,20 @@ def test_stop_strings_give_the_same_text_however_it_is_cut(include_stop):
             size = rng.randint(0, 4)
             sent, at = sent + scanner.add(text[at : at + size]), at + size
         assert sent + scanner.flush() == expected
+
+
+def test_endless_invalid_bytes_are_not_all_spelt_again_for_each_token(vocabulary):
+    tokens = encode(vocabulary, "日")[-1:] * 500 + encode(vocabulary, "the 日本")
+    with mock.patch.object(vocabulary, "spell", wraps=vocabulary.spell) as spell:
+        text = "".join(pieces(vocabulary, tokens, opens_text=False))
+    assert text == vocabulary.spell(tokens)
+    assert max(len(call.args[0]) for call in spell.call_args_list) <= 32
+
+
+def test_long_run_of_broken_characters_gives_what_spelling_it_whole_does(vocabulary, monkeypatch):
+    rng, stray = random.Random(0), encode(vocabulary, "日🙂é")[-9:]
+    choices = [*stray * 8, *encode(vocabulary, "the<|end|>")]
+    answers = [rng.choices(choices, k=200) for _ in range(200)]
+    sent = [pieces(vocabulary, each) for each in answers]
+    monkeypatch.setattr("warmroute_replica.output.detokenizer._MAX_PENDING_TOKENS", 1000)
+    assert sent == [pieces(vocabulary, each) for each in answers]

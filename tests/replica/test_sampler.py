@@ -5,7 +5,13 @@ import pytest
 import torch
 
 from tests.support.gpu import DEVICE
-from warmroute_replica.model.sampler import Sampler, SamplingInput, SamplingParams, SamplingState
+from warmroute_replica.model.sampler import (
+    Sampler,
+    SamplingInput,
+    SamplingParams,
+    SamplingState,
+    TokenBias,
+)
 
 PROBABILITIES = [0.05, 0.4, 0.1, 0.3, 0.15]
 
@@ -16,8 +22,9 @@ LOGITS = torch.tensor(PROBABILITIES).log() + 3
 SAMPLER = Sampler(DEVICE)
 
 
-def state(tokens=(0,), prompt_tokens=1, choice=0, **settings):
-    made = SamplingState(SamplingParams(**settings), choice, [*tokens[:prompt_tokens]])
+def state(tokens=(0,), prompt_tokens=1, choice=0, logit_bias=None, **settings):
+    params = SamplingParams(**settings, logit_bias=TokenBias.of(logit_bias) if logit_bias else None)
+    made = SamplingState(params, [*tokens[:prompt_tokens]]).fork(choice)
     for token in tokens[prompt_tokens:]:
         made.add(token)
     return made
@@ -28,6 +35,7 @@ def sample(draws, logits=LOGITS):
 
 
 def draws(count, banned=(), **settings):
+    banned = TokenBias.banning(banned) if banned else None
     return sample([SamplingInput(state(seed=seed, **settings), banned) for seed in range(count)])
 
 
@@ -84,11 +92,11 @@ def test_row_is_sampled_as_it_would_be_alone():
         "frequency_penalty": [0, 1],
         "logit_bias": [{}, {5: 4.0}],
     }
-    batch = []
+    batch, bans = [], [None, TokenBias.banning(range(150)), TokenBias.banning(range(100, 300))]
     for seed in range(200):
         settings = {name: rng.choice(values) for name, values in choices.items()}
         made = state(rng.choices(range(300), k=200), 100, seed=seed, **settings)
-        batch.append(SamplingInput(made, rng.choice([(), range(150)]), rng.choice([None, 0, 3])))
+        batch.append(SamplingInput(made, rng.choice(bans), rng.choice([None, 0, 3])))
     # Rounded, so that many are tied.
     logits = torch.randn(200, 300, generator=torch.Generator().manual_seed(0)).round(decimals=1)
     logits, before = logits.to(DEVICE), logits.clone()
@@ -114,7 +122,7 @@ def test_device_is_never_read_before_the_one_copy_back(monkeypatch):
     """A meta tensor has no values, so any earlier read raises."""
     settings = {"top_p": 0.9, "min_p": 0.1, "repetition_penalty": 2, "logit_bias": {1: 1.0}}
     batch = [
-        SamplingInput(state(seed=1, **settings), [2], 2),
+        SamplingInput(state(seed=1, **settings), TokenBias.banning([2]), 2),
         SamplingInput(state(temperature=0)),
         SamplingInput(state()),
     ]

@@ -306,3 +306,12 @@ def test_marked_chats_that_have_ended_give_way_to_those_that_go_on():
 def test_releasing_a_free_block_is_an_error():
     with pytest.raises(RuntimeError, match="released twice"):
         make().cache.pool.release(0)
+
+
+def test_long_hits_are_admitted_over_several_steps(monkeypatch):
+    monkeypatch.setattr("warmroute_replica.engine.scheduler._HIT_BLOCKS_PER_STEP", 6)
+    scheduler = make()
+    prefill(scheduler, range(13))
+    for _ in range(5):
+        add(scheduler, range(13))
+    assert [len(step(scheduler).first_scheduled) for _ in range(3)] == [2, 2, 1]

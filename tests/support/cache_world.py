@@ -42,7 +42,7 @@ class World:
         self.copying, self.reading = deque(), deque()
         """Transfers on the host's thread, and then on the disk's."""
         self.goals = {}
-        self.past = [[]]
+        self.past = [Sequence([], Scope("m"))]
         self.digests = {"a": "0", "b": "0", "c": "0"}
         self.admitted = set()
         self.seen = Counter()
@@ -63,24 +63,28 @@ class World:
         rng = self.random
         adapter = rng.choice([None, None, None, *self.digests])
         scope = Scope("m", adapter, rng.choice([None, None, None, "a"]), self.digests.get(adapter))
-        old = rng.choice(self.past[-rng.choice([6, 40]) :])
+        old = rng.choice(self.past[-rng.choice([6, 40]) :]).tokens
         prompt = old[: rng.randint(0, 30)] + rng.choices([0, 1], k=rng.randint(0, 8)) or [1]
         leases = tuple(
             Lease(rng.randint(1, 40), rng.choice([0, 10, 50, 100]), rng.uniform(1, 40))
             for _ in range(rng.choice([0, 0, 0, 1, 2]))
         )
+        sequence = None
         for _ in range(rng.choice([1, 1, 3])):
+            before = sequence
             priority = rng.randint(0, 2) if self.policy == "priority" else 0
             sequence = Sequence(
                 prompt, scope, reads_cache=rng.random() > 0.1, priority=priority, leases=leases
             )
+            if before:
+                sequence.table = before.table.fork()
             if self.disk_tier and sequence.reads_cache:
                 self.cache.extend_keys(table := sequence.table, prompt)
                 names = self.disk_tier.disk_keys_of(table)
                 table.found[Tier.DISK] = sum(name in self.disk for name in names)
             self.goals[sequence] = len(prompt) + rng.randint(1, 10)
             self.scheduler.add(sequence)
-        self.past.append(sequence.tokens)
+        self.past.append(sequence)
 
     def end(self, sequence):
         self.scheduler.remove(sequence)
@@ -130,7 +134,7 @@ class World:
         for chunk in plan.chunks:
             sequence = chunk.sequence
             if self.scheduler.complete_chunk(chunk):
-                sequence.tokens.append(sum(sequence.tokens[-3:]) % 2)
+                sequence.append(sum(sequence.tokens[-3:]) % 2)
                 ended += [sequence] * (len(sequence.tokens) == self.goals[sequence])
         self.save()
         for sequence in ended:

@@ -30,10 +30,11 @@ class Outcome:
     generations: list
     preemptions: int = 0
     batch_sizes: list = field(default_factory=list)
+    tokens: dict = field(default_factory=dict)
 
     @property
     def answers(self):
-        return [each.sequence.tokens[each.sequence.prompt_tokens :] for each in self.generations]
+        return [self.tokens[each] for each in self.generations]
 
     @property
     def cached(self):
@@ -42,7 +43,7 @@ class Outcome:
 
 def run(engine, tasks):
     """Submit the tasks together and step until all have ended."""
-    outcome = Outcome([engine.prepare(task) for task in tasks])
+    outcome = Outcome([engine.prepare(task)[0] for task in tasks])
     for generation in outcome.generations:
         engine.add(generation)
     while engine.busy:
@@ -50,6 +51,8 @@ def run(engine, tasks):
         report = engine.step()
         assert not report.failed
         outcome.preemptions += report.preemptions
+        for output in report.outputs:
+            outcome.tokens.setdefault(output.generation, []).append(output.token)
         outcome.batch_sizes.append(len(report.outputs))
     assert engine.cache.pool.free == engine.cache.pool.size
     return outcome

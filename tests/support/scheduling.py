@@ -20,7 +20,7 @@ def step(scheduler):
     output = scheduler.schedule()
     for chunk in output.chunks:
         if scheduler.complete_chunk(chunk):
-            chunk.sequence.tokens.append(99)
+            chunk.sequence.append(99)
     for transfer in output.transfers:
         finish(scheduler, transfer)
     return output

@@ -7,15 +7,17 @@ from warmroute_core.chat import Chat
 from warmroute_core.errors import ApiError
 from warmroute_replica.api.fields import ChatFields
 from warmroute_replica.api.known_fields import CHAT_FIELDS
-from warmroute_replica.api.openai import OpenAIResponder
+from warmroute_replica.api.openai import OpenAIResponder, encode_items
 from warmroute_replica.api.processor import DecodedRequest, InputProcessor
 from warmroute_replica.api.responder import Delta
 from warmroute_replica.model.logprobs import TokenLogprob
 
 
 def decode(body: Json, processor: InputProcessor) -> DecodedRequest:
-    fields, chat = read_fields(body, ChatFields), read_fields(body, Chat)
+    fields = read_fields(body, ChatFields)
     adapter = processor.resolve(fields)
+    processor.prompts.check_messages(body, lambda part: read_fields(part, Chat))
+    chat = read_fields(body, Chat)
     processor.field_checker.check(body, CHAT_FIELDS)
     for index, message in enumerate(chat.messages):
         if message.content is None and message.role != "assistant":
@@ -46,19 +48,19 @@ class ChatResponder(OpenAIResponder):
             if calls:
                 message |= {"content": text or None, "tool_calls": list(calls.values())}
             return {"message": message}
-        added: Json = {"content": text} if text or not self._choices[0].request.tools else {}
+        added: Json = {"content": text} if text or not self.choices[0].request.tools else {}
         if calls:
             added["tool_calls"] = [{"index": index, **call} for index, call in calls.items()]
         return {"delta": added}
 
     def _logprobs(self, delta: Delta) -> Json:
-        content = [
+        content = (
             self._describe(position.chosen)
             | {"top_logprobs": [self._describe(candidate) for candidate in position.top]}
             for output in delta.outputs
             if (position := output.logprobs)
-        ]
-        return {"content": content, "refusal": None}
+        )
+        return {"content": [encode_items(content)], "refusal": None}
 
     def _describe(self, candidate: TokenLogprob) -> Json:
         data = self._engine.vocabulary.bytes_of(candidate.token)

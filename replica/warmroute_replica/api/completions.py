@@ -1,15 +1,16 @@
 """OpenAI's Completions API."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from warmroute_core.bodies import Json, read_fields
 from warmroute_core.errors import ApiError
 from warmroute_replica.api.fields import CompletionFields
 from warmroute_replica.api.known_fields import COMPLETION_FIELDS
-from warmroute_replica.api.openai import OpenAIResponder
+from warmroute_replica.api.openai import OpenAIResponder, encode_items
 from warmroute_replica.api.processor import DecodedRequest, InputProcessor, cannot_resume
 from warmroute_replica.api.responder import Delta
-from warmroute_replica.engine.generation import EngineRequest, TokenOutput
+from warmroute_replica.engine.generation import EngineRequest, Generation, TokenOutput
 from warmroute_replica.model.logprobs import Logprobs
 from warmroute_replica.output.detokenizer import Detokenizer
 
@@ -54,6 +55,8 @@ class CompletionResponder(OpenAIResponder):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
     has_one_prompt = False
+    _echoed: tuple[Generation, Json] | None = None
+    """The latest prompt's part of `logprobs`, encoded once for all its choices."""
 
     def _parse(self, outputs: list[TokenOutput]) -> Delta:
         if self._fields.max_tokens != 0:
@@ -70,20 +73,30 @@ class CompletionResponder(OpenAIResponder):
 
     def _logprobs(self, delta: Delta) -> Json:
         generation, outputs = delta.outputs[0].generation, self._sent(delta)
-        request = generation.request
-        tokens = [output.token for output in outputs]
-        positions = [output.logprobs for output in outputs]
-        offsets = [len(request.echo) + output.text_offset for output in outputs]
-        if self._fields.echo and self._is_first(delta):
-            tokens = request.prompt + tokens
-            positions = [None, *self._prompt_logprobs(generation), *positions]
-            offsets = self._prompt_offsets(request) + offsets
-        return {
-            "tokens": [*map(self._name, tokens)],
-            "token_logprobs": [each.chosen.logprob if each else None for each in positions],
-            "top_logprobs": [self._likeliest(each) if each else None for each in positions],
+        echo_chars = len(generation.request.echo)
+        answer = self._columns(
+            [output.token for output in outputs],
+            [output.logprobs for output in outputs],
+            [echo_chars + output.text_offset for output in outputs],
+        )
+        if not (self._fields.echo and self._is_first(delta)):
+            return answer
+        first = self._first_choice(generation)
+        if not self._echoed or self._echoed[0] is not first:
+            positions, offsets = [None, *first.prompt_logprobs], self._prompt_offsets(first.request)
+            self._echoed = first, self._columns(first.request.prompt, positions, offsets)
+        return {name: column + answer[name] for name, column in self._echoed[1].items()}
+
+    def _columns(
+        self, tokens: list[int], positions: list[Logprobs | None], offsets: list[int]
+    ) -> Json:
+        columns: dict[str, Iterable[object]] = {
+            "tokens": map(self._name, tokens),
+            "token_logprobs": (each.chosen.logprob if each else None for each in positions),
+            "top_logprobs": (self._likeliest(each) if each else None for each in positions),
             "text_offset": offsets,
         }
+        return {name: [encode_items(each)] if tokens else [] for name, each in columns.items()}
 
     def _likeliest(self, position: Logprobs) -> dict[str, float]:
         return {self._name(each.token): each.logprob for each in (*position.top, position.chosen)}

@@ -3,22 +3,25 @@
 import asyncio
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 from aiohttp import web
 
-from warmroute_core.bodies import Json, read_fields
+from warmroute_core.bodies import Json, parse_object, read_fields
 from warmroute_core.chat import Chat
 from warmroute_core.errors import too_busy
-from warmroute_core.web import SHUTDOWN, json_response, read_object
+from warmroute_core.overload.manager import SMALL_JOB_BYTES, current_allowance
+from warmroute_core.uploads import read_body
+from warmroute_core.web import SHUTDOWN, json_response
 from warmroute_replica.api import chat, completions, messages
 from warmroute_replica.api.fields import TokenizeFields
 from warmroute_replica.api.models import ServingModels
 from warmroute_replica.api.processor import DecodedRequest, InputProcessor
 from warmroute_replica.api.responder import Responder
 from warmroute_replica.config import ReplicaConfig
-from warmroute_replica.engine.generation import Generation
 from warmroute_replica.engine.loop import EngineLoop
 
+_T = TypeVar("_T")
 Decode = Callable[[Json, InputProcessor], DecodedRequest]
 
 _APIS: dict[str, tuple[Decode, type[Responder]]] = {
@@ -26,6 +29,12 @@ _APIS: dict[str, tuple[Decode, type[Responder]]] = {
     "/v1/completions": (completions.decode, completions.CompletionResponder),
     "/v1/messages": (messages.decode, messages.MessagesResponder),
 }
+_CHOICE_BYTES, _TOKEN_BYTES = 256, 4
+"""Setting up an answer, and hashing a token, as bytes of a body's work."""
+_GRAMMAR_FIELDS = frozenset(
+    {"response_format", "structured_outputs", "output_config", "output_format"}
+    | {f"guided_{kind}" for kind in ("json", "regex", "choice", "grammar")}
+)
 
 
 class InferenceRoutes:
@@ -43,47 +52,79 @@ class InferenceRoutes:
     async def _generate(
         self, decode: Decode, responder_type: type[Responder], request: web.Request
     ) -> web.StreamResponse:
-        body, engine = await self._read_if_room(request), self._loop.engine
-        fields, asked = await asyncio.to_thread(decode, body, self._processor)
-
-        def prepare() -> list[Generation]:
-            return [engine.prepare(each, choice) for each in asked for choice in range(fields.n)]
-
-        is_slow = asked[0].grammar or any(each.is_shared for each in engine.backends.values())
-        choices = await asyncio.to_thread(prepare) if is_slow else prepare()
-        responder = responder_type(engine, fields, choices)
-        if resume := fields.warmroute_resume:
-            await asyncio.to_thread(responder.catch_up, resume.token_ids)
-        with self._loop.run([each for each in choices if not each.has_ended]) as outputs:
-            if fields.stream:
+        self._refuse_if_full(request)
+        decoded = await _read_with(lambda body: decode(body, self._processor), request)
+        responder = await self._prepare(responder_type, decoded)
+        with self._loop.run([each for each in responder.choices if not each.has_ended]) as outputs:
+            if responder.is_streamed:
                 return await responder.stream(request, outputs)
-            return await responder.respond(outputs)
+            return await responder.respond(request, outputs)
+
+    async def _prepare(self, responder_type: type[Responder], decoded: DecodedRequest) -> Responder:
+        engine, (fields, asked) = self._loop.engine, decoded
+        replayed = fields.warmroute_resume.token_ids if fields.warmroute_resume else None
+
+        def prepare() -> Responder:
+            choices = [choice for each in asked for choice in engine.prepare(each, fields.n)]
+            responder = responder_type(engine, fields, choices)
+            if replayed is not None:
+                responder.catch_up(replayed)
+            return responder
+
+        if any(each.is_shared for each in engine.backends.values()):
+            return await asyncio.to_thread(prepare)  # it waits, and takes no processor meanwhile
+        size = sum(_TOKEN_BYTES * len(each.prompt) + _CHOICE_BYTES * fields.n for each in asked)
+        if size <= SMALL_JOB_BYTES and not replayed:
+            return prepare()
+        size += _CHOICE_BYTES * len(replayed or ())
+        return await current_allowance.get().in_thread(size, prepare)
 
     async def _count_tokens(self, request: web.Request) -> web.Response:
-        body = await read_object(request)
-        counted = await asyncio.to_thread(messages.count_tokens, body, self._processor)
-        response = json_response(counted)
+        count = partial(messages.count_tokens, processor=self._processor)
+        response = json_response(await _read_with(count, request))
         response.headers.update(messages.MessagesResponder.headers())
         return response
 
     async def _tokenize(self, request: web.Request) -> web.Response:
-        body, processor = await read_object(request), self._processor
-        asked, tokenizer = read_fields(body, TokenizeFields), processor.tokenizer
-        processor.models.resolve(asked.model)
+        return await _read_with(lambda body: json_response(self._tokens_of(body)), request)
+
+    def _tokens_of(self, body: Json) -> Json:
+        asked, tokenizer = read_fields(body, TokenizeFields), self._processor.tokenizer
+        self._processor.models.resolve(asked.model)
         text, special = asked.prompt, asked.add_special_tokens
         if special is None:
             special = text is not None  # a chat template writes its own
         if text is None:
-            text = await asyncio.to_thread(tokenizer.render, read_fields(body, Chat))
-        tokens = await asyncio.to_thread(processor.encode, text, special, "prompt")
+            text = tokenizer.render(read_fields(body, Chat))
+        tokens = self._processor.prompts.encode_to_count(text, special, "prompt")
         result: Json = {"count": len(tokens), "max_model_len": self._loop.engine.max_model_len}
-        names = [*map(tokenizer.backend.id_to_token, tokens)] if asked.return_token_strs else None
-        return json_response(result | {"tokens": tokens, "token_strs": names})
+        names = (
+            [tokenizer.backend.id_to_token(t) for t in tokens] if asked.return_token_strs else None
+        )
+        return result | {"tokens": tokens, "token_strs": names}
 
-    async def _read_if_room(self, request: web.Request) -> Json:
+    def _refuse_if_full(self, request: web.Request) -> None:
         """Those that are still being read and tokenised have a place in the queue too."""
         under_way = max(len(self._loop.live), len(request.app[SHUTDOWN].requests) - 1)
         limit = self._config.max_num_queued_reqs
         if under_way - len(self._loop.engine.scheduler.running) >= limit:
             raise too_busy(f"This replica's queue is full: --max-num-queued-reqs is {limit}.", 1)
-        return await read_object(request)
+
+
+async def _read_with(decode: Callable[[Json], _T], request: web.Request) -> _T:
+    """Decode its body on a thread. The parsed body counts against its budget until then."""
+    raw, allowance = await read_body(request), current_allowance.get()
+    try:
+        is_light = await allowance.prepare_to_parse(raw)
+        body = parse_object(raw) if is_light else await allowance.in_subprocess(parse_object, raw)
+        size = len(raw) + (SMALL_JOB_BYTES if _may_have_grammar(body) else 0)
+        del raw
+        return await allowance.in_thread(size, partial(decode, body))
+    finally:
+        allowance.release_parsed()
+
+
+def _may_have_grammar(body: Json) -> bool:
+    """Compiling even a short one can take long, so it is never a small job."""
+    is_free = body.get("tool_choice") in (None, "auto", "none", {"type": "auto"})
+    return not is_free or any(map(body.get, _GRAMMAR_FIELDS))

@@ -14,11 +14,11 @@ from warmroute_core.bodies import Json, read_fields
 from warmroute_core.chat import Chat
 from warmroute_core.errors import ApiError, quote
 from warmroute_core.web import request_id
+from warmroute_replica.api.context_limit import ContextLengthError
 from warmroute_replica.api.fields import ChatFields, GenerationFields, Stops
 from warmroute_replica.api.known_fields import MESSAGES_FIELDS, SAME_AS_IN_CHAT
 from warmroute_replica.api.processor import (
     CacheBreakpoint,
-    ContextLengthError,
     DecodedRequest,
     InputProcessor,
 )
@@ -116,6 +116,8 @@ class _MessagesBody(_Markable):
 
 def decode(body: Json, processor: InputProcessor) -> DecodedRequest:
     """Its `max_tokens` may exceed the room, as agents' does: the answer then ends sooner."""
+    with _in_anthropics_words():
+        processor.prompts.check_messages(body, _only_chat)
     fields, chat, breakpoints = _read(body, processor, needs_max_tokens=True)
     adapter = processor.models.resolve(fields.model)
     unlimited = msgspec.structs.replace(fields, max_tokens=None)
@@ -129,7 +131,9 @@ def count_tokens(body: Json, processor: InputProcessor) -> Json:
     fields, chat, _ = _read(body, processor, needs_max_tokens=False)
     processor.models.resolve(fields.model)
     with _in_anthropics_words():
-        tokens = processor.encode(processor.tokenizer.render(chat), False, "messages")
+        tokens = processor.prompts.encode_to_count(
+            processor.tokenizer.render(chat), False, "messages"
+        )
     return {"input_tokens": len(tokens)}
 
 
@@ -139,6 +143,11 @@ def _in_anthropics_words() -> Iterator[None]:
         yield
     except ContextLengthError as error:
         raise prompt_too_long(error.prompt_tokens, 0, error.limit) from None
+
+
+def _only_chat(body: Json) -> Chat:
+    read_fields(body, _MessagesBody)
+    return read_fields(as_chat(body), Chat)
 
 
 def _read(
@@ -223,9 +232,9 @@ class MessagesResponder(Responder):
             "stop_sequence": None,
         }
 
-    def _whole(self, answers: list[Delta]) -> Json:
+    def _whole(self, answers: Iterator[Delta]) -> Iterator[bytes]:
         list(self._take(*answers))
-        return self._message | {"usage": self._usage()}
+        yield msgspec.json.encode(self._message | {"usage": self._usage()})
 
     def _events(self, delta: Delta) -> bytes:
         return b"".join(map(_event, self._take(delta))) or _event({"type": "ping"})
@@ -291,7 +300,7 @@ class MessagesResponder(Responder):
 
     def _usage(self) -> Json:
         """What counts as written is what lies before a breakpoint, and a repeat would read."""
-        sequence, size = self._choices[0].sequence, self._engine.cache.block_size
+        sequence, size = self.choices[0].sequence, self._engine.cache.block_size
         read = sequence.cached_tokens or 0
 
         def written(least_ttl_s: float) -> int:

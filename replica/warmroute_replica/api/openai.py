@@ -1,8 +1,10 @@
 """What OpenAI's two APIs share in an answer: the envelope, its choices, and the usage."""
 
+import itertools
 import os
 import time
 from abc import abstractmethod
+from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
 import msgspec
@@ -14,6 +16,8 @@ from warmroute_replica.api.responder import Delta, Responder
 from warmroute_replica.engine.engine import Engine
 from warmroute_replica.engine.generation import Generation, TokenOutput
 from warmroute_replica.model.logprobs import Logprobs
+
+_ITEMS_AT_ONCE = 256
 
 
 class OpenAIResponder(Responder):
@@ -29,7 +33,10 @@ class OpenAIResponder(Responder):
         super().__init__(engine, fields, choices)
         self._indices = {generation: index for index, generation in enumerate(choices)}
         resume = fields.warmroute_resume
-        self._started = set(choices if resume else ())
+        self._firsts = [generation.sequence for generation in choices[:: fields.n]]
+        self._prompt_tokens = sum(sequence.prompt_tokens for sequence in self._firsts)
+        self._scored: tuple[Generation, msgspec.Raw] | None = None
+        """The latest prompt's `prompt_logprobs`, encoded once for all its choices."""
         self._head: Json = {
             "id": resume.id if resume else f"{self.id_prefix}-{os.urandom(16).hex()}",
             "object": self.chunk_object if fields.stream else self.whole_object,
@@ -44,39 +51,35 @@ class OpenAIResponder(Responder):
     @abstractmethod
     def _logprobs(self, delta: Delta) -> Json: ...
 
-    def _is_first(self, delta: Delta) -> bool:
-        """Whether the client has had nothing of this choice, from here or before it was resumed."""
-        return delta.outputs[0].generation not in self._started
-
     def _sent(self, delta: Delta) -> list[TokenOutput]:
         return delta.outputs
 
     def _echo(self, delta: Delta) -> str:
         return delta.outputs[0].generation.request.echo if self._is_first(delta) else ""
 
-    def _whole(self, answers: list[Delta]) -> Json:
-        body: Json = {
-            **self._head,
-            "choices": [*map(self._choice, answers)],
-            "usage": self._usage(),
-        }
-        for generation, choice in zip(self._choices, body["choices"], strict=True):
-            self._describe_prompt(generation, body, choice)
-        return body
+    def _whole(self, answers: Iterator[Delta]) -> Iterator[bytes]:
+        yield msgspec.json.encode(self._head).removesuffix(b"}") + b',"choices":['
+        for index, delta in enumerate(answers):
+            choice = self._choice(delta)
+            if not self.has_one_prompt:
+                choice |= self._about_prompt(delta.outputs[0].generation)
+            yield b"," if index else b""
+            yield msgspec.json.encode(choice)
+        about = self._about_prompt(self.choices[0]) if self.has_one_prompt else {}
+        yield b"]," + msgspec.json.encode({"usage": self._usage()} | about).removeprefix(b"{")
 
     def _events(self, delta: Delta) -> bytes:
         choices, generation = [self._choice(delta)], delta.outputs[0].generation
         options, head = self._fields.stream_options, dict(self._head)
         if options.include_usage:
             head["usage"] = self._usage() if options.continuous_usage_stats else None
-        if generation in self._started:
+        if not self._is_first(delta):
             return _event(head | {"choices": choices})
-        self._started.add(generation)
         if self.opening:
             empty: Json = {"logprobs": None, "finish_reason": None, "token_ids": []}
             choices.insert(0, {"index": choices[0]["index"], **empty, **self.opening})
         bodies = [head | {"choices": [choice]} for choice in choices]
-        self._describe_prompt(generation, bodies[0], choices[0])
+        (bodies[0] if self.has_one_prompt else choices[0]).update(self._about_prompt(generation))
         return b"".join(map(_event, bodies))
 
     def _last_events(self, error: ApiError | None) -> bytes:
@@ -100,18 +103,22 @@ class OpenAIResponder(Responder):
             choice["token_ids"] = [output.token for output in self._sent(delta)]
         return choice | self._content(delta)
 
-    def _describe_prompt(self, generation: Generation, body: Json, choice: Json) -> None:
-        target = body if self.has_one_prompt else choice
-        if self._fields.return_token_ids:
-            target["prompt_token_ids"] = generation.request.prompt
-        if self._fields.prompt_logprobs is not None and "prompt_logprobs" not in target:
-            scored = self._prompt_logprobs(generation)
-            # The first token has nothing before it to be predicted from.
-            target["prompt_logprobs"] = [None, *map(self._in_vllm_shape, scored)]
+    def _first_choice(self, generation: Generation) -> Generation:
+        """Of the same prompt. Only that one scores it."""
+        return self.choices[self._indices[generation] - generation.choice]
 
-    def _prompt_logprobs(self, generation: Generation) -> list[Logprobs]:
-        """Only a prompt's first choice scores it."""
-        return self._choices[self._indices[generation] - generation.choice].prompt_logprobs
+    def _about_prompt(self, generation: Generation) -> Json:
+        about: Json = {}
+        if self._fields.return_token_ids:
+            about["prompt_token_ids"] = generation.request.prompt
+        if self._fields.prompt_logprobs is not None:
+            first = self._first_choice(generation)
+            if not self._scored or self._scored[0] is not first:
+                # The first token has nothing before it to be predicted from.
+                scored = itertools.chain([None], map(self._in_vllm_shape, first.prompt_logprobs))
+                self._scored = first, encode_items(scored)
+            about["prompt_logprobs"] = [self._scored[1]]
+        return about
 
     def _in_vllm_shape(self, position: Logprobs) -> Json:
         spell = self._engine.vocabulary.spell
@@ -122,15 +129,20 @@ class OpenAIResponder(Responder):
 
     def _usage(self) -> Json:
         """A prompt counts once, however many choices it has."""
-        firsts = [generation.sequence for generation in self._choices[:: self._fields.n]]
-        prompt_tokens = sum(sequence.prompt_tokens for sequence in firsts)
-        cached_tokens = sum(sequence.cached_tokens or 0 for sequence in firsts)
+        cached_tokens = sum(sequence.cached_tokens or 0 for sequence in self._firsts)
         return {
-            "prompt_tokens": prompt_tokens,
+            "prompt_tokens": self._prompt_tokens,
             "completion_tokens": self._output_tokens,
-            "total_tokens": prompt_tokens + self._output_tokens,
+            "total_tokens": self._prompt_tokens + self._output_tokens,
             "prompt_tokens_details": {"cached_tokens": cached_tokens},
         }
+
+
+def encode_items(items: Iterable[object]) -> msgspec.Raw:
+    """One or more items, to stand in a list for them all. Few exist as objects at any time."""
+    rest = iter(items)
+    batches = iter(lambda: [*itertools.islice(rest, _ITEMS_AT_ONCE)], [])
+    return msgspec.Raw(b",".join(msgspec.json.encode(batch)[1:-1] for batch in batches))
 
 
 def _event(body: Json) -> bytes:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -12,6 +12,7 @@ from warmroute_core.chat import Chat
 from warmroute_core.errors import ApiError, quote
 from warmroute_core.resume import RESUME_FIELD
 from warmroute_core.scope import Scope
+from warmroute_replica.api.context_limit import ContextLengthError, PromptEncoder
 from warmroute_replica.api.fields import ChatFields, CompletionFields, GenerationFields
 from warmroute_replica.api.models import ServingModels
 from warmroute_replica.api.other_fields import FieldChecker
@@ -23,7 +24,7 @@ from warmroute_replica.engine.engine import Engine
 from warmroute_replica.engine.generation import EngineRequest
 from warmroute_replica.engine.grammar import Grammar, GrammarCompiler
 from warmroute_replica.model.adapter import Adapter
-from warmroute_replica.model.sampler import SamplingParams
+from warmroute_replica.model.sampler import SamplingParams, TokenBias
 from warmroute_replica.output.tool_formats import (
     CALL_FORMATS,
     THINK_CLOSING,
@@ -33,8 +34,6 @@ from warmroute_replica.output.tool_formats import (
 )
 
 _BREAKPOINT_PRIORITY = 50
-_ALWAYS_COUNTED_CHARS = 2**18
-"""So little is tokenised even if it cannot fit, for the client to learn by how much."""
 _MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 DecodedRequest = tuple[GenerationFields, list[EngineRequest]]
@@ -49,20 +48,6 @@ class CacheBreakpoint(NamedTuple):
     ttl_s: float
 
 
-class ContextLengthError(ApiError):
-    """In vLLM's words, with the numbers for an API that has words of its own."""
-
-    def __init__(self, limit: int, prompt_tokens: int, but: str, param: str) -> None:
-        super().__init__(
-            f"This model's maximum context length is {limit} tokens, but {but}. "
-            "Shorten the prompt or the answer.",
-            param,
-        )
-        self.limit = limit
-        self.prompt_tokens = prompt_tokens
-        """The least that it could have, if it was too long to be worth tokenising."""
-
-
 class InputProcessor:
     """What the APIs share in decoding. Its methods tokenise, so they belong off the event loop."""
 
@@ -74,6 +59,7 @@ class InputProcessor:
         self.tokenizer = tokenizer = engine.vocabulary.tokenizer
         self._call_format = CALL_FORMATS.get(config.tool_call_parser) or template_format(tokenizer)
         self._max_model_len = engine.max_model_len
+        self.prompts = PromptEncoder(tokenizer, engine.max_model_len)
         self._vocabulary_size: int = engine.model.get_input_embeddings().num_embeddings
         defaults = engine.model.generation_config
         self._defaults = _given(defaults, _MODEL_DEFAULTS)
@@ -106,8 +92,8 @@ class InputProcessor:
         text = self.tokenizer.render(chat)
         if chat.documents and text == self.tokenizer.render(replace(chat, documents=None)):
             raise ApiError("This model's chat template does not use `documents`.", "documents")
-        prompt = self.encode(text, fields.add_special_tokens, "messages")
-        request = self._request(fields, prompt, adapter, self._grammar(fields, tools))
+        prompt = self.prompts.encode(text, fields.add_special_tokens, "messages")
+        request = self._with_prompt(self._shared_part(fields, adapter, tools), fields, prompt)
         begun = _begun_answer(chat)
         if tools and not request.grammar:
             continued = begun.rpartition(THINK_CLOSING)[2] if chat.continue_final_message else ""
@@ -130,20 +116,17 @@ class InputProcessor:
     def for_prompts(
         self, fields: CompletionFields, prompts: list[str | list[int]], adapter: Adapter | None
     ) -> list[EngineRequest]:
-        special, grammar, requests = fields.add_special_tokens, self._grammar(fields, None), []
+        shared = dataclasses.replace(
+            self._shared_part(fields, adapter, None), logprobs=fields.logprobs
+        )
+        requests = []
         for prompt in prompts:
-            tokens = self.encode(prompt, special, "prompt") if isinstance(prompt, str) else prompt
-            request = self._request(fields, tokens, adapter, grammar)
-            request = dataclasses.replace(request, logprobs=fields.logprobs)
+            tokens = prompt
+            if isinstance(tokens, str):
+                tokens = self.prompts.encode(tokens, fields.add_special_tokens, "prompt")
+            request = self._with_prompt(shared, fields, tokens)
             requests.append(self._with_echo(request, prompt) if fields.echo else request)
         return requests
-
-    def encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
-        least_tokens = math.ceil(len(text) / self.tokenizer.longest_token_chars)
-        if least_tokens > self._max_model_len and len(text) > _ALWAYS_COUNTED_CHARS:
-            but = f"the prompt has {len(text)} characters"
-            raise ContextLengthError(self._max_model_len, least_tokens, but, param)
-        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def _with_echo(self, request: EngineRequest, prompt: str | list[int]) -> EngineRequest:
         """Any `logprobs` then cover the prompt too."""
@@ -183,20 +166,15 @@ class InputProcessor:
             raise ApiError(f"`priority` is {quote(given)}. Send a whole number.", "priority")
         return given if self._reads_priority else 0
 
-    def _request(
-        self,
-        fields: GenerationFields,
-        prompt: list[int],
-        adapter: Adapter | None,
-        grammar: Grammar | None,
+    def _shared_part(
+        self, fields: GenerationFields, adapter: Adapter | None, tools: ToolOptions | None
     ) -> EngineRequest:
-        if not prompt:
-            raise ApiError("The prompt is empty. Send at least one token.", fields.prompt_field)
+        """All but the prompt. It is made once, however many prompts and choices there are."""
+        grammar, stop_tokens = self._grammar(fields, tools), frozenset(fields.stop_token_ids)
         if fields.stream and fields.prompt_logprobs is not None:
             raise ApiError("`prompt_logprobs` cannot be used with `stream`.", "prompt_logprobs")
-        self._check_tokens(prompt, fields.prompt_field)
-        self._check_tokens(list(fields.logit_bias), "logit_bias")
-        self._check_tokens(fields.stop_token_ids, "stop_token_ids")
+        self._check_tokens(fields.logit_bias, "logit_bias")
+        self._check_tokens(stop_tokens, "stop_token_ids")
         if fields.warmroute_resume:
             self._check_tokens(fields.warmroute_resume.token_ids, RESUME_FIELD)
             if fields.n > 1 or not fields.stream:
@@ -205,24 +183,25 @@ class InputProcessor:
             **self._defaults | _given(fields, _MODEL_DEFAULTS),
             presence_penalty=fields.presence_penalty,
             frequency_penalty=fields.frequency_penalty,
-            logit_bias=fields.logit_bias,
+            logit_bias=TokenBias.of(fields.logit_bias) if fields.logit_bias else None,
             seed=fields.seed,
         )
         name, digest = (adapter.name, adapter.digest) if adapter else (None, None)
-        eos_tokens = frozenset() if fields.ignore_eos else self._eos_tokens
+        stop_tokens |= frozenset() if fields.ignore_eos else self._eos_tokens
         leases: tuple[Lease, ...] = ()
         if kept := fields.cache_retention:
             leases = (Lease(kept.tokens or self._max_model_len, kept.priority, kept.ttl_s),)
         return EngineRequest(
-            prompt=prompt,
+            prompt=[],
             # The salt enters here, and the cache starts the hash chain from this scope.
             scope=Scope(self._model_name, name, fields.cache_salt, digest),
-            max_tokens=self._max_tokens(fields, len(prompt)),
+            max_tokens=0,
             sampling=sampling,
             adapter=adapter,
             min_tokens=fields.min_tokens,
             stop=(fields.stop,) if isinstance(fields.stop, str) else tuple(fields.stop),
-            stop_tokens=eos_tokens.union(fields.stop_token_ids),
+            stop_tokens=stop_tokens,
+            early_bans=TokenBias.banning(stop_tokens) if fields.min_tokens else None,
             include_stop=fields.include_stop_str_in_output,
             skip_special_tokens=fields.skip_special_tokens,
             prompt_logprobs=fields.prompt_logprobs,
@@ -230,6 +209,15 @@ class InputProcessor:
             leases=leases,
             grammar=grammar,
         )
+
+    def _with_prompt(
+        self, shared: EngineRequest, fields: GenerationFields, prompt: list[int]
+    ) -> EngineRequest:
+        if not prompt:
+            raise ApiError("The prompt is empty. Send at least one token.", fields.prompt_field)
+        max_tokens = self._max_tokens(fields, len(prompt))
+        self._check_tokens(prompt, fields.prompt_field)
+        return dataclasses.replace(shared, prompt=prompt, max_tokens=max_tokens)
 
     def _max_tokens(self, fields: GenerationFields, length: int) -> int:
         room, param = self._max_model_len - length, fields.prompt_field
@@ -247,7 +235,7 @@ class InputProcessor:
             raise ApiError(message, "min_tokens")
         return max(1, max_tokens)  # with 0, a step is still needed to score the prompt
 
-    def _check_tokens(self, tokens: list[int], param: str) -> None:
+    def _check_tokens(self, tokens: Collection[int], param: str) -> None:
         for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < self._vocabulary_size:
                 raise ApiError(

@@ -1,15 +1,16 @@
 """Sends one request's answers to its client, whole or as a stream, in whichever API."""
 
+import functools
 import os
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterable
+from collections.abc import AsyncIterable, Iterator
 from typing import ClassVar, NamedTuple
 
 from aiohttp import web
 
-from warmroute_core.bodies import Json
 from warmroute_core.errors import ApiError
-from warmroute_core.web import json_response, request_id
+from warmroute_core.overload.manager import current_allowance
+from warmroute_core.web import request_id
 from warmroute_replica.api.fields import GenerationFields
 from warmroute_replica.engine.engine import Engine
 from warmroute_replica.engine.generation import Generation, TokenOutput
@@ -17,6 +18,11 @@ from warmroute_replica.output.parser import OutputParser
 from warmroute_replica.output.tool_parser import OutputPiece
 
 _STREAM_HEADERS = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache"}
+_PART_BYTES = 2**20
+"""A longer answer is sent as it is encoded, since `n` can repeat a long prompt in it."""
+_TOKEN_BYTES, _LOGPROB_BYTES = 4, 64
+_INLINE_BYTES = 2**14
+"""So much of an answer is encoded on the event loop."""
 
 
 class Delta(NamedTuple):
@@ -38,9 +44,11 @@ class Responder(ABC):
 
     def __init__(self, engine: Engine, fields: GenerationFields, choices: list[Generation]) -> None:
         """`choices` are in their order: each prompt's `n` together."""
-        self._engine, self._fields, self._choices = engine, fields, choices
+        self._engine, self._fields, self.choices = engine, fields, choices
+        self.is_streamed = fields.stream
         self._model = fields.model or choices[0].request.scope.model
         self._parsers = {each: OutputParser(each.request.tools) for each in choices}
+        self._started = set(choices if fields.warmroute_resume else ())
         self._output_tokens = 0
 
     @classmethod
@@ -49,15 +57,28 @@ class Responder(ABC):
 
     def catch_up(self, tokens: list[int]) -> None:
         """Go through what another replica has sent of a resumed answer."""
-        for output in self._choices[0].replay(tokens):
+        for output in self.choices[0].replay(tokens):
             self._parse([output])
 
-    async def respond(self, outputs: AsyncIterable[TokenOutput]) -> web.Response:
-        answers: dict[Generation, list[TokenOutput]] = {each: [] for each in self._choices}
+    async def respond(
+        self, request: web.Request, outputs: AsyncIterable[TokenOutput]
+    ) -> web.StreamResponse:
+        answers: dict[Generation, list[TokenOutput]] = {each: [] for each in self.choices}
         async for output in outputs:
             answers[output.generation].append(output)
-        response = json_response(self._whole([*map(self._parse, answers.values())]))
-        response.headers.update(self.headers())
+        pieces = self._whole(map(self._parse, answers.values()))
+        size = sum(_answer_bytes(each, len(tokens)) for each, tokens in answers.items())
+        take, in_thread = functools.partial(_take_part, pieces), current_allowance.get().in_thread
+        part = take() if size <= _INLINE_BYTES else await in_thread(size, take)
+        headers = self.headers() | {"Content-Type": "application/json"}
+        if len(part) < _PART_BYTES:
+            return web.Response(body=part, headers=headers)
+        response = web.StreamResponse(headers=headers)
+        await response.prepare(request)
+        while part:
+            await response.write(part)
+            part = await in_thread(size, take)
+        await response.write_eof()
         return response
 
     async def stream(
@@ -67,17 +88,31 @@ class Responder(ABC):
         await response.prepare(request)
         try:
             async for output in outputs:
-                await response.write(self._events(self._parse([output])))
+                await response.write(await self._encode(output))
         except ApiError as error:
             await response.write_eof(self._last_events(error))
         else:
             await response.write_eof(self._last_events(None))
         return response
 
+    async def _encode(self, output: TokenOutput) -> bytes:
+        delta, generation = self._parse([output]), output.generation
+        if generation.prompt_logprobs and self._is_first(delta):
+            size = _answer_bytes(generation, 1)
+            events = await current_allowance.get().in_thread(size, lambda: self._events(delta))
+        else:
+            events = self._events(delta)
+        self._started.add(generation)
+        return events
+
     def _call_id(self, prefix: str) -> str:
-        tools, random = self._choices[0].request.tools, os.urandom(12).hex()
+        tools, random = self.choices[0].request.tools, os.urandom(12).hex()
         chars = tools.format.id_chars if tools else None
         return random[:chars] if chars else f"{prefix}_{random}"
+
+    def _is_first(self, delta: Delta) -> bool:
+        """Whether the client has had nothing of this choice, from here or before it was resumed."""
+        return delta.outputs[0].generation not in self._started
 
     def _parse(self, outputs: list[TokenOutput]) -> Delta:
         self._output_tokens += len(outputs)
@@ -86,10 +121,27 @@ class Responder(ABC):
         return Delta(outputs, pieces, parser.has_calls)
 
     @abstractmethod
-    def _whole(self, answers: list[Delta]) -> Json: ...
+    def _whole(self, answers: Iterator[Delta]) -> Iterator[bytes]:
+        """The body in pieces, each of which is made only when it is asked for."""
 
     @abstractmethod
     def _events(self, delta: Delta) -> bytes: ...
 
     @abstractmethod
     def _last_events(self, error: ApiError | None) -> bytes: ...
+
+
+def _answer_bytes(generation: Generation, tokens: int) -> int:
+    """Roughly, as a measure of the work of encoding it."""
+    request = generation.request
+    logprobs = 0 if request.logprobs is None else tokens * (1 + request.logprobs)
+    logprobs += len(generation.prompt_logprobs) * (1 + (request.prompt_logprobs or 0))
+    return len(request.echo) + _TOKEN_BYTES * tokens + _LOGPROB_BYTES * logprobs
+
+
+def _take_part(pieces: Iterator[bytes]) -> bytearray:
+    """It is under `_PART_BYTES` only if no piece is left."""
+    part = bytearray()
+    while len(part) < _PART_BYTES and (piece := next(pieces, None)) is not None:
+        part += piece
+    return part

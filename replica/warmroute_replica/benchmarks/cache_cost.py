@@ -42,9 +42,10 @@ def measure(config: ReplicaConfig, requests: int, tokens: int) -> dict[str, floa
     for name in ("add", "schedule", "complete_chunk", "remove"):
         setattr(engine.scheduler, name, watch.timing(getattr(engine.scheduler, name)))
     publish = watch.timing(lambda: encode_events(engine.cache.prefixes.take_events()))
+    prepare = watch.timing(engine.prepare)  # it hashes the prompt
     for _ in range(requests):
         request = EngineRequest(rng.choices(range(256), k=tokens), Scope("m"), _ANSWER_TOKENS)
-        engine.add(engine.prepare(request))
+        engine.add(*prepare(request))
     start_s = time.perf_counter()
     while engine.busy:
         engine.step()

@@ -93,7 +93,7 @@ def _steps_due(engine: Engine, case: StepSize) -> Generator[None]:
 
     def add(prefix: list[int], new: int, answer_tokens: int) -> Generation:
         prompt = prefix + rng.choices(range(256), k=new)
-        generation = engine.prepare(EngineRequest(prompt, Scope("m"), answer_tokens))
+        [generation] = engine.prepare(EngineRequest(prompt, Scope("m"), answer_tokens))
         engine.add(generation)
         return generation
 

@@ -120,6 +120,7 @@ class KVCacheManager:
             self.pool.retain(block)
         for tier, addresses in hit.addresses.items():
             tier.pin(addresses)
+        table.unshare()
         table.blocks, table.entries = array("i", shared), list(hit.entries)
         transfer, start = Transfer(table, {}, {}), len(shared)
         self._take_blocks(table, self._blocks_for(len(tokens)) - start, transfer.spills)

@@ -11,7 +11,10 @@ from warmroute_replica.cache.retention import Lease
 
 @dataclass(eq=False, slots=True)
 class BlockTable:
-    """A sequence's blocks, in order. Its keys outlive its blocks, so preemption keeps them."""
+    """A sequence's blocks, in order. Its keys outlive its blocks, so preemption keeps them.
+
+    Forks share `keys`, `contents` and `disk_keys` while they wait, since their tokens are equal.
+    """
 
     scope: Scope
     leases: tuple[Lease, ...] = ()
@@ -31,3 +34,18 @@ class BlockTable:
     """How many of those each shared tier seemed to have when it arrived."""
     offered: int = 0
     """How many of its entries the lower tiers have been told of."""
+
+    def fork(self) -> "BlockTable":
+        """For another sequence of the same tokens. It has no blocks."""
+        return BlockTable(
+            self.scope,
+            self.leases,
+            self.keys,
+            self.contents,
+            disk_keys=self.disk_keys,
+            found=self.found,
+        )
+
+    def unshare(self) -> None:
+        """Call before its tokens can differ from a fork's."""
+        self.keys, self.contents, self.disk_keys = self.keys[:], self.contents[:], self.disk_keys[:]

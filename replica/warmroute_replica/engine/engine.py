@@ -82,12 +82,15 @@ class Engine:
         """Whether a step would get anything done."""
         return not self._inbox.empty() or (bool(self._generations) and not self._awaits_transfer)
 
-    def prepare(self, request: EngineRequest, choice: int = 0) -> Generation:
-        """An answer that is ready for `add`. It may wait for a shared tier, on any thread."""
-        generation = Generation(request, choice, self.vocabulary)
-        if self.transfer_worker and (sequence := generation.sequence).reads_cache:
-            self.transfer_worker.find(sequence.table, sequence.tokens)
-        return generation
+    def prepare(self, request: EngineRequest, choices: int = 1) -> list[Generation]:
+        """Answers that are ready for `add`. It may wait for a shared tier, on any thread."""
+        first = Generation(request, self.vocabulary)
+        if self.cache.prefix_caching and (first.sequence.reads_cache or choices > 1):
+            self.cache.extend_keys(first.sequence.table, request.prompt)
+            if self.transfer_worker:
+                self.transfer_worker.find(first.sequence.table)
+        others = (Generation(request, self.vocabulary, each, first) for each in range(1, choices))
+        return [first, *others]
 
     def add(self, *generations: Generation) -> None:
         for generation in generations:
@@ -141,6 +144,8 @@ class Engine:
             self.transfer_worker.save()
         finished = [output.generation for output in report.outputs if output.finish_reason]
         self.remove(*finished, *report.failed)
+        for generation in finished:
+            generation.discard_state()
         return report
 
     def _post(self, action: Callable[[], None]) -> None:

@@ -9,12 +9,13 @@ from warmroute_core.errors import ApiError
 from warmroute_core.resume import RESUME_FIELD
 from warmroute_core.scope import Scope
 from warmroute_replica.cache.retention import Lease
+from warmroute_replica.cache.table import BlockTable
 from warmroute_replica.engine.grammar import Grammar
 from warmroute_replica.engine.sequence import Chunk, Sequence
 from warmroute_replica.model.adapter import Adapter
 from warmroute_replica.model.batch import BatchItem
 from warmroute_replica.model.logprobs import Logprobs, logprobs_of
-from warmroute_replica.model.sampler import SamplingInput, SamplingParams, SamplingState
+from warmroute_replica.model.sampler import SamplingInput, SamplingParams, SamplingState, TokenBias
 from warmroute_replica.output.detokenizer import Detokenizer, StopChecker, Vocabulary
 from warmroute_replica.output.tool_formats import ToolOptions
 
@@ -32,6 +33,8 @@ class EngineRequest:
     stop: tuple[str, ...] = ()
     stop_tokens: frozenset[int] = frozenset()
     """End-of-sequence tokens included, unless they are to be ignored."""
+    early_bans: TokenBias | None = None
+    """The stop tokens, as they are ruled out until `min_tokens`."""
     include_stop: bool = False
     skip_special_tokens: bool = True
     opens_text: bool = False
@@ -45,7 +48,7 @@ class EngineRequest:
     tools: ToolOptions | None = None
     """None if the answer is text, whatever it looks like."""
     grammar: Grammar | None = None
-    """Before its first token. Each answer takes a copy."""
+    """Before its first token. Each answer takes a copy when it starts."""
 
 
 class TokenOutput(NamedTuple):
@@ -64,7 +67,14 @@ class TokenOutput(NamedTuple):
 class Generation:
     """One choice of a request: its sequence, and the state that turns tokens into text."""
 
-    def __init__(self, request: EngineRequest, choice: int, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self,
+        request: EngineRequest,
+        vocabulary: Vocabulary,
+        choice: int = 0,
+        first: "Generation | None" = None,
+    ) -> None:
+        """A later choice takes what `first` has made of the prompt, before that one has run."""
         self.request = request
         self.choice = choice
         self._scores_prompt = request.prompt_logprobs is not None and choice == 0
@@ -76,22 +86,22 @@ class Generation:
             priority=request.priority,
             leases=request.leases,
         )
-        self._grammar = request.grammar.copy() if request.grammar else None
+        if first:
+            self.sequence.table = first.sequence.table.fork()
+            self._sampling_state: SamplingState = first._sampling_state.fork(choice)
+        else:
+            self._sampling_state = SamplingState(request.sampling, request.prompt)
+        self._grammar: Grammar | None = None
         self.prompt_logprobs: list[Logprobs] = []
         """For each prompt token but the first. Complete by the first output of choice 0."""
-        self._sampling_state = SamplingState(request.sampling, choice, request.prompt)
         self._detokenizer = Detokenizer(
             vocabulary,
             opens_text=request.opens_text,
             skip_special_tokens=request.skip_special_tokens,
         )
         self._stops = StopChecker(request.stop, include_stop=request.include_stop)
-        self._text_chars = 0
+        self._text_chars = self.generated = 0
         self.has_ended = False
-
-    @property
-    def generated(self) -> int:
-        return len(self.sequence.tokens) - self.sequence.prompt_tokens
 
     @property
     def failure(self) -> str | None:
@@ -118,8 +128,8 @@ class Generation:
 
     def sampling_input(self) -> SamplingInput:
         request = self.request
-        banned = request.stop_tokens if self.generated < request.min_tokens else ()
-        allowed = self._grammar.allowed() if self._grammar else None
+        banned = request.early_bans if self.generated < request.min_tokens else None
+        allowed = grammar.allowed() if (grammar := self._own_grammar()) else None
         return SamplingInput(self._sampling_state, banned, request.logprobs, allowed)
 
     def replay(self, tokens: list[int]) -> list[TokenOutput]:
@@ -135,22 +145,33 @@ class Generation:
 
     def accept(self, token: int, logprobs: Logprobs | None) -> TokenOutput:
         request = self.request
-        self.sequence.tokens.append(token)
+        self.sequence.append(token)
+        self.generated += 1
         self._sampling_state.add(token)
         is_stop = token in request.stop_tokens
-        if self._grammar:
-            is_stop |= self._grammar.take(token)
+        if grammar := self._own_grammar():
+            is_stop |= grammar.take(token)
         text = "" if is_stop and not request.include_stop else self._detokenizer.add(token)
         offset, self._text_chars = self._text_chars, self._text_chars + len(text)
-        generated = self.generated
-        if request.stop and generated >= request.min_tokens:
+        if request.stop and self.generated >= request.min_tokens:
             text = self._stops.add(text)
         finish_reason = None
         if is_stop or self._stops.found is not None:
             finish_reason = "stop"
-        elif generated >= request.max_tokens:
+        elif self.generated >= request.max_tokens:
             finish_reason = "length"
         if finish_reason:
             text += self._stops.flush()
             self.has_ended = True
         return TokenOutput(self, token, text, offset, logprobs, finish_reason, self._stops.found)
+
+    def discard_state(self) -> None:
+        """For one that has ended and has no blocks. It is kept until its request's last has."""
+        request, sequence = self.request, self.sequence
+        sequence.tokens, sequence.table = request.prompt, BlockTable(request.scope, request.leases)
+        self._grammar = None
+
+    def _own_grammar(self) -> Grammar | None:
+        if self.request.grammar and not self._grammar:
+            self._grammar = self.request.grammar.copy()
+        return self._grammar

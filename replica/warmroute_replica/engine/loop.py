@@ -7,6 +7,7 @@ back to the event loop in order.
 import asyncio
 import concurrent.futures
 import contextlib
+import itertools
 import queue
 import threading
 import time
@@ -22,6 +23,7 @@ from warmroute_replica.engine.generation import Generation, TokenOutput
 Command = Callable[[], None]
 _IDLE_S = 1.0
 """How often an idle engine lets priorities expire."""
+_OUTPUTS_PER_TURN = 64
 
 
 class OutputStream:
@@ -31,13 +33,18 @@ class OutputStream:
         self._unfinished = count
         self.arrival_s = time.monotonic()
         self.last_token_s: dict[Generation, float] = {}
-        self.queue: asyncio.Queue[TokenOutput | ApiError] = asyncio.Queue()
+        self.queue: asyncio.Queue[TokenOutput | Generation] = asyncio.Queue()
+        """A generation by itself has failed."""
 
     async def __aiter__(self) -> AsyncIterator[TokenOutput]:
-        while self._unfinished:
+        for count in itertools.count(1):
+            if not self._unfinished:
+                return
+            if not count % _OUTPUTS_PER_TURN:  # a backlog would never give way to other streams
+                await asyncio.sleep(0)
             output = await self.queue.get()
-            if isinstance(output, ApiError):
-                raise output
+            if isinstance(output, Generation):
+                raise _error_of(output)
             self._unfinished -= bool(output.finish_reason)
             yield output
 
@@ -107,7 +114,7 @@ class EngineLoop:
                     del self.live[output.generation]
         for generation in report.failed:
             if stream := self.live.pop(generation, None):
-                stream.queue.put_nowait(_error_of(generation))
+                stream.queue.put_nowait(generation)
 
     # What follows runs on the engine's thread.
 
@@ -124,6 +131,7 @@ class EngineLoop:
             report = self.engine.step()
             self._pass_on_events()  # first, so a gateway knows of a block before its client does
             self._loop.call_soon_threadsafe(self._deliver, report)
+            del report  # or an idle engine would keep its last requests
 
     def _obey_commands(self) -> bool:
         """Returns when there is a step to run, or False when told to stop."""
@@ -136,6 +144,7 @@ class EngineLoop:
             if command is None:
                 return False
             command()
+            del command  # as for the report
         return True
 
     def _pass_on_events(self) -> None:

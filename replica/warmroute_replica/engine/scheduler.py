@@ -21,6 +21,8 @@ from warmroute_replica.engine.sequence import Chunk, SchedulerOutput, Sequence
 
 _RERANKED_PER_STEP = 64
 """Of the waiting sequences, in turn, so that a long queue does not slow every step."""
+_HIT_BLOCKS_PER_STEP = 2**14
+"""A hit costs none of a step's tokens, but taking each of its blocks costs a few microseconds."""
 
 _by_rank, _by_priority = attrgetter("rank"), attrgetter("priority")
 
@@ -132,9 +134,9 @@ class Scheduler:
 
         waiting = self._waiting_in_order() if may_admit else []
         adapters = {_adapter(each) for each in self.running} - {None} if waiting else set()
-        slot_awaited = False
+        slot_awaited, hit_blocks = False, 0
         for sequence in heapq.merge(list(begun), waiting, key=_by_rank) if waiting else ():
-            if not step.budget_tokens:
+            if not step.budget_tokens or hit_blocks >= _HIT_BLOCKS_PER_STEP:
                 break
             if _is_admitted(sequence):
                 serve(sequence)
@@ -150,6 +152,7 @@ class Scheduler:
                 continue
             if len(self.running) >= self.limits.sequences or not self._admit(sequence, hit, step):
                 break
+            hit_blocks += len(hit.entries)
             adapters |= {adapter} - {None}
             begun.append(sequence)
             serve(sequence)

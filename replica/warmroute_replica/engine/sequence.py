@@ -22,7 +22,8 @@ class Sequence:
         priority: int = 0,
         leases: tuple[Lease, ...] = (),
     ) -> None:
-        self.tokens = list(prompt)
+        self.tokens = prompt
+        """The prompt itself until `append`: the choices of a request share it while they wait."""
         self.prompt_tokens = len(prompt)
         self.table = BlockTable(scope, leases)
         self.reads_cache = reads_cache
@@ -38,6 +39,11 @@ class Sequence:
         self.arrival = self.arrival_step = 0
         """How many sequences came before it, and how many steps."""
         self.rank: tuple[float, int] = (0, 0)
+
+    def append(self, token: int) -> None:
+        if len(self.tokens) == self.prompt_tokens:
+            self.tokens = self.tokens.copy()
+        self.tokens.append(token)
 
     def count_hit(self, block_size: int) -> None:
         """Fix its hit, as `usage` and the metrics report it. Called once, when it first runs."""

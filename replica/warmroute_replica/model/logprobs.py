@@ -1,8 +1,11 @@
 """Log-probabilities, by the model's own distribution: before bias, penalties and temperature."""
 
+from array import array
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from warmroute_replica.model.staging import to_device
@@ -19,10 +22,20 @@ class TokenLogprob(NamedTuple):
 
 
 class Logprobs(NamedTuple):
-    """One position's."""
+    """One position's. They are kept until an answer ends, and as objects take ten times as much."""
 
-    chosen: TokenLogprob
-    top: list[TokenLogprob]
+    row: "array[float]"
+    """The chosen token, its log-probability and its rank; then the first two for each other."""
+
+    @property
+    def chosen(self) -> TokenLogprob:
+        token, logprob, rank = self.row[:3]
+        return TokenLogprob(int(token), logprob, int(rank))
+
+    @property
+    def top(self) -> list[TokenLogprob]:
+        best = enumerate(zip(self.row[3::2], self.row[4::2], strict=True), start=1)
+        return [TokenLogprob(int(token), logprob, rank) for rank, (token, logprob) in best]
 
 
 def score(logits: Tensor, tokens: Tensor, top: int) -> Tensor:
@@ -38,14 +51,11 @@ def score(logits: Tensor, tokens: Tensor, top: int) -> Tensor:
     return torch.cat(tables)
 
 
-def read(row: list[float], top: int) -> Logprobs:
-    token, logprob, rank, *pairs = row[: 3 + 2 * top]
-    best = enumerate(zip(pairs[::2], pairs[1::2], strict=True), start=1)
-    candidates = [TokenLogprob(int(other), value, place) for place, (other, value) in best]
-    return Logprobs(TokenLogprob(int(token), logprob, int(rank)), candidates)
+def read(row: NDArray[np.float32], top: int) -> Logprobs:
+    return Logprobs(array("f", row[: 3 + 2 * top].tobytes()))
 
 
 def logprobs_of(logits: Tensor, tokens: list[int], top: int) -> list[Logprobs]:
     """For each row of `logits`, its token and the `top` likeliest."""
     table = score(logits, to_device(tokens, logits.device), top)
-    return [read(row, top) for row in table.tolist()]
+    return [read(row, top) for row in table.cpu().numpy()]

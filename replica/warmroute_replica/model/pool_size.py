@@ -11,7 +11,13 @@ from warmroute_replica.config import ReplicaConfig
 from warmroute_replica.model.batch import BatchItem
 from warmroute_replica.model.parity import dummy_batch
 from warmroute_replica.model.runner import ModelRunner
-from warmroute_replica.model.sampler import Sampler, SamplingInput, SamplingParams, SamplingState
+from warmroute_replica.model.sampler import (
+    Sampler,
+    SamplingInput,
+    SamplingParams,
+    SamplingState,
+    TokenBias,
+)
 from warmroute_replica.model.store import KVStore
 
 _UNSEEN_BYTES = 2**30
@@ -61,7 +67,7 @@ def gpu_budget_bytes(
     items = [BatchItem([0] * deep, context - deep, table, deep)]
     items += dummy_batch(step_tokens - deep, store)
     logits = runner.run([item._replace(logit_rows=len(item.tokens)) for item in items])[:sequences]
-    costly = SamplingState(SamplingParams(top_p=0.9, logit_bias={0: 1}), 0, [])
+    costly = SamplingState(SamplingParams(top_p=0.9, logit_bias=TokenBias.of({0: 1})), [])
     Sampler(store.device).sample(logits, [SamplingInput(costly, top_logprobs=1)] * len(logits))
     del logits
     used_bytes = torch.cuda.max_memory_reserved()

@@ -2,13 +2,13 @@
 
 import hashlib
 from array import array
-from collections import Counter
-from collections.abc import Collection
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from warmroute_replica.model import logprobs
@@ -16,6 +16,24 @@ from warmroute_replica.model.logprobs import Logprobs
 from warmroute_replica.model.staging import to_device
 
 _GREEDY_BELOW = 1e-5
+_SHORT_BIAS = 128
+"""So many tokens, which are listed again for each row."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class TokenBias:
+    """What to add to some tokens' logits. Made once for a request, whose answers share it."""
+
+    tokens: NDArray[np.int64]
+    amounts: NDArray[np.float32]
+
+    @classmethod
+    def of(cls, amounts: Mapping[int, float]) -> Self:
+        return cls(np.fromiter(amounts, np.int64), np.fromiter(amounts.values(), np.float32))
+
+    @classmethod
+    def banning(cls, tokens: Collection[int]) -> Self:
+        return cls(np.fromiter(tokens, np.int64), np.full(len(tokens), -np.inf, np.float32))
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,27 +45,33 @@ class SamplingParams:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    logit_bias: dict[int, float] = field(default_factory=dict)
+    logit_bias: TokenBias | None = None
     seed: int | None = None
 
 
 class SamplingState:
     """One answer's tokens, as sampling needs them. A step pays only for the new one."""
 
-    def __init__(self, params: SamplingParams, choice: int, prompt: list[int]) -> None:
+    def __init__(self, params: SamplingParams, prompt: list[int]) -> None:
         self.params = params
-        self.counts: Counter[int] = Counter()
-        """Of the generated tokens."""
-        self._choice = choice
-        self._generated = 0
-        self._in_prompt = set(prompt) if params.repetition_penalty != 1 else set()
-        self.distinct = array("q", self._in_prompt)
-        """Every token so far, once. Whole only under a repetition penalty."""
+        self.in_prompt = np.unique(np.array(prompt if params.repetition_penalty != 1 else [], int))
+        """Empty with no repetition penalty."""
+        self.in_answer, self.counts = array("q"), array("q")
+        """Each generated token once, and how often it has come."""
+        self._places: dict[int, int] = {}
+        self._choice = self._generated = 0
+
+    def fork(self, choice: int) -> "SamplingState":
+        """For another answer to the prompt, which is not gone through again."""
+        other = SamplingState(self.params, [])
+        other.in_prompt, other._choice = self.in_prompt, choice
+        return other
 
     def add(self, token: int) -> None:
-        if token not in self.counts and token not in self._in_prompt:
-            self.distinct.append(token)
-        self.counts[token] += 1
+        if (place := self._places.setdefault(token, len(self.counts))) == len(self.counts):
+            self.in_answer.append(token)
+            self.counts.append(0)
+        self.counts[place] += 1
         self._generated += 1
 
     def next_seed(self) -> int:
@@ -60,7 +84,7 @@ class SamplingInput(NamedTuple):
     """What one row of logits is sampled for."""
 
     state: SamplingState
-    banned: Collection[int] = ()
+    banned: TokenBias | None = None
     top_logprobs: int | None = None
     """None if no log-probabilities are wanted."""
     allowed: bytes | None = None
@@ -94,32 +118,65 @@ class Sampler:
 
     def _adjusted(self, logits: Tensor, inputs: list[SamplingInput]) -> Tensor:
         """With biases, then the repetition penalty, then the other penalties and the bans."""
-        biases: dict[int, float] = {}
-        offsets: dict[int, float] = {}
-        repeated, penalties = [], []
-        for first, each in zip(range(0, logits.numel(), logits.shape[1]), inputs, strict=True):
-            state, params = each.state, each.state.params
-            biases.update((first + token, bias) for token, bias in params.logit_bias.items())
-            if params.repetition_penalty != 1:
-                repeated.append(np.array(state.distinct) + first)
-                penalties.append(np.full(len(state.distinct), params.repetition_penalty))
-            if params.presence_penalty or params.frequency_penalty:
-                presence, frequency = params.presence_penalty, params.frequency_penalty
-                for token, count in state.counts.items():
-                    offsets[first + token] = -presence - frequency * count
-            offsets.update((first + token, -torch.inf) for token in each.banned)
-        if not (biases or repeated or offsets):
+        states = [each.state for each in inputs]
+        biases = {row: s.params.logit_bias for row, s in enumerate(states) if s.params.logit_bias}
+        repeating = {row: s for row, s in enumerate(states) if s.params.repetition_penalty != 1}
+        counting = {
+            row: state
+            for row, state in enumerate(states)
+            if state.params.presence_penalty or state.params.frequency_penalty
+        }
+        bans = {row: each.banned for row, each in enumerate(inputs) if each.banned}
+        if not (biases or repeating or counting or bans):
             return logits
-        scores = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format).view(-1)
-        self._add(scores, biases)
-        if repeated:
-            at = to_device(np.concatenate(repeated), self._device)
-            penalty = to_device(np.concatenate(penalties), self._device, np.float32)
-            old = scores[at]
-            new = torch.where(old > 0, old / penalty, old * penalty)
-            scores.index_copy_(0, at, new.nan_to_num_())
-        self._add(scores, offsets)
-        return scores.view(logits.shape)
+        scores = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        if biases:
+            self._add_biases(scores, biases)
+        if repeating:
+            self._penalise_repeats(scores, repeating)
+        if counting:
+            self._penalise_counts(scores, counting)
+        if bans:
+            self._add_biases(scores, bans)
+        return scores
+
+    def _add_biases(self, scores: Tensor, biases: dict[int, TokenBias]) -> None:
+        """A long one goes to the device once, as a whole row, however many rows have it."""
+        short = {row: bias for row, bias in biases.items() if len(bias.tokens) <= _SHORT_BIAS}
+        if short:
+            at = self._flat_indices(scores, {row: bias.tokens for row, bias in short.items()})
+            amounts = np.concatenate([bias.amounts for bias in short.values()])
+            scores.view(-1).index_add_(0, at, to_device(amounts, self._device, np.float32))
+        for bias in {bias for row, bias in biases.items() if row not in short}:
+            whole = np.zeros(scores.shape[1], np.float32)
+            whole[bias.tokens] = bias.amounts
+            rows = [row for row, each in biases.items() if each is bias]
+            added = to_device(whole, self._device, np.float32).expand(len(rows), -1)
+            scores.index_add_(0, to_device(rows, self._device), added)
+
+    def _penalise_repeats(self, scores: Tensor, states: dict[int, SamplingState]) -> None:
+        """A token of both prompt and answer is written twice, with the same value."""
+        seen = {row: np.concatenate([s.in_prompt, s.in_answer]) for row, s in states.items()}
+        penalties = np.array([s.params.repetition_penalty for s in states.values()], np.float32)
+        penalties = penalties.repeat([*map(len, seen.values())])
+        penalty = to_device(penalties, self._device, np.float32)
+        old = scores.view(-1)[at := self._flat_indices(scores, seen)]
+        new = torch.where(old > 0, old / penalty, old * penalty)
+        scores.view(-1).index_copy_(0, at, new.nan_to_num_())
+
+    def _penalise_counts(self, scores: Tensor, states: dict[int, SamplingState]) -> None:
+        at = self._flat_indices(scores, {row: np.array(s.in_answer) for row, s in states.items()})
+        amounts = [
+            -state.params.presence_penalty - state.params.frequency_penalty * np.array(state.counts)
+            for state in states.values()
+        ]
+        added = to_device(np.concatenate(amounts), self._device, np.float32)
+        scores.view(-1).index_add_(0, at, added)
+
+    def _flat_indices(self, table: Tensor, columns: dict[int, NDArray[np.int64]]) -> Tensor:
+        """Where some columns of each of some rows are in `table.view(-1)`."""
+        indices = [row * table.shape[1] + each for row, each in columns.items()]
+        return to_device(np.concatenate(indices), self._device)
 
     def _constrained(self, scores: Tensor, inputs: list[SamplingInput]) -> Tensor:
         masks = {row: each.allowed for row, each in enumerate(inputs) if each.allowed is not None}
@@ -131,11 +188,6 @@ class Sampler:
         is_barred = (bits & places).flatten(1)[:, : scores.shape[1]] == 0
         at = to_device([*masks], self._device)
         return scores.index_copy(0, at, scores[at].masked_fill_(is_barred, -torch.inf))
-
-    def _add(self, scores: Tensor, amounts: dict[int, float]) -> None:
-        if amounts:
-            values = to_device([*amounts.values()], self._device, np.float32)
-            scores.index_add_(0, to_device([*amounts], self._device), values)
 
     def _race(self, scores: Tensor, states: list[SamplingState]) -> Tensor:
         """An exponential race: a draw from the weights that rounding in them seldom changes."""
@@ -195,7 +247,7 @@ class Sampler:
         table = logprobs.score(logits[at], tokens[at], max(tops.values()))
         copied = torch.cat([tokens.float(), table.flatten()]).cpu()
         sampled = [SampledToken(int(token), None) for token in copied[: len(inputs)].tolist()]
-        for row, values in zip(tops, copied[len(inputs) :].view(table.shape).tolist(), strict=True):
+        for row, values in zip(tops, copied[len(inputs) :].view(table.shape).numpy(), strict=True):
             sampled[row] = SampledToken(sampled[row].token, logprobs.read(values, tops[row]))
         return sampled
 

@@ -1,5 +1,6 @@
 """From generated tokens to text that is safe to send: whole characters, and no stop string."""
 
+import bisect
 import re
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -7,6 +8,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from warmroute_core.tokenizer import Tokenizer
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
+_MAX_PENDING_TOKENS, _CHARACTER_TOKENS = 32, 4
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
 
@@ -20,6 +22,7 @@ class Vocabulary:
         # off again. The prompt cannot serve as that: it may end in half a character.
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
         self._anchor_chars = len(tokenizer.decode(self._anchor, skip_special_tokens=False))
+        self._bytes: dict[int, bytes] = {}
 
     def spell(self, tokens: list[int], *, skip_special_tokens: bool = False) -> str:
         text = self.tokenizer.decode(self._anchor + tokens, skip_special_tokens=skip_special_tokens)
@@ -27,6 +30,11 @@ class Vocabulary:
 
     def bytes_of(self, token: int) -> bytes:
         """A token's UTF-8, which may be part of a character."""
+        if (data := self._bytes.get(token)) is None:
+            data = self._bytes[token] = self._find_bytes(token)
+        return data
+
+    def _find_bytes(self, token: int) -> bytes:
         text = self.spell([token])
         if _BROKEN not in text:
             return text.encode()
@@ -48,26 +56,43 @@ class Detokenizer:
         self._opens_text = opens_text
         self._skip_special_tokens = skip_special_tokens
         self._pending: list[int] = []
-        self._sent_chars = 0
+        self._sent_chars = self._held_broken = 0
 
     def add(self, token: int) -> str:
         self._pending.append(token)
-        spell = self._vocabulary.tokenizer.decode if self._opens_text else self._vocabulary.spell
-        text = spell(self._pending, skip_special_tokens=self._skip_special_tokens)
+        text = self._spell_pending()
         whole = text.rstrip(_BROKEN)
         new = whole[self._sent_chars :]
+        self._sent_chars += len(new)
+        if new:
+            new, self._held_broken = _BROKEN * self._held_broken + new, 0
         if len(whole) == len(text) and (text or not self._opens_text):
             self._pending, self._sent_chars, self._opens_text = [], 0, False
-        else:
-            self._sent_chars += len(new)
+        elif len(self._pending) == _MAX_PENDING_TOKENS:
+            self._held_broken += len(text[self._sent_chars : -1])
+            self._shorten_pending()
         return new
+
+    def _shorten_pending(self) -> None:
+        """Or each token would spell them all again. Only the last character can still change.
+
+        The first is kept too, since with some tokenizers one bad byte spoils all that follow it.
+        """
+        spell, skips = self._vocabulary.spell, self._skip_special_tokens
+        self._pending = [each for each in self._pending if spell([each], skip_special_tokens=skips)]
+        del self._pending[_CHARACTER_TOKENS:-_CHARACTER_TOKENS]
+        self._sent_chars = len(self._spell_pending().removesuffix(_BROKEN))
+
+    def _spell_pending(self) -> str:
+        spell = self._vocabulary.tokenizer.decode if self._opens_text else self._vocabulary.spell
+        return spell(self._pending, skip_special_tokens=self._skip_special_tokens)
 
 
 class StopChecker:
     """Holds back text for as long as it could be the beginning of a stop string."""
 
     def __init__(self, stops: tuple[str, ...], *, include_stop: bool) -> None:
-        self._stops = stops
+        self._stops = sorted(stops)
         self._include_stop = include_stop
         self._held = ""
         self.found: str | None = None
@@ -83,7 +108,7 @@ class StopChecker:
             self._held = ""
             return text[: end if self._include_stop else start]
         safe = 0 if self._stops else len(text)
-        while safe < len(text) and not any(stop.startswith(text[safe:]) for stop in self._stops):
+        while safe < len(text) and not self._begins_stop(text[safe:]):
             safe += 1
         self._held = text[safe:]
         return text[:safe]
@@ -91,3 +116,7 @@ class StopChecker:
     def flush(self) -> str:
         held, self._held = self._held, ""
         return held
+
+    def _begins_stop(self, text: str) -> bool:
+        at = bisect.bisect_left(self._stops, text)
+        return at < len(self._stops) and self._stops[at].startswith(text)

@@ -42,12 +42,11 @@ class TransferWorker:
             chain = HashChain(store.block_size, BLOCK_HASHES["sha256"], ready.identity)
             self._add(DiskTier(prefixes, chain, token_s), disk)
 
-    def find(self, table: BlockTable, tokens: list[int]) -> None:
-        """Ask each shared tier how much it has of a sequence that is not yet in the scheduler."""
+    def find(self, table: BlockTable) -> None:
+        """Ask each shared tier how much it has of a table's keys, before it is in the scheduler."""
         for tier in self._cache.tiers:
             backend = self.backends[tier.medium]
             if backend.is_shared and tier.speed.is_worth_reading(time.monotonic()):
-                self._cache.extend_keys(table, tokens)
                 table.found[tier.medium] = backend.find(tier.disk_keys_of(table))
 
     def start(self, spills: Copies, transfers: list[Transfer], on_end: OnEnd) -> None:
