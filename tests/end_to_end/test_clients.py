@@ -36,11 +36,11 @@ async def test_each_client_holds_three_turns_and_each_follow_up_hits(
     settings = {"chat_template": template("hermes")}
     replicas = [await servers.replica(llama, **settings) for _ in range(2)]
     gateway = await servers.gateway(replicas, **settings)
-    sequences, run = [], EngineLoop.run
+    answers, run = [], EngineLoop.run
 
     def run_scripted(loop, generations):
         script(monkeypatch, TEXT + CALL if generations[0].request.tools else TEXT)
-        sequences.append(generations[0].sequence)
+        answers.append(generations[0])
         return run(loop, generations)
 
     monkeypatch.setattr(EngineLoop, "run", run_scripted)
@@ -49,9 +49,10 @@ async def test_each_client_holds_three_turns_and_each_follow_up_hits(
     result = await asyncio.to_thread(subprocess.run, command, text=True, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     chats = [json.loads(line) for line in result.stdout.splitlines() if line.startswith("{")]
-    assert len(sequences) == 3 * len(chats) == 3 * 4 * len(clients.CLIENTS), "some were retried"
-    for at, chat in zip(range(0, len(sequences), 3), chats, strict=True):
+    assert len(answers) == 3 * len(chats) == 3 * 4 * len(clients.CLIENTS), "some were retried"
+    for at, chat in zip(range(0, len(answers), 3), chats, strict=True):
         assert chat["answers"] == [[TEXT, int(chat["has_tools"])]] * 3, chat["title"]
-        for last, turn in zip(sequences[at : at + 2], sequences[at + 1 : at + 3], strict=True):
+        for last, turn in zip(answers[at : at + 2], answers[at + 1 : at + 3], strict=True):
             # All of the last prompt and its answer, whose final token was never computed.
-            assert turn.cached_tokens == (len(last.tokens) - 1) // 16 * 16, chat["title"]
+            computed = last.sequence.prompt_tokens + last.generated - 1
+            assert turn.sequence.cached_tokens == computed // 16 * 16, chat["title"]
