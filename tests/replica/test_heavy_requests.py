@@ -240,3 +240,11 @@ async def test_finished_request_is_freed_without_the_cycle_collector(servers, ll
     finally:
         tracemalloc.stop()
         gc.enable()
+
+
+async def test_answer_sent_in_parts_passes_through_a_gateway(servers, llama):
+    gateway = await servers.gateway([await servers.replica(llama)])
+    answer = await gateway.complete(tiny.tokens(300, seed=0), n=4, prompt_logprobs=20)
+    assert len(json.dumps(answer)) > responder._PART_BYTES
+    assert [len(each["prompt_logprobs"]) for each in answer["choices"]] == [300] * 4
+    assert answer["usage"]["completion_tokens"] == 16
