@@ -21,7 +21,7 @@ _FIRST_BYTE_S = 5
 EVICTION_GRACE_S = 0.2
 """How long a connection is safe after any sign of life."""
 SWEEP_INTERVAL_S = 1.0
-_ACCEPTS_PER_TURN = 64
+_ACCEPTS_PER_TURN, _EVICTIONS_PER_TURN = 64, 16
 _OWN_FILES = 48
 _FILES_PER_REPLICA = 3
 """A probe, and its events with their replay."""
@@ -140,20 +140,20 @@ class Acceptor:
         self._resumption = self._loop.call_later(EVICTION_GRACE_S / 4, self.resume)
 
     def _evict(self) -> None:
-        """Close one that has no request: the longest silent, and a stranger before a client."""
+        """Close a few that have no request: strangers before clients, the longest silent first."""
         if not self._evictable:
             since = time.monotonic() - EVICTION_GRACE_S
             idle = [each for each in self.connections if not each.is_busy]
-            idle = [each for each in idle if not each.has_been_served] or idle
-            silent = [(each, each.heard_at) for each in idle if each.heard_at < since]
-            self._evictable = sorted(silent, key=lambda each: -each[1])
-        while self._evictable:
+            strangers = [each for each in idle if not each.has_been_served]
+            chosen = strangers if len(strangers) > _EVICTIONS_PER_TURN else idle
+            silent = [(each, each.heard_at) for each in chosen if each.heard_at < since]
+            self._evictable = sorted(silent, key=lambda at: (not at[0].has_been_served, -at[1]))
+        message = "The server is short of connections, and this one had no whole request."
+        for _ in range(min(_EVICTIONS_PER_TURN, len(self._evictable))):
             connection, heard_at = self._evictable.pop()
             is_as_it_was = connection.heard_at == heard_at and not connection.is_busy
             if is_as_it_was and connection in self.connections:
-                message = "The server is short of connections, and this one had no whole request."
                 connection.dismiss(ApiError(message, status=408))
-                return
 
     def _sweep(self) -> None:
         self._sweeping = self._loop.call_later(SWEEP_INTERVAL_S, self._sweep)

@@ -69,7 +69,7 @@ def gateway(**values: Any) -> None:
     replicas = {replica_name(url): url for url in values["urls"]}
     config = options.make_config(GatewayConfig, values | {"replicas": replicas})
     process.set_up("gateway", values["log_format"])
-    process.hide_torch()
+    process.tune_for_gateway()
     process.run(
         run_gateway(config, options.make_config(ServerConfig, values), values["admin_port"])
     )

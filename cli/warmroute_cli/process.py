@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 _OPEN_FILES = 65536
 _YOUNG_OBJECTS = 10_000
 """At the default of 700, the objects of requests under way are walked again and again."""
+_SWITCH_INTERVAL_S = 0.0005
+"""While a thread runs Python, the loop waits so long for the GIL after each system call."""
 
 
 def set_up(name: str, log_format: str) -> None:
@@ -40,9 +42,10 @@ def prepare_libraries() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
-def hide_torch() -> None:
-    """transformers would import it for a tokenizer, if it is installed, and that takes 230 MiB."""
+def tune_for_gateway() -> None:
+    # transformers would import it for a tokenizer, if it is installed, and that takes 230 MiB.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
 
 
 def run(main: Coroutine[Any, Any, None]) -> NoReturn:

@@ -15,7 +15,8 @@ from collections.abc import Callable
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
+from prometheus_client.registry import Collector
 
 from warmroute_core.bodies import Json, parse_object
 from warmroute_core.errors import ApiError, quote
@@ -109,7 +110,7 @@ def json_response(value: object) -> web.Response:
     return web.Response(body=msgspec.json.encode(value), content_type="application/json")
 
 
-def metrics_response(registry: CollectorRegistry) -> web.Response:
+def metrics_response(registry: Collector) -> web.Response:
     headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
     return web.Response(body=generate_latest(registry), headers=headers)
 

@@ -25,7 +25,7 @@ from warmroute_gateway.fleet.replica import Replica
 from warmroute_gateway.fleet.reset import reset_cache
 from warmroute_gateway.frontends.explain import explain_body, explain_request
 from warmroute_gateway.monitoring.doctor import examine_fleet
-from warmroute_gateway.monitoring.metrics import new_registry
+from warmroute_gateway.monitoring.metrics import MetricsSnapshot, new_registry
 from warmroute_gateway.monitoring.page import page_response
 from warmroute_gateway.monitoring.sources import Sources
 from warmroute_gateway.monitoring.summary import gather_stats
@@ -54,7 +54,7 @@ def admin_application(pipeline: Pipeline, sources: Sources) -> web.Application:
     fleet, registry = sources.fleet, new_registry(sources)
 
     async def metrics_page(_: web.Request) -> web.Response:
-        return metrics_response(registry)
+        return await asyncio.to_thread(metrics_response, MetricsSnapshot(registry))
 
     async def live_page(_: web.Request) -> web.Response:
         return page_response()

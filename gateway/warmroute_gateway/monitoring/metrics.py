@@ -81,6 +81,16 @@ def new_registry(sources: Sources) -> CollectorRegistry:
     return registry
 
 
+class MetricsSnapshot(Collector):
+    """Writing the page takes far longer than reading the values, and with this a thread can."""
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self._families = list(registry.collect())
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families
+
+
 class _GatewayCollector(Collector):
     def __init__(self, sources: Sources) -> None:
         self._sources = sources
