@@ -119,6 +119,36 @@ def test_text_file_has_a_prompt_on_each_line(tmp_path):
     assert [each.body.fields["prompt"] for each in requests_in(path)] == ["Well, why?", "And how?"]
 
 
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["Why?", "Question", "And how?"],
+        ["Why?", "Compare image,text,and audio", "And how?"],
+        ["Compare image, text, and audio", "Why?"],
+        ["[INST] Why? [/INST]", "[INST] How? [/INST]"],
+        ["{name} asks why", "And how?"],
+    ],
+)
+def test_prompts_of_a_text_file_are_not_taken_for_a_header_or_json(tmp_path, lines):
+    (path := tmp_path / "prompts.txt").write_text("\n".join(lines))
+    assert [each.body.fields["prompt"] for each in requests_in(path)] == lines
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "prompt\tkind\nWhy?\todd",
+        "prompt\nWhy?",
+        '{"text": "Why?"}',
+        '[{"text": "Why?"}]',
+        '[\n  {\n    "text": "Why?"\n  }\n]',
+    ],
+)
+def test_text_file_may_hold_a_table_or_json(tmp_path, text):
+    (path := tmp_path / "prompts.txt").write_text(text)
+    assert [each.body.fields["prompt"] for each in requests_in(path)] == ["Why?"]
+
+
 def test_second_column_of_text_is_noted_as_left_out(tmp_path):
     found = found_by("analyze", write(tmp_path / "t", [{"input": "a", "instruction": "abcdefgh"}]))
     assert found["prompt_tokens"] == 2 and "Left `input` out of 1" in notes_of(found)

@@ -25,6 +25,7 @@ _UNREAD_KINDS = {
 _JSON_SUFFIXES, _TABLE_SUFFIXES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
 _ADDED_SUFFIXES = re.compile(r"(\.gz|[.-]\d+)+$")
 """As in `traffic.jsonl.2.gz` and `traffic.jsonl-20260131`, which log rotation makes."""
+_OPENS_JSON = re.compile(r'```|(?=[\[{])\[?\s*(\{\s*"|\{?$)')
 _HEAD_LINES = 20
 
 
@@ -55,6 +56,9 @@ def _read_file(path: Path, notes: Notes) -> Iterator[TraceRecord]:
     head = [*itertools.islice(rest, _HEAD_LINES)]
     lines = itertools.chain(head, rest)
     filled = [(number, line.strip()) for number, line in head if line.strip()]
+    if suffix == ".txt" and filled and _is_prose(filled):
+        notes["Each line of the file is taken to be a prompt."] += 1
+        return (TraceRecord(f"line {n}", {"text": s.strip()}) for n, s in lines if s.strip())
     if not filled or filled[0][1].startswith(("{", "[", "```")) or suffix in _JSON_SUFFIXES:
         return read_json(lines)
     if header := find_header(head, is_known_column):
@@ -64,10 +68,15 @@ def _read_file(path: Path, notes: Notes) -> Iterator[TraceRecord]:
             f"line {filled[0][0]}: no column is named `prompt`, `text`, `messages` or `hash_ids`. "
             f"The header is {quote(filled[0][1])}"
         )
-    if suffix == ".txt" and not any(line.startswith('{"') for _, line in filled):
-        notes["Each line of the file is taken to be a prompt."] += 1
-        return (TraceRecord(f"line {n}", {"text": s.strip()}) for n, s in lines if s.strip())
     return read_json(lines)
+
+
+def _is_prose(head: list[tuple[int, str]]) -> bool:
+    """A prompt may open with a bracket, or have a word like `text` between two commas."""
+    _, first = head[0]
+    is_json = _OPENS_JSON.match(first) or any(line.startswith('{"') for _, line in head)
+    is_table = ", " not in first and find_header(head[:1], is_known_column)
+    return not (is_json or is_table)
 
 
 def _read_lines(path: Path, notes: Notes) -> Iterator[tuple[int, str]]:
