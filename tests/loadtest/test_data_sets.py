@@ -99,6 +99,20 @@ def test_times_are_in_each_programs_unit(tmp_path, rows):
     assert found_by("analyze", write(tmp_path / "t", rows))["duration_s"] == 2.5
 
 
+@pytest.mark.parametrize(
+    ("row", "column"),
+    [
+        ({"prompt": "a"}, "timestamp"),
+        ({"input_length": 512, "hash_ids": [1]}, "timestamp"),
+        ({"call_type": "acompletion", "proxy_server_request": CHAT}, "startTime"),
+    ],
+)
+def test_spreadsheets_days_are_not_taken_for_a_smaller_unit(tmp_path, row, column):
+    path = write_table(tmp_path / "t", [row | {column: day} for day in (46085.41667, 46087.41667)])
+    assert "46085.41667, look like a spreadsheet's count of days" in refusal("analyze", path)
+    assert found_by("analyze", path, "--time-unit", "s")["duration_s"] == pytest.approx(2)
+
+
 def test_table_gives_what_json_gives(tmp_path):
     rows = [
         {

@@ -21,6 +21,8 @@ _MAX_TIME_S = 1e12
 _LIKELY_GAP_S = (0.002, 30)
 """The mean time between the requests of a trace that is worth recording."""
 _FEW_REQUESTS = 20
+_SPREADSHEET_DAYS, _MONTH_DAYS = (43_831, 54_789), 31
+"""From 2020 to 2050, as a spreadsheet saves a date that has lost its format."""
 
 
 class RecordedTime(NamedTuple):
@@ -42,6 +44,8 @@ def in_seconds(
         if any(each.delay_ms for each in times):
             notes["The delays between turns are left out."] += 1
         return [*map(float, range(len(times)))]
+    if not unit:
+        _refuse_spreadsheet_dates(times)
     numbers = [t.timestamp for t in times if isinstance(t.timestamp, float) and not t.unit]
     may_be_unix = not unit and all(each >= _UNIX_SECONDS[0] for each in numbers)
     if numbers and not unit and not all(may_be_unix and _unix_unit(each) for each in numbers):
@@ -62,6 +66,18 @@ def in_seconds(
         latest[session] = time_s
         found.append(time_s)
     return found
+
+
+def _refuse_spreadsheet_dates(times: Sequence[RecordedTime]) -> None:
+    if not (days := [t.timestamp for t in times if isinstance(t.timestamp, float)]):
+        return
+    (least, most), first, last = _SPREADSHEET_DAYS, min(days), max(days)
+    is_finer_than_ms = any(each != round(each, 3) for each in days)
+    if least <= first < last <= min(most, first + _MONTH_DAYS) and is_finer_than_ms:
+        raise TraceError(
+            f"its times, such as {first}, look like a spreadsheet's count of days. Save them as "
+            "in 2026-01-31 10:00:00, or give --time-unit if they are no dates"
+        )
 
 
 def _unix_unit(number: float) -> str | None:
