@@ -1,5 +1,7 @@
 """aiperf's and guidellm's data sets become the requests that those programs would send."""
 
+import lzma
+
 import pytest
 
 from tests.support.tools import CHAT_TOOLS
@@ -69,7 +71,8 @@ def test_system_prompt_beside_turns_is_said_once(tmp_path):
     assert roles == ["system", "user", "assistant", "user"]
 
 
-def test_sharegpts_conversation_keeps_its_own_answers(tmp_path):
+@pytest.mark.parametrize("spell", [str, str.title, " {} ".format])
+def test_sharegpts_conversation_keeps_its_own_answers(tmp_path, spell):
     said = [
         ("system", "Be brief"),
         ("human", "Why?"),
@@ -77,7 +80,7 @@ def test_sharegpts_conversation_keeps_its_own_answers(tmp_path):
         ("human", "Why?"),
         ("gpt", "No"),
     ]
-    row = {"conversations": [{"from": speaker, "value": text} for speaker, text in said]}
+    row = {"conversations": [{"from": spell(speaker), "value": text} for speaker, text in said]}
     bodies = [each.body.fields["messages"] for each in requests_in(write(tmp_path / "t", [row]))]
     assert bodies == [[SYSTEM, USER], [SYSTEM, USER, {"role": "assistant", "content": "So"}, USER]]
 
@@ -163,6 +166,11 @@ def test_text_file_may_hold_a_table_or_json(tmp_path, text):
     assert [each.body.fields["prompt"] for each in requests_in(path)] == ["Why?"]
 
 
+def test_file_in_another_compression_is_told_which_is_read(tmp_path):
+    (path := tmp_path / "t.jsonl.xz").write_bytes(lzma.compress(b'{"text": "Why?"}'))
+    assert "no compression other than gzip" in refusal("analyze", path)
+
+
 def test_second_column_of_text_is_noted_as_left_out(tmp_path):
     found = found_by("analyze", write(tmp_path / "t", [{"input": "a", "instruction": "abcdefgh"}]))
     assert found["prompt_tokens"] == 2 and "Left `input` out of 1" in notes_of(found)
@@ -173,6 +181,9 @@ def test_second_column_of_text_is_noted_as_left_out(tmp_path):
     [
         ({"text": ""}, "line 1: its prompt is empty"),
         ({"turns": [{"text": "a"}, {"text": 5}]}, "line 1, turn 2: Expected `str | array`"),
+        ({"params": {"messages": [USER, {"role": "user"}]}}, "`messages[1]`"),
+        ({"params": {"messages": [USER | {"content": None}]}}, "`messages[0].content`"),
+        ({"params": {"messages": [USER | {"content": [{"text": "a"}]}]}}, "block has no `type`"),
     ],
 )
 def test_bad_row_is_told_its_place(tmp_path, row, cause):

@@ -186,7 +186,7 @@ def _exchanges(messages: list[Json]) -> list[Json]:
     turns: list[Json] = []
     earlier: list[Json] = []
     for message in messages:
-        speaker = str(message.get("from") or message.get("role"))
+        speaker = spelling(str(message.get("from") or message.get("role")))
         role, text = _SPEAKERS.get(speaker, speaker), message.get("value", message.get("content"))
         if role in ("user", "system") or not earlier:
             role = role if role in ("user", "system") else "assistant"

@@ -96,7 +96,8 @@ def _read_lines(path: Path, notes: Notes) -> Iterator[tuple[int, str]]:
                 line.encode()  # fails on an escaped byte, and so tells its line
                 yield number, line
     except UnicodeError:
-        raise TraceError(f"line {number}: it is not UTF-8 text. Save the file as UTF-8") from None
+        remedy = "Save the file as UTF-8, with no compression other than gzip"
+        raise TraceError(f"line {number}: it is not UTF-8 text. {remedy}") from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         message = f"line {number + 1}: the compressed file is cut off or damaged ({error})"
         raise TraceError(message) from None

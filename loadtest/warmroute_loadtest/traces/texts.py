@@ -32,6 +32,16 @@ _TO_CHAT: dict[str, Callable[[Json], Json]] = {
 }
 
 
+class _AnthropicMessage(msgspec.Struct):
+    role: str
+    content: str | list[Json]
+
+
+class _AnthropicRequest(msgspec.Struct):
+    messages: list[_AnthropicMessage]
+    tools: list[Json] | None = None
+
+
 class Tokenized(NamedTuple):
     data: bytes
     """Empty for a prompt of token ids."""
@@ -125,7 +135,12 @@ def _chat_of(body: Body) -> Chat:
     try:
         fields = shapes.without_media(_TO_CHAT[body.path](body.fields))
     except (TypeError, LookupError, AttributeError) as error:
-        raise ApiError(f"it is not a valid request to {body.path} ({error!r})") from None
+        if body.path == ApiPath.MESSAGES:
+            read_fields(body.fields, _AnthropicRequest)  # which names the place, if it is there
+        cause = "a message, a block or a tool is of the wrong type"
+        if isinstance(error, KeyError):
+            cause = f"a message or a block has no `{error.args[0]}`"
+        raise ApiError(f"it is not a valid request to {body.path}: {cause}") from None
     return read_fields(fields, Chat)
 
 
