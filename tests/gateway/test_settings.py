@@ -94,6 +94,10 @@ def test_file_as_people_save_it_means_the_same(data):
         (changed("  search:", "- search:"), "`tenants` must hold lines of"),
         (changed("  held_s", "\theld_s"), "Indent with spaces"),
         (changed("  held_s: 2", "  held_mib: 2"), 'Line 23: found duplicate key "held_mib"'),
+        (changed("models: [base]", "policy: auto"), "set by --policy, and needs a restart"),
+        (changed("models: [base]", "admin-token: x"), "set by --admin-token"),
+        (changed("models: [base]", "held_s: 2"), "'held_s'. Indent it under `limits`"),
+        (changed("- http", "- url: http"), "`replicas[0]` must be the value alone"),
         (changed("/pooling", "/v1/*"), "one whole path"),
         (changed("http://gpu-a", "ftp://gpu-a"), "`replicas[0]`"),
         (changed("tenants:\n", f"tenants:\n  b: {{keys: '{KEY}'}}\n"), "has a key of `b` too"),
@@ -109,7 +113,7 @@ def test_file_as_people_save_it_means_the_same(data):
         (changed("weight: 2", "weight: 2\u200b"), "Line 18 has a zero width space"),
         (f"```yaml\n{FIRST_FORMAT}```".encode(), "Line 1 is a Markdown code fence"),
     ],
-    ids=range(27),
+    ids=range(31),
 )
 def test_mistake_is_named_with_its_key_and_no_api_key_is_repeated(data, cause):
     with pytest.raises(SettingsError) as raised:

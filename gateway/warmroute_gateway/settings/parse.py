@@ -26,6 +26,12 @@ from warmroute_gateway.settings.schema import (
 _KEY_HASH = re.compile(r"sha256:\s*([0-9a-f]{64})")
 _ODD_SPACE = re.compile("[\u00a0\u2000-\u200b\u202f\u3000]")
 
+_FLAGS = (
+    *("host", "port", "admin_port", "admin_token", "secret", "upstream_key"),
+    *("policy", "tokenizer", "chat_template", "record", "k8s_service"),
+)
+"""Those that an operator may well look for in the file."""
+
 _S = TypeVar("_S", bound=msgspec.Struct)
 _T = TypeVar("_T")
 _Reader = Callable[[Any, str], _T]
@@ -102,6 +108,7 @@ def _section(kind: type[_S], given: Any, where: str, **readers: _Reader[Any]) ->
         if name not in known:
             similar = difflib.get_close_matches(name, known, n=1)
             hint = f"Did you mean `{similar[0]}`?" if similar else f"Use: {', '.join(known)}."
+            hint = (kind is Settings and _where_it_belongs(name)) or hint
             is_safe = similar or not where.startswith("tenants")  # it may be a misplaced API key
             shown = quote(prefix + written, 100) if is_safe else f"in `{where}`"
             raise SettingsError(f"Unknown key {shown}. {hint}")
@@ -119,6 +126,15 @@ def _section(kind: type[_S], given: Any, where: str, **readers: _Reader[Any]) ->
         found = f" It is {quote(fields[name], 40)}." if name in fields else ""
         found += " Write true or false." if "`bool`" in problem.partition(",")[0] else ""
         raise SettingsError(f"`{prefix + name if name else where}`: {problem}.{found}") from None
+
+
+def _where_it_belongs(name: str) -> str | None:
+    """For a key that is known, though not at the top of the file."""
+    if name in Limits.__struct_fields__:
+        return "Indent it under `limits`."
+    if name in _FLAGS:
+        return f"It is set by --{name.replace('_', '-')}, and needs a restart."
+    return None
 
 
 def _spelling(key: object) -> str:
@@ -166,6 +182,8 @@ def _revision(value: Any, where: str) -> str:
 
 
 def _text(value: Any, where: str) -> str:
+    if isinstance(value, dict):
+        raise SettingsError(f"`{where}` must be the value alone, with no `name:` before it.")
     if not isinstance(value, str):
         raise SettingsError(f"`{where}` must be text. Put it in quotes.")
     if "," in value or ";" in value:
