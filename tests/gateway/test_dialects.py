@@ -230,3 +230,25 @@ async def test_request_for_reuse_reports_is_not_passed_on(servers, llama):
     gateway = await servers.gateway([await servers.stand_in(echo, llama, "vllm")])
     answer = await gateway.chat(HELLO, vllm_xargs={"kv_cache_report_mode": "full", "other": 1})
     assert answer["body"]["vllm_xargs"] == {"other": 1}
+
+
+@pytest.mark.parametrize("page", ["[]", '\n[{"iter": 1}]', '{"error": "No such route"}'])
+async def test_metrics_in_json_are_read_once_until_the_server_comes_back(
+    servers, llama, hurried, page
+):
+    asked, pages = [], {"/metrics": page}
+
+    @web.middleware
+    async def note(request, handler):
+        asked.append(request.path)
+        return await handler(request)
+
+    server = await servers.stand_in(echo, llama, pages=pages, middlewares=[note])
+    gateway = await servers.gateway([server])
+    await eventually(lambda: asked.count("/v1/models") >= 5)
+    assert asked.count("/metrics") == 1
+    assert (await gateway.chat(HELLO))["replica"] == "r0"
+    listing = pages.pop("/v1/models")
+    await has_metric(gateway, "ready", 0)
+    pages |= {"/v1/models": listing, "/metrics": "vllm:num_requests_running 0\n"}
+    await eventually(lambda: asked.count("/metrics") >= 4)

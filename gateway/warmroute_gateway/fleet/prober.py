@@ -35,6 +35,7 @@ class Prober:
         self._tasks = tasks
         self._tokenizer: str | None = None
         self._has_one_model, self._has_complained = True, False
+        self._has_json_metrics = False
 
     async def run(self) -> None:
         """Until cancelled."""
@@ -56,6 +57,7 @@ class Prober:
         dialect, is_back = listing.dialect, not replica.health.answers_probes
         if is_back or dialect is not replica.dialect:
             self._tokenizer = await dialect.find_tokenizer(control)
+            self._has_json_metrics = False
         # A server's metrics and events do not say which of several models they are about.
         self._has_one_model = len(listing.models) == 1
         scrapes = await self._scrape()
@@ -128,14 +130,15 @@ class Prober:
     async def _scrape(self) -> dict[int, Scrape]:
         """By rank. Empty if it failed."""
         self._replica.wake_prober.clear()
-        if not self._has_one_model:
+        if not self._has_one_model or self._has_json_metrics:
             return {}
         for endpoint in self._replica.endpoints.values():
             endpoint.start_scrape()
         try:
-            return parse_scrape(
-                (await self._replica.control.ask("/metrics", timeout_s=SCRAPE_WAIT_S)).decode()
-            )
+            page = await self._replica.control.ask("/metrics", timeout_s=SCRAPE_WAIT_S)
+            # TensorRT-LLM's is a list of records, which each reader takes away from the others.
+            self._has_json_metrics = page.lstrip().startswith((b"[", b"{"))
+            return {} if self._has_json_metrics else parse_scrape(page.decode())
         except ERRORS:
             return {}
 
