@@ -23,7 +23,14 @@ from tests.conformance.chats import (
     said,
     tool,
 )
-from tests.conformance.launch import BLOCK_TOKENS, CONTEXT_TOKENS, ENGINES, RealSglang, RealVllm
+from tests.conformance.launch import (
+    BLOCK_TOKENS,
+    CONTEXT_TOKENS,
+    ENGINES,
+    OurReplica,
+    RealSglang,
+    RealVllm,
+)
 from tests.support import tiny
 from tests.support.config_file import tenants
 from tests.support.servers import error_of, eventually, has_metric
@@ -100,6 +107,33 @@ async def test_next_turn_hits_as_predicted(engine, gateway, fresh, hits):
         chat += [said("assistant", message_in(before)["content"]), said("user", fresh(30))]
         check_follow_up(engine, before, answer := await gateway.chat(chat))
         before = answer
+
+
+async def test_hit_rate_on_each_route(servers, engine, fresh, record_property):
+    """Of one prompt sent three times. Ollama's Responses say zero, whatever it had cached."""
+    for path in (CHAT, MESSAGES, RESPONSES):
+        if path == RESPONSES and isinstance(engine, OurReplica):
+            continue
+        gateway, text = await engine.gateway(servers), fresh(150)
+        body = body_for(gateway, text)
+        if path == RESPONSES:
+            body = {"input": text, "max_output_tokens": 4}
+        answers = [await gateway.ask(path, body) for _ in range(3)]
+        assert [each["predicted"] > 100 for each in answers] == [False, True, True], path
+        await has_metric(gateway, "requests_total", 3)
+
+        async def is_right(gateway=gateway):
+            [model] = json.loads((await gateway.admin.get("/stats")).data)["models"]
+            rate = model["rolling_hit_rate"]
+            return (rate or 0) > 0.5 if engine.reports_hits else rate is None
+
+        await eventually(is_right, timeout_s=10)
+        assert not sum(
+            await gateway.admin.metric("warmroute_prompt_tokens_total", outcome="evicted")
+        )
+        await gateway.stop()
+    if not engine.reports_hits:
+        record_property("figure", "unknown")
 
 
 async def test_tools(engine, gateway, fresh, hits):

@@ -143,6 +143,26 @@ async def test_count_of_zero_that_is_left_out_is_a_miss(servers, llama):
     await has_metric(gateway, "prompt_tokens_total", 0, outcome="assumed_cached")
 
 
+@pytest.mark.parametrize(
+    ("owner", "hits", "rate"),
+    [
+        ("library", [0, 0, 0], None),
+        ("somebody", [0, 0, 0], None),
+        ("somebody", [0, 90, 0], 0.3),
+        ("vllm", [0, 0, 0], 0),
+    ],
+)
+async def test_zero_that_only_fills_a_responses_field_is_not_a_miss(
+    servers, llama, owner, hits, rate
+):
+    details = ({"input_tokens_details": {"cached_tokens": each}} for each in hits)
+    answer = answering(lambda *_: {"input_tokens": 100} | next(details))
+    gateway = await servers.gateway([await servers.stand_in(answer, llama, owner)])
+    for _ in hits:
+        await gateway.ask("/v1/responses", {"input": TEXT})
+    assert (await rates(gateway))[:2] == (rate, rate)
+
+
 @pytest.mark.parametrize("salt", [None, "s"])
 async def test_extra_key_keeps_a_prompt_apart_in_predictions_and_in_events(servers, llama, salt):
     replica = await servers.stand_in(answering(lambda *_: None), llama, "sglang")

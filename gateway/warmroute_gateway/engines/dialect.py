@@ -56,6 +56,8 @@ class Dialect:
     """Whether it is known to take `stream_options.include_usage`."""
     routes: tuple[str, ...] = ()
     """Those that it can serve, of the ones that not every engine has."""
+    pads_responses = False
+    """The Responses API demands `cached_tokens`. Whether its zero there may mean "not counted"."""
     steering_fields: tuple[str, ...] = ()
     """What no tenant may send, as `field` or `object.field`: with these it would use another
     adapter, cache, rank or prompt than the request seems to, or call a host, or run code."""

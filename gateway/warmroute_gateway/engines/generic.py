@@ -16,6 +16,7 @@ class _OllamaRelease(msgspec.Struct):
 class Generic(Dialect):
     name = "unknown"
     streams_usage = serves_one_model = False
+    pads_responses = True
     # An llm-d sidecar or an endpoint picker may stand in front of any engine.
     steering_headers = (
         "x-data-parallel-",

@@ -9,6 +9,7 @@ class Ollama(Dialect):
     title = "Ollama"
     serves_one_model = False
     routes = ("/v1/embeddings", "/v1/messages", "/v1/responses")
+    pads_responses = True
     capabilities = {}
     health_route = None
     block_size = 1

@@ -112,7 +112,9 @@ class LiveEndpoint(Endpoint):
             self.model.window.clear()
         return restarted
 
-    def note_answer(self, route: object, usage: Usage | None, predicted: int) -> Usage | None:
+    def note_answer(
+        self, route: object, usage: Usage | None, predicted: int, is_responses: bool
+    ) -> Usage | None:
         """For engines that count no requests, or no hits, our own answers stand in.
 
         Gives the usage, with any count of zero that the engine left out.
@@ -122,6 +124,8 @@ class LiveEndpoint(Endpoint):
         if usage is None or not usage.prompt_tokens:
             return usage
         had_rate = self.has_hit_rate
+        if usage.cached_tokens == 0 and is_responses and self.replica.dialect.pads_responses:
+            usage = Usage(usage.prompt_tokens, usage.output_tokens, None)
         usage = self.reported_hits.complete(route, usage, predicted)
         if not self.replica.counts_hits and (counts := self.reported_hits.count(usage)):
             self._count_hits(counts)

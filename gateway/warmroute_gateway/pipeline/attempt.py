@@ -10,6 +10,7 @@ from warmroute_core.resume import Resume
 from warmroute_gateway.fleet.adapters import Adapters
 from warmroute_gateway.fleet.live_endpoint import LiveEndpoint
 from warmroute_gateway.fleet.replica import Replica
+from warmroute_gateway.pipeline.apis import RESPONSES
 from warmroute_gateway.pipeline.body import Pieces
 from warmroute_gateway.pipeline.read import ParsedRequest
 from warmroute_gateway.routing.endpoint import Capability, Plan
@@ -111,7 +112,8 @@ class Attempt:
             return reply._replace(body=self._redact(reply.body, overrides.get("cache_salt")))
         self.was_prefilled = True
         if leg.prompt.length:
-            self.usage = self.endpoint.note_answer(self.request.api, self.usage, leg.cached_tokens)
+            api, predicted = self.request.api, leg.cached_tokens
+            self.usage = self.endpoint.note_answer(api, self.usage, predicted, api is RESPONSES)
         return reply
 
     def on_first_token(self) -> None:
