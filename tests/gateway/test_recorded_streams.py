@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.conformance.launch import CONTEXT_TOKENS, TINY_MACROS
 from tests.conformance.record import REQUESTS, USAGE, body_of
 from tests.support.servers import error_of
 from tests.support.stand_ins import chunk, raw_answer
@@ -75,6 +76,20 @@ async def test_client_gets_what_it_would_without_the_gateway(servers, file, chun
                 assert got == expected, (name, kind)
             else:
                 assert comparable(events_in(got)) == comparable(events_in(expected)), (name, kind)
+
+
+async def test_our_replicas_live_streams_are_the_same_through_the_gateway(servers, llama):
+    replica = await servers.replica(llama, chat_template=TINY_MACROS, max_model_len=CONTEXT_TOKENS)
+    gateway = await servers.gateway([replica])
+    for name, (path, _) in REQUESTS.items():
+        if "over-long" in name or name == "response":
+            continue
+        for options in ({}, USAGE) if path.endswith("completions") else ({},):
+            body = body_of(name, replica.model) | options
+            _, *answers = [await each.post(path, body) for each in (replica, replica, gateway)]
+            assert [each.status for each in answers] == [200, 200], name
+            direct, relayed = (comparable(events_in(each.data.decode())) for each in answers)
+            assert relayed == direct, name
 
 
 def test_recordings_hold_a_tool_call_of_each_engine_and_an_error_event():
