@@ -4,7 +4,7 @@ The default rules are vLLM's, so a request is the same tokens on our replica and
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -143,6 +143,10 @@ class Rules:
             variables["reasoning_effort"] = chat.reasoning_effort
             variables.setdefault("enable_thinking", chat.reasoning_effort != "none")
         return variables
+
+    def for_responses(self) -> "Rules":
+        """vLLM makes those calls itself, and leaves their keys in the usual order."""
+        return replace(self, sorts_call_keys=False)
 
     def amend_converted(self, chat: Json) -> Json:
         """The chat that it makes of a request to another API, given the one that vLLM makes."""

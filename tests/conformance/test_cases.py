@@ -59,6 +59,10 @@ def hits(engine, record_property):
         record_property("figure", "unconfirmed")
 
 
+def routes_of(engine):
+    return (CHAT, MESSAGES) if isinstance(engine, OurReplica) else (CHAT, MESSAGES, RESPONSES)
+
+
 def check_follow_up(engine, before, answer):
     """An engine's count is compared with the prediction only where both are in its tokens."""
     assert answer["predicted"] > 0
@@ -111,9 +115,7 @@ async def test_next_turn_hits_as_predicted(engine, gateway, fresh, hits):
 
 async def test_hit_rate_on_each_route(servers, engine, fresh, record_property):
     """Of one prompt sent three times. Ollama's Responses say zero, whatever it had cached."""
-    for path in (CHAT, MESSAGES, RESPONSES):
-        if path == RESPONSES and isinstance(engine, OurReplica):
-            continue
+    for path in routes_of(engine):
         gateway, text = await engine.gateway(servers), fresh(150)
         body = body_for(gateway, text)
         if path == RESPONSES:
@@ -346,6 +348,20 @@ async def test_warm_responses_within_a_block(engine, gateway, fresh, record_prop
     if not isinstance(engine, RealVllm | RealSglang):
         pytest.skip("the engine has no events, or no such route")
     record_property("figure", await share_within_a_block(gateway, RESPONSES, fresh, 6))
+
+
+async def test_new_gateway_predicts_each_route(servers, engine, gateway, fresh):
+    """It has only the engine's events to go by, so every token of a past call must be right."""
+    if not engine.has_events:
+        pytest.skip("the engine has no events")
+    for path in routes_of(engine):
+        agent = Agent(path, fresh, random.Random(0))
+        bodies = [agent.next_body() for _ in range(6)]
+        assert "call" in str([results for _, results, _ in agent.turns[:3]])
+        before = await gateway.ask(path, bodies[-2])
+        answer = await (await engine.gateway(servers)).ask(path, bodies[-1])
+        assert hit(answer) > hit(before)
+        assert abs(answer["predicted"] - hit(answer)) <= BLOCK_TOKENS, path
 
 
 async def test_restart(engine, gateway, fresh):

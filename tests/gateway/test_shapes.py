@@ -216,3 +216,19 @@ def test_responses_stream_has_events_before_its_first_token():
         b"data: %b\n\n" % json.dumps({"response": {"id": "r", "usage": usage}}).encode()
     )
     assert (firsts, scanner.answer_id, scanner.usage) == ([1], "r", Usage(9, 2, 8))
+
+
+@pytest.mark.parametrize(
+    ("method", "make", "is_sorted"),
+    [
+        ("read_chat", chat, True),
+        ("read_messages", anthropic, True),
+        ("read_responses", responses, False),
+    ],
+)
+async def test_vllm_sorts_a_past_calls_keys_on_every_route_but_responses(
+    reader, method, make, is_sorted
+):
+    read, body = getattr(reader, method), make('{"a": 1}', 2)
+    on_vllm, as_written = await read(body, SCOPE, VLLM_RULES), await read(body, SCOPE)
+    assert (on_vllm.keys != as_written.keys) == is_sorted

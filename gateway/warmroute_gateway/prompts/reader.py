@@ -69,7 +69,7 @@ class PromptReader:
     async def read_responses(
         self, body: Json, scope: Scope, rules: Rules = DEFAULT_RULES
     ) -> Prompt:
-        return await self._approximate(body, scope, rules, shapes.from_responses)
+        return await self._approximate(body, scope, rules.for_responses(), shapes.from_responses)
 
     async def read_completion(
         self, body: Json, scope: Scope, rules: Rules = DEFAULT_RULES
