@@ -37,7 +37,7 @@ def as_chat(body: Json) -> Json:
 def chat_tool(tool: Json, parameters: object) -> Json:
     name, description = tool.get("name") or tool.get("type"), tool.get("description")
     function = {"name": name, "description": description, "parameters": parameters}
-    return {"type": "function", "function": function}
+    return {"type": "function", "function": function | {"strict": tool.get("strict")}}
 
 
 def tool_call(identifier: str, name: str, arguments: object) -> Json:

@@ -87,3 +87,53 @@ CHATS = {
     "no generation prompt": chat(ASK, add_generation_prompt=False),
     "begun answer": chat(ASK, ANSWER, add_generation_prompt=False, continue_final_message=True),
 }
+
+
+def typed(kind, *texts):
+    return [{"type": kind, "text": text} for text in texts]
+
+
+_USE = {"type": "tool_use", "id": "a", "name": "weather", "input": {"city": "Zürich"}}
+_USED = {"type": "tool_result", "tool_use_id": "a", "content": parts("Snow", "later")}
+_TOOL = {"name": "weather", "input_schema": CITY}
+_CALL = {"type": "function_call", "call_id": "a"} | call("a")["function"]
+_OUTPUT = {"type": "function_call_output", "call_id": "a", "output": "Snow"}
+_FUNCTION = {"type": "function", "name": "weather", "parameters": CITY}
+_THOUGHT = {
+    "type": "reasoning",
+    "id": "r",
+    "summary": [],
+    "content": typed("reasoning_text", "Hm."),
+}
+_SAID = {"type": "message", "id": "m", "status": "completed"} | said(
+    "assistant", [{"type": "output_text", "text": "Yes.", "annotations": []}]
+)
+
+OTHER_FORMS = {
+    MESSAGES: {
+        "system in blocks": ([ASK], {"system": parts("Be", "", "brief.")}),
+        "billing line": ([ASK], {"system": parts(BILLING, "Be brief.")}),
+        "blocks": ([said("user", parts("Is it", "cold?"))], {}),
+        "tool": ([ASK], {"tools": [_TOOL]}),
+        "strict tool": ([ASK], {"tools": [_TOOL | {"description": "Sky", "strict": True}]}),
+        "no tool chosen": ([ASK], {"tools": [_TOOL], "tool_choice": {"type": "none"}}),
+        "call": (
+            [ASK, said("assistant", [*parts("I", "see."), _USE]), said("user", [_USED])],
+            {"tools": [_TOOL]},
+        ),
+    },
+    RESPONSES: {
+        "developer": ([said("developer", "Be brief."), ASK], {}),
+        "developer in parts": (
+            [said("developer", typed("input_text", "Be", "brief.")), ASK],
+            {"instructions": "Hi."},
+        ),
+        "tool": ([ASK], {"tools": [_FUNCTION]}),
+        "strict tool": ([ASK], {"tools": [_FUNCTION | {"description": "Sky", "strict": True}]}),
+        "call": ([ASK, _CALL, _OUTPUT], {"tools": [_FUNCTION]}),
+        "output in parts": ([ASK, _CALL, _OUTPUT | {"output": typed("input_text", "a", "b")}], {}),
+        "reasoning and a call": ([ASK, _THOUGHT, _CALL, _OUTPUT], {}),
+        "reasoning and an answer": ([ASK, _THOUGHT, _SAID, ASK], {}),
+    },
+}
+"""For the routes that give no token ids: how a conversation starts, and the other fields."""

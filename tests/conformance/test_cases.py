@@ -7,11 +7,13 @@ import random
 import pytest
 
 from tests.conformance.chats import (
+    ANSWER,
     BILLING,
     CHAT,
     CHATS,
     CHOICE,
     MESSAGES,
+    OTHER_FORMS,
     RESPONSES,
     TOOLS,
     WEATHER,
@@ -246,6 +248,28 @@ async def test_same_tokens_in_each_form_of_chat(servers, engine, gateway, record
     record_property("figure", f"{compared} of {compared}")
 
 
+async def test_same_tokens_on_the_other_routes(servers, engine, fresh, record_property):
+    """A new gateway has only events to go by, so one wrong token ends the hit that it predicts."""
+    if not engine.has_events:
+        pytest.skip("the engine has no events")
+    bodies, wrong = [], []
+    for path in routes_of(engine)[1:]:
+        for name, (start, fields) in OTHER_FORMS[path].items():
+            turns = [*start, ANSWER, said("user", fresh(3 * BLOCK_TOKENS))]
+            body = {"messages": turns, "max_tokens": 1}
+            if path == RESPONSES:
+                body = {"input": turns, "max_output_tokens": 1}
+            await engine.client(servers).ask(path, body | fields)
+            bodies.append((name, path, body | fields))
+    gateway = await engine.gateway(servers)
+    for name, path, body in bodies:
+        answer = await gateway.ask(path, body)
+        if abs(answer["predicted"] - hit(answer)) > BLOCK_TOKENS or hit(answer) < 3 * BLOCK_TOKENS:
+            wrong.append((path, name, answer["predicted"], hit(answer)))
+    assert not wrong
+    record_property("figure", f"{len(bodies)} of {len(bodies)}")
+
+
 async def test_billing_line(engine, gateway, fresh):
     """SGLang keeps it in the prompt, and so misses. What counts there is to know that."""
     if not engine.has_events:
@@ -348,20 +372,6 @@ async def test_warm_responses_within_a_block(engine, gateway, fresh, record_prop
     if not isinstance(engine, RealVllm | RealSglang):
         pytest.skip("the engine has no events, or no such route")
     record_property("figure", await share_within_a_block(gateway, RESPONSES, fresh, 6))
-
-
-async def test_new_gateway_predicts_each_route(servers, engine, gateway, fresh):
-    """It has only the engine's events to go by, so every token of a past call must be right."""
-    if not engine.has_events:
-        pytest.skip("the engine has no events")
-    for path in routes_of(engine):
-        agent = Agent(path, fresh, random.Random(0))
-        bodies = [agent.next_body() for _ in range(6)]
-        assert "call" in str([results for _, results, _ in agent.turns[:3]])
-        before = await gateway.ask(path, bodies[-2])
-        answer = await (await engine.gateway(servers)).ask(path, bodies[-1])
-        assert hit(answer) > hit(before)
-        assert abs(answer["predicted"] - hit(answer)) <= BLOCK_TOKENS, path
 
 
 async def test_restart(engine, gateway, fresh):

@@ -151,7 +151,7 @@ async def test_billing_line_is_in_the_prefix_only_where_the_engine_keeps_it(
 )
 async def test_sglang_says_that_another_apis_tools_are_not_strict(reader, method, make):
     read, body = getattr(reader, method), make("{}", 1) | {"system": None}
-    tools = [{"type": "function", "name": "f"}] * 20
+    tools = [{"type": "function", "name": "f", "input_schema": {}}] * 20
     grown = [
         (await read(body | {"tools": tools}, SCOPE, rules)).length
         - (await read(body | {"tools": tools[:1]}, SCOPE, rules)).length
@@ -232,3 +232,54 @@ async def test_vllm_sorts_a_past_calls_keys_on_every_route_but_responses(
     read, body = getattr(reader, method), make('{"a": 1}', 2)
     on_vllm, as_written = await read(body, SCOPE, VLLM_RULES), await read(body, SCOPE)
     assert (on_vllm.keys != as_written.keys) == is_sorted
+
+
+def said(role, content, **fields):
+    return {"role": role, "content": content} | fields
+
+
+def texts(*each):
+    return [{"type": "text", "text": text} for text in each]
+
+
+ASK = said("user", TEXT)
+THOUGHT = {"type": "reasoning", "content": texts("Hm.")}
+OUTPUT = {"type": "function_call_output", "call_id": "1", "output": texts("a", "b")}
+SERVER_TOOL = {"type": "web_search_20250305", "name": "web_search"}
+STRICT_TOOL = {"name": "f", "input_schema": {}, "strict": True}
+FUNCTION = {"name": "f", "parameters": {}, "strict": True}
+ON_SGLANG = [
+    ({"system": texts("a", "", "b"), "messages": [ASK]}, [said("system", "a\nb"), ASK]),
+    ({"messages": [ASK, said("assistant", TEXT)]}, [ASK, ASK]),
+    ({"messages": [ASK], "tools": [SERVER_TOOL]}, [ASK]),
+    ({"input": [said("developer", "a"), ASK]}, [said("system", "Developer instructions:\na"), ASK]),
+    (
+        {"input": [said("developer", texts("a", "b")), ASK]},
+        [said("system", "Developer instructions:\na b"), ASK],
+    ),
+    ({"input": [OUTPUT, ASK]}, [said("tool", "ab", tool_call_id="1"), ASK]),
+]
+ON_BOTH = [
+    ({"messages": [ASK], "tools": [STRICT_TOOL]}, [ASK]),
+    (
+        {"input": [THOUGHT, said("assistant", "a"), ASK]},
+        [said("assistant", "a", reasoning="Hm."), ASK],
+    ),
+    ({"input": [{"type": "reasoning", "summary": []}, ASK]}, [ASK]),
+]
+
+
+@pytest.mark.parametrize(
+    ("rules", "body", "messages"),
+    [(Sglang.rules, *each) for each in ON_SGLANG + ON_BOTH]
+    + [(VLLM_RULES, *each) for each in ON_BOTH],
+)
+@pytest.mark.parametrize("reader", ["tokens"], indirect=True)
+async def test_another_apis_request_is_the_chat_that_the_engine_makes_of_it(
+    reader, rules, body, messages
+):
+    read = reader.read_responses if "input" in body else reader.read_messages
+    is_strict = body.get("tools") == [STRICT_TOOL]
+    chat = {"messages": messages, "tools": [{"function": FUNCTION}] * is_strict}
+    converted, given = await read(body, SCOPE, rules), await reader.read_chat(chat, SCOPE, rules)
+    assert converted.keys == given.keys != []

@@ -7,7 +7,7 @@ from warmroute_core.chat import Chat, Message, Rules, TemplateStyle, as_parts, p
 from warmroute_core.template_syntax import loops_over_content_of
 
 _MEDIA_WORDS = ("image", "audio", "video", "vision")
-_DEVELOPER_LABEL = "Developer instructions:"
+_DEVELOPER_LABEL = "Developer instructions:\n"
 
 
 class SglangRules(Rules):
@@ -90,10 +90,25 @@ class SglangRules(Rules):
         switches = dict.fromkeys(("thinking", "enable_thinking"), effort != "none")
         return {"reasoning_effort": effort} | switches | given
 
+    def for_responses(self) -> Rules:
+        return _SglangResponsesRules()
+
+    def amend_converted(self, chat: Json) -> Json:
+        """Of Messages. It skips the tools that Anthropic would run, and carries no answer on."""
+        tools = [each for each in chat["tools"] if each["function"]["parameters"] is not None]
+        for function in (tool["function"] for tool in tools):
+            function["strict"] = bool(function["strict"])
+            if function["description"] is None:
+                del function["description"]
+        messages = [_from_messages(each) for each in chat["messages"]]
+        return chat | {"messages": messages, "tools": tools, "continue_final_message": False}
+
+
+class _SglangResponsesRules(SglangRules):
     def amend_converted(self, chat: Json) -> Json:
         for tool in chat["tools"]:
-            tool["function"]["strict"] = bool(tool["function"].get("strict"))
-        return chat | {"messages": [_as_system(each) for each in chat["messages"]]}
+            tool["function"]["strict"] = bool(tool["function"]["strict"])
+        return chat | {"messages": [_from_responses(each) for each in chat["messages"]]}
 
 
 def _joined(message: Message) -> str:
@@ -105,9 +120,29 @@ def _reasoning(message: Message) -> str | None:
     return message.reasoning if message.reasoning_content is None else message.reasoning_content
 
 
-def _as_system(message: Json) -> Json:
-    if message.get("role") != "developer":
+def _from_messages(message: Json) -> Json:
+    """The system's blocks become lines, and a lone block of text a string."""
+    texts = _texts_alone(message)
+    if texts is None or (message["role"] != "system" and len(texts) != 1):
         return message
-    content = message["content"]
-    parts = [content] if isinstance(content, str) else content
-    return {"role": "system", "content": [_DEVELOPER_LABEL, *parts]}
+    return message | {"content": "\n".join(filter(None, texts))}
+
+
+def _from_responses(message: Json) -> Json:
+    """A tool's parts run together, and a developer speaks as the system, under a label."""
+    role, content, texts = message.get("role"), message.get("content"), _texts_alone(message)
+    if role == "tool" and texts is not None:
+        return message | {"content": "".join(texts)}
+    if role == "developer" and isinstance(content, str):
+        return {"role": "system", "content": _DEVELOPER_LABEL + content}
+    if role == "developer" and texts:
+        return {"role": "system", "content": [_DEVELOPER_LABEL + texts[0], *texts[1:]]}
+    return message
+
+
+def _texts_alone(message: Json) -> list[str] | None:
+    """Of its parts. None if it has no list of them, or one that is not text."""
+    parts = message.get("content")
+    if isinstance(parts, list) and all(isinstance(each, dict) and "text" in each for each in parts):
+        return [each["text"] for each in parts]
+    return None

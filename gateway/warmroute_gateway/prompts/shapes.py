@@ -46,7 +46,9 @@ def from_responses(body: Json) -> Json:
     for item in [{"role": "user", "content": items}] if isinstance(items, str) else items:
         kind = item.get("type", "message")
         if kind == "message":
-            messages.append(item)
+            is_begun = messages and messages[-1].keys() == {"role", "reasoning"}
+            is_answer = item.get("role") == "assistant"
+            messages.append(messages.pop() | item if is_begun and is_answer else item)
         elif kind == "function_call":
             # An answer's text and its calls are items of their own, and one turn of the chat.
             is_begun = messages and messages[-1].get("role") == "assistant"
@@ -55,14 +57,20 @@ def from_responses(body: Json) -> Json:
             messages.append(turn | {"tool_calls": [*turn.get("tool_calls", ()), call]})
         elif kind == "function_call_output":
             messages.append(tool_result(item["call_id"], item["output"]))
-        elif kind != "reasoning":  # templates drop it from earlier turns
+        elif kind != "reasoning":
             messages.append({"role": "user", "content": [item]})
+        elif thoughts := item.get("content") or item.get("summary"):
+            messages.append({"role": "assistant", "reasoning": thoughts[0]["text"]})
     choice = body.get("tool_choice")
     name = choice.get("name") if isinstance(choice, dict) else None
     return {
         "messages": messages,
         # Built-in tools have no name, and engines show them to no template.
-        "tools": [_responses_tool(tool) for tool in body.get("tools") or () if "name" in tool],
+        "tools": [
+            chat_tool(tool, tool.get("parameters"))
+            for tool in body.get("tools") or ()
+            if "name" in tool
+        ],
         "tool_choice": _tool_choice(choice, name),
         "chat_template_kwargs": body.get("chat_template_kwargs"),
     }
@@ -72,12 +80,6 @@ def _tool_choice(kind: object, name: object) -> Json | str:
     if name:
         return {"type": "function", "function": {"name": name}}
     return "none" if kind == "none" else "auto"
-
-
-def _responses_tool(tool: Json) -> Json:
-    result = chat_tool(tool, tool.get("parameters"))
-    result["function"]["strict"] = tool.get("strict")
-    return result
 
 
 def digest_media(messages: object) -> None:
