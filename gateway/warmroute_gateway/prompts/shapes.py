@@ -43,6 +43,7 @@ def from_messages(body: Json) -> Json:
 def from_responses(body: Json) -> Json:
     instructions, items = body.get("instructions"), body["input"]
     messages = [{"role": "system", "content": instructions}] if instructions else []
+    item: Json
     for item in [{"role": "user", "content": items}] if isinstance(items, str) else items:
         kind = item.get("type", "message")
         if kind == "message":
