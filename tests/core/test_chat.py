@@ -91,6 +91,17 @@ def test_variables_reach_the_template():
     assert render("{{ mood }} {{ enable_thinking }}", said("user", ""), **fields) == "calm False"
 
 
+def test_attributes_are_those_of_jinjas_sandbox():
+    template = (
+        "{% for m in messages %}{{ m.role }} {{ loop.last }} {{ loop.length }} "
+        "{{ m.absent is defined }} {{ loop._length is defined }} {% endfor %}"
+        "{{ given.items is callable }} {{ given.pop is defined }} {{ given.__class__ is defined }}"
+    )
+    fields = {"chat_template_kwargs": {"given": {"items": 1, "pop": 2, "__class__": 3}}}
+    text = render(template, said("user", ""), **fields)
+    assert text == "user True 1 False False True False False"
+
+
 def test_templates_own_complaint_is_passed_on():
     with pytest.raises(ApiError, match="roles must alternate"):
         render("{{ raise_exception('roles must alternate') }}", said("user", ""))

@@ -128,7 +128,7 @@ def read_answer(pieces, transport):
     return recorder
 
 
-def test_upstream_reader_ends_every_answer_exactly_once(rngs):
+async def test_upstream_reader_ends_every_answer_exactly_once(rngs):
     body, transport, endings = EVENTS[:90], mock.Mock(), set()
     wires = [
         CHUNKED_HEAD + chunk(body[:30]) + chunk(body[30:]) + b"0\r\nTrailing: 1\r\n\r\n",

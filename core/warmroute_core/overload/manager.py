@@ -26,7 +26,11 @@ MAX_WAIT_S = 60.0
 MAX_WAITING_BODIES = 256
 """Each has some of itself in its connection's buffer."""
 LATE_S = 1.0
+INLINE_TEXT_BYTES = 8 * 2**10
+"""Tokenising more would hold up other requests for milliseconds, so it goes to a thread."""
 SMALL_JOB_BYTES = 32 * 2**10
+_PARSING_SPEED_UP = 16
+"""How much quicker than tokenising it is to parse and render a body, at the least."""
 _MOST_BODY_BYTES, _PARSED_BYTES = 2**30, 128 * 2**20
 _TRIVIAL_BYTES = 2**14
 _COPIES, _VALUE_BYTES = 3, 40
@@ -137,7 +141,9 @@ class Allowance:
 
     async def prepare_to_parse(self, raw: bytes) -> bool:
         """Wait for the time and the memory to parse it. False if it is too heavy for the loop."""
-        await self.turn(len(raw))
+        # All of it is parsed on the loop, but only a little new text is tokenised there.
+        work = min(len(raw), INLINE_TEXT_BYTES) + len(raw) // _PARSING_SPEED_UP
+        await self.turn(work)
         if len(raw) <= _TRIVIAL_BYTES:
             return True
         values = values_in(raw)
@@ -146,7 +152,7 @@ class Allowance:
             began_at = time.monotonic()
             await self.manager.parsed.wait_to_resize(self._parsed, size)
             self.waited_s += time.monotonic() - began_at
-            await self.turn(len(raw))
+            await self.turn(work)
         return len(raw) <= LIGHT_BYTES and values <= LIGHT_VALUES
 
     def release_parsed(self) -> None:

@@ -1,6 +1,5 @@
 """The steps of one request, in order: admit, resolve, read, plan, attempt and settle."""
 
-import functools
 import os
 import time
 
@@ -112,9 +111,12 @@ class Pipeline:
         """The answer goes first, and so do streams under way when many requests end together."""
         allowance, prompt = served.request.body.allowance, served.plan.leg.prompt
         size = (len(prompt.text) - min(len(prompt.text), prompt.recalled_bytes)) // 16 + 512
-        for listener in self._listeners:
-            notify = functools.partial(listener.on_served, served)
-            allowance.manager.pacer.defer(allowance.flow, size, notify)
+
+        def notify() -> None:
+            for listener in self._listeners:
+                listener.on_served(served)
+
+        allowance.manager.pacer.defer(allowance.flow, size, notify)
 
     async def _try(self, attempt: Attempt, retries: Retries, transport: Transport) -> None:
         try:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from warmroute_core.chain import TOKEN_BYTES, HashChain, pack
-from warmroute_core.overload.manager import Allowance, current_allowance
+from warmroute_core.overload.manager import INLINE_TEXT_BYTES, Allowance, current_allowance
 from warmroute_core.scope import Scope
 from warmroute_core.tokenizer import Tokenizer
 from warmroute_gateway.prompts.piece_cache import PieceCache
@@ -14,8 +14,7 @@ from warmroute_gateway.routing.prompt import MAX_TEXT_BYTES, Prompt
 _CUTS_KEPT = 16
 _ALWAYS_TOKENISED_CHARS = 2048
 """So a chat's next turn is read exactly, however busy the gateway is."""
-_INLINE_TOKENISE_CHARS, _INLINE_TOKENISE_PIECES = 8192, 128
-"""More would hold up other requests for milliseconds, so it goes to a thread."""
+_INLINE_PIECES = 128
 _BATCH_PIECES, _BATCH_CHARS = 512, 2**17
 LONGEST_PIECE_CHARS = 2**17
 """Tokenising takes about 130 times the text's size. Text with no safe cut is cut here anyway."""
@@ -96,7 +95,7 @@ class PromptHasher:
 
     async def _tokenise(self, texts: list[str], allowance: Allowance) -> list[bytes]:
         chars = sum(map(len, texts))
-        if chars > _INLINE_TOKENISE_CHARS or len(texts) > _INLINE_TOKENISE_PIECES:
+        if chars > INLINE_TEXT_BYTES or len(texts) > _INLINE_PIECES:
             return await allowance.in_thread(chars, lambda: self._encode(texts))
         return list(map(self._words.encode, texts)) if self._words else self._encode(texts)
 

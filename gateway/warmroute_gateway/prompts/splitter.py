@@ -31,7 +31,9 @@ class TextSplitter:
             for token in added
             if token.content in written and _is_always_found(token, added)
         ]
-        self._pattern = re.compile("|".join(map(re.escape, markers[:_MAX_MARKERS])) or "(?!)")
+        marker = "|".join(map(re.escape, markers[:_MAX_MARKERS])) or "(?!)"
+        self._pattern = re.compile(f"(?:{marker})(?:\n(?:{marker}))?")
+        """One turn's end and the next one's start get one cut, which halves a chat's pieces."""
         self._cuts_words = splits_into_words(tokenizer.backend) and not any(
             _TOUCHES_WORD_GAP.search(token.content) for token in added
         )

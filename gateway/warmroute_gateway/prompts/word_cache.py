@@ -15,7 +15,7 @@ from warmroute_core.tokenizer import Tokenizer
 from warmroute_gateway.prompts.splitter import splits_into_words
 
 _MAX_WORDS = 50_000
-_MAX_WORD_CHARS = 40
+_MAX_WORD_CHARS = 64
 _LONE_SPACE = re.compile(r" (?<=[!-~] )(?=[!-~])")
 _NEIGHBOURS = "a", "A", "1", "234", ".", "(", "'s", "_", "/"
 

@@ -78,9 +78,14 @@ class Connection(asyncio.Protocol):
         return not self._transport.is_closing()
 
     def send(self, request: Pieces, receiver: Receiver) -> None:
+        """After the loop's other new requests have been routed: in runs, both take less CPU."""
         self._receiver, self._progress = receiver, 0
         self._heard_at = self._progress_at = self._clock()
-        self._transport.writelines(request)
+        asyncio.get_running_loop().call_soon(self._write, request, receiver)
+
+    def _write(self, request: Pieces, receiver: Receiver) -> None:
+        if self._receiver is receiver and self.is_open:
+            self._transport.writelines(request)
 
     def pause(self, receiver: Receiver) -> None:
         if self._receiver is receiver and self.is_open:

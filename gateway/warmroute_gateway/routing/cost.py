@@ -47,8 +47,9 @@ class CostModel:
             new_tokens = prompt.length - start
             here = Estimate(endpoint, prompt, new_tokens, prefill_s, wait_s, copied, overflow)
             for term in TERMS:
-                seconds = here.terms_s[term.__name__] = term(here, context)
-                here.total_s += seconds
+                here.total_s += (seconds := term(here, context))
+                if dry_run:
+                    here.terms_s[term.__name__] = seconds
                 if here.total_s >= bound_s:
                     break
             else:

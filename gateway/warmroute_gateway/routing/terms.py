@@ -67,6 +67,7 @@ class Estimate:
     """Of its KV, that would not fit beside what is running."""
     total_s: float = 0.0
     terms_s: dict[str, float] = field(default_factory=dict)
+    """Filled only by a dry run."""
 
 
 def wait(here: Estimate, context: CostContext) -> float:
