@@ -5,19 +5,21 @@ import contextlib
 import resource
 import socket
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 from aiohttp import web
 
-from warmroute_core.errors import ApiError
+from warmroute_core.errors import ApiError, too_busy
 
 KEEP_ALIVE_TIMEOUT_S = 75.0
 """Longer than a load balancer's usual 60 s, so that it is the one to close an idle connection."""
 HEAD_TIMEOUT_S = 50.0
 """With the kernel's wait for a first byte, that is under a minute."""
 _FIRST_BYTE_S = 5
+HEAD_BUDGET_BYTES = 16 * 2**20
 EVICTION_GRACE_S = 0.2
 """How long a connection is safe after any sign of life."""
 SWEEP_INTERVAL_S = 1.0
@@ -69,6 +71,27 @@ class AcceptedConnection(Protocol):
     def dismiss(self, reason: ApiError | None) -> None: ...
 
 
+class HeadBudget:
+    """The memory of all heads that take more than one read, until their requests end."""
+
+    def __init__(self) -> None:
+        self._bytes: Counter[AcceptedConnection] = Counter()
+        self._total_bytes = 0
+
+    def add(self, connection: AcceptedConnection, size: int) -> None:
+        """If that is too much, the largest whose request has yet to arrive whole is refused."""
+        self._bytes[connection] += size
+        self._total_bytes += size
+        if self._total_bytes > HEAD_BUDGET_BYTES:
+            unfinished = [each for each in self._bytes if not each.is_busy]
+            largest = max(unfinished, key=self._bytes.__getitem__, default=connection)
+            self.release(largest)
+            largest.dismiss(too_busy("The server has no room for headers this large.", 1))
+
+    def release(self, connection: AcceptedConnection) -> None:
+        self._total_bytes -= self._bytes.pop(connection, 0)
+
+
 class Acceptor:
     """Accepts connections while there are files for them. The rest wait in the kernel's queue."""
 
@@ -81,7 +104,7 @@ class Acceptor:
     ) -> None:
         self.connections: set[AcceptedConnection] = set()
         """Each adds and removes itself."""
-        self.limits = limits()
+        self.limits, self.heads = limits(), HeadBudget()
         self.is_serving = True
         self._socket, self._new_protocol, self._find_limits = claimed, new_protocol, limits
         self._idle_s = idle_s

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Any, cast
 
-from aiohttp import web
+from aiohttp import EMPTY_PAYLOAD, StreamReader, web
 from aiohttp.http_exceptions import HttpProcessingError, LineTooLong
 from aiohttp.typedefs import Handler
 
@@ -106,6 +106,7 @@ async def _note_request(request: web.Request, handler: Handler) -> web.StreamRes
         response = await handler(request)
     finally:
         connection.request, connection.heard_at = None, time.monotonic()
+        connection.acceptor.heads.release(connection)
     if response.status < 400:
         connection.has_been_served = True
     elif len(connection.acceptor.connections) > connection.acceptor.limits.requests:
@@ -134,6 +135,7 @@ class _TimedConnection(web.RequestHandler):
         self.head_began_at: float | None = self.heard_at
         self.has_been_served = False
         self._unsent_bytes = 0
+        self._last_body: StreamReader = EMPTY_PAYLOAD
 
     @property
     def is_busy(self) -> bool:
@@ -147,13 +149,19 @@ class _TimedConnection(web.RequestHandler):
     def connection_lost(self, exc: BaseException | None) -> None:
         super().connection_lost(exc)
         self.acceptor.connections.discard(self)
+        self.acceptor.heads.release(self)
         self.acceptor.resume()
 
     def data_received(self, data: bytes) -> None:
         self.heard_at = time.monotonic()
         if self.request is None and self.head_began_at is None:
             self.head_began_at = self.heard_at
+        is_head, requests = self._last_body.is_eof(), len(self._messages)
         super().data_received(data)
+        if len(self._messages) > requests:
+            self._last_body = self._messages[-1][1]
+        elif is_head and data:
+            self.acceptor.heads.add(self, len(data))
 
     def dismiss(self, reason: ApiError | None) -> None:
         """Not while it is getting anywhere with reading its last answer."""

@@ -75,6 +75,24 @@ async def test_connections_with_no_whole_request_make_way_for_a_client(start, se
     assert await waiting.readline() == b"HTTP/1.1 200 OK\r\n"
 
 
+async def test_large_heads_share_a_budget_in_which_no_body_counts(start, monkeypatch):
+    monkeypatch.setattr(connections, "HEAD_BUDGET_BYTES", 2**20)
+    connect, _, may_end, _ = await start()
+    may_end.set()
+    opening, line = b"POST / HTTP/1.1\r\nHost: x\r\n", b"X: " + b"a" * 30_000 + b"\r\n"
+    unfinished = [await connect(opening + 30 * line) for _ in range(4)]
+    answers = [asyncio.create_task(each.read()) for each in unfinished]
+    await eventually(lambda: sum(each.done() for each in answers) >= 3)
+
+    body = b"{}".ljust(2**22)
+    whole = opening + 14 * line + b"Content-Length: %d\r\n\r\n" % len(body) + body
+    reader = await connect(5 * whole)
+    for _ in range(5):
+        assert (await reader.readuntil(b"done")).startswith(b"HTTP/1.1 200")
+    ends = await asyncio.gather(*answers, return_exceptions=True)
+    assert all(isinstance(each, OSError) or b"no room for headers" in each for each in ends)
+
+
 async def test_requests_past_the_files_are_refused_and_a_probe_is_answered(start):
     connect, _, may_end, url = await start()
     readers = [await connect(HEAD + b"{}") for _ in range(30)]
