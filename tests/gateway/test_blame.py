@@ -120,3 +120,26 @@ async def test_broken_replica_is_blamed_at_anothers_first_token(servers, monkeyp
     await has_metric(gateway, "replica_healthy", 1)
     gate.open()
     assert {each.status for each in await streams} == {200}
+
+
+BREAKS_OFF = raw_answer(CHUNKED_HEAD, chunk(b'data: {"text": "a"}\n\n'))
+
+
+@pytest.mark.parametrize("policy", ["round-robin", "longest-prefix", "auto"])
+async def test_request_that_breaks_its_stream_everywhere_leaves_nobody_ejected(
+    servers, monkeypatch, policy
+):
+    monkeypatch.setattr("warmroute_gateway.fleet.health.FIRST_EJECTION_S", 3600)
+    replicas = [await servers.stand_in(BREAKS_OFF) for _ in range(3)]
+    gateway = await servers.gateway(replicas, policy=policy)
+    for _ in range(30):
+        await gateway.post(PATH, BODY | {"prompt": "bad " * 99, "stream": True})
+    assert await gateway.admin.metric("warmroute_replica_healthy") == [1, 1, 1]
+
+
+async def test_replicas_that_alone_break_their_streams_are_ejected(servers, monkeypatch):
+    monkeypatch.setattr("warmroute_gateway.fleet.health.FIRST_EJECTION_S", 3600)
+    gateway = await gateway_for(servers, BREAKS_OFF, BREAKS_OFF, echo)
+    for _ in range(20):
+        await gateway.post(PATH, BODY | {"stream": True})
+    assert await gateway.admin.metric("warmroute_replica_healthy") == [0, 0, 1]

@@ -67,9 +67,9 @@ async def test_setting_that_has_no_effect_is_shown_and_logged_once(
 @pytest.mark.parametrize(
     ("others", "down"),
     [
-        ([], "'m', 'short'"),
-        ([["other"]], "'m', 'short'"),
-        ([["m"]], "'short'"),
+        ([], "'m', 'short' are"),
+        ([["other"]], "'m', 'short' are"),
+        ([["m"]], "'short' is"),
         ([["short", "m"]], None),
     ],
 )
@@ -82,7 +82,7 @@ async def test_draining_the_last_replica_of_a_name_says_that_it_is_down(
     answer = json.loads((await gateway.admin.get("/drain?replica=r0")).data)
     assert answer["others_in_service"] == (down is None)
     for shown in (printed, caplog.text, answer["warning"] or "", await warnings_of(gateway)):
-        assert (f"{down} is down" in shown) if down else ("is down" not in shown)
+        assert (f"{down} down" in shown) if down else (" down" not in shown)
 
 
 async def joined(servers, config, newcomer, warm_up, **keys):

@@ -1,5 +1,7 @@
 """Whether one replica should be sent requests, going by its probes and its answers."""
 
+import math
+
 _FAILED_PROBES_TO_EJECT = 2
 _FAILED_REQUESTS_TO_EJECT = 5
 FIRST_EJECTION_S, _LONGEST_EJECTION_S = 5.0, 60.0
@@ -13,6 +15,8 @@ class Health:
         self.is_drained = False
         self.last_success_at = 0.0
         """When it last finished an answer."""
+        self.broke_stream_at = -math.inf
+        """When it last failed after its first output."""
         self._failed_probes = self._failed_requests = 0
         self._ejection_s = FIRST_EJECTION_S
         self._ejected_until_s: float | None = None
@@ -49,6 +53,9 @@ class Health:
             self._ejected_until_s = now_s + self._ejection_s
             self._ejection_s = min(_LONGEST_EJECTION_S, 2 * self._ejection_s)
 
+    def forget_failures(self) -> None:
+        self._failed_requests, self._ejection_s, self._ejected_until_s = 0, FIRST_EJECTION_S, None
+
     def process_ended(self) -> None:
-        self._failed_requests, self._ejection_s = 0, FIRST_EJECTION_S
-        self._ejected_until_s, self.is_drained = None, False
+        self.forget_failures()
+        self.is_drained, self.broke_stream_at = False, -math.inf

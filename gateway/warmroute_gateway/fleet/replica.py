@@ -26,7 +26,7 @@ class Replica(ReplicaState):
     def __init__(self, name: str, control: Control, fleet: "Collection[Replica]") -> None:
         super().__init__(healthy=False, engine=GENERIC.name)
         self.name, self.url, self.control = name, control.url, control
-        self._fleet = fleet
+        self.fleet = fleet
         self.health = Health()
         self.slots = AdapterSlots(self)
         self.listing: Listing | None = None
@@ -56,7 +56,7 @@ class Replica(ReplicaState):
             for listed in (self.listing.models if self.listing else ())
             for name in listed.names
             if not any(
-                each.healthy and name in each.weights for each in self._fleet if each is not self
+                each.healthy and name in each.weights for each in self.fleet if each is not self
             )
         ]
 
@@ -79,6 +79,11 @@ class Replica(ReplicaState):
         self.health.request_failed(time.monotonic(), is_last_healthy=self.is_last_healthy())
         self.apply_health("its requests keep failing")
 
+    def forgive(self) -> None:
+        """The failures that were counted against it have turned out to be the requests'."""
+        self.health.forget_failures()
+        self.apply_health()
+
     def drain(self, is_drained: bool) -> None:
         self.health.is_drained = is_drained
         self.apply_health("it is being drained")
@@ -88,8 +93,8 @@ class Replica(ReplicaState):
     def drain_warning(self) -> str | None:
         if not (self.health.is_drained and (names := self.sole_names())):
             return None
-        down = ", ".join(map(quote, names))
-        return f"With {self.name} drained, {down} is down for want of another: requests get a 503."
+        down = ", ".join(map(quote, names)) + (" are" if len(names) > 1 else " is")
+        return f"With {self.name} drained, {down} down for want of another: requests get a 503."
 
     def apply_health(self, reason: str = "") -> None:
         """Put it in or out of service as its health says. `reason` is logged if it goes out."""

@@ -16,7 +16,7 @@ from warmroute_gateway.pipeline.attempt import (
     UnreachableError,
     UpstreamError,
 )
-from warmroute_gateway.pipeline.blame import Suspects
+from warmroute_gateway.pipeline.blame import Suspects, blame_broken_stream
 from warmroute_gateway.pipeline.engine_errors import has_lost_name, reword
 from warmroute_gateway.pipeline.read import ParsedRequest
 from warmroute_gateway.pipeline.retry_budget import RetryBudget
@@ -156,8 +156,8 @@ class Retries:
             self._suspect(attempt, "broken connection")
 
     def _suspect(self, attempt: Attempt, fault: str) -> None:
-        if attempt.first_token_at is not None:  # it may be tried nowhere else, so this must count
-            attempt.replica.note_failure()
+        if attempt.first_token_at is not None:
+            blame_broken_stream(attempt.replica, self.route_request.name or self._model.name)
             return
         self.suspects.add(attempt.replica, fault)
         self._is_decided |= self.suspects.is_request_at_fault(self._model)
