@@ -40,6 +40,9 @@ OPENINGS = [
     (CHAT, ROLE),
     (CHAT, event({"choices": [], "prompt_filter_results": []})),
     (CHAT, event({"choices": [{"delta": {"content": None}}], "prompt_progress": {"total": 9}})),
+    (CHAT, event({"id": "a", "choices": None})),
+    (MESSAGES, event({"type": "content_block_delta", "delta": {"type": "text_delta", "text": ""}})),
+    (RESPONSES, CREATED + event({"type": "response.output_text.delta", "delta": ""})),
     (MESSAGES, START + event({"type": "content_block_start"}) + event({"type": "ping"})),
     (RESPONSES, CREATED + event({"type": "response.output_item.added"})),
 ]
@@ -77,6 +80,13 @@ async def test_stream_with_no_output_yet_fails_over(servers, config, path, openi
         "r1",
         opening + ANSWERS[path],
     )
+
+
+@pytest.mark.parametrize("opening", [b"", ROLE])
+async def test_stream_that_ends_within_its_first_output_fails_over(servers, opening):
+    broken = raw_answer(STREAM_HEAD + b"\r\n", opening + ANSWERS[CHAT][:30])
+    gateway = await gateway_for(servers, broken, whole(ROLE, ANSWERS[CHAT]))
+    assert (await gateway.post(CHAT, BODY)).data == ROLE + ANSWERS[CHAT]
 
 
 @pytest.mark.parametrize(("path", "opening"), OPENINGS)

@@ -3,6 +3,9 @@
 import re
 from typing import Any
 
+ENVELOPE = frozenset(("id", "object", "created", "model", "choices", "usage"))
+"""The fields of an event that are there whether or not it has any output."""
+
 _PING = re.compile(rb"^event: ?(?:ping|keep-?alive|heartbeat)\b", re.MULTILINE)
 _ERROR = re.compile(rb"^(?:event: ?error\b|error:)", re.MULTILINE)
 _OPENING_TYPES = (
@@ -36,7 +39,9 @@ def is_output(event: bytes, data: Any) -> bool:
         return True
     if isinstance(choices := data.get("choices"), list):
         return any(map(_has_output, choices))
-    return data.get("type") not in _OPENING_TYPES
+    if data.keys() <= ENVELOPE and not choices:
+        return False
+    return data.get("type") not in _OPENING_TYPES and not _is_empty_delta(data.get("delta"))
 
 
 def error_status_of(event: bytes, data: Any) -> int | None:
@@ -61,3 +66,10 @@ def _has_output(choice: Any) -> bool:
         return True
     delta = choice.get("delta")
     return isinstance(delta, dict) and any(value for key, value in delta.items() if key != "role")
+
+
+def _is_empty_delta(delta: Any) -> bool:
+    """Of Messages or Responses."""
+    if isinstance(delta, dict):
+        return "type" in delta and not any(value for key, value in delta.items() if key != "type")
+    return bool(delta == "")

@@ -8,13 +8,12 @@ import msgspec
 
 from warmroute_gateway.pipeline.apis import StreamMarkers
 from warmroute_gateway.relay import sse
-from warmroute_gateway.relay.opening import error_status_of, is_output
+from warmroute_gateway.relay.opening import ENVELOPE, error_status_of, is_output
 from warmroute_gateway.routing.prompt import Usage
 
 _USAGE_MARK = b'_tokens"'
 """In every API's usage. A text can hold it only at its very end, since its quotes are escaped."""
 _FINISH_MARK = re.compile(rb'"finish_reason": ?"')
-_ENVELOPE = frozenset(("id", "object", "created", "model", "choices", "usage"))
 _MAX_OPENING_BYTES = 2**24
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**32)] | None
@@ -103,7 +102,7 @@ class AnswerScanner:
         """
         events, end = bytes(self._opening), self._markers.end
         has_end = not end or end.search(events) or b"[DONE]" in events
-        is_unknown_shape = rest.strip()[:1] not in (b"", b":")
+        is_unknown_shape = rest.strip()[:1] not in (b"", b":") and not _is_half_event(rest)
         if self.is_opening and (has_end or is_unknown_shape):
             self.is_opening = False
             return self.see_events(events) + self.flush(rest)
@@ -173,10 +172,15 @@ class AnswerScanner:
         self.usage = Usage(prompt, usage.completion_tokens or usage.output_tokens or 0, cached)
 
 
+def _is_half_event(rest: bytes) -> bool:
+    data = sse.decode(rest)
+    return isinstance(data, str) and data.startswith("{")
+
+
 def _without_usage(finish: bytes, usage_event: bytes) -> bytes:
     """The stream's last event, as it would be had we not asked for the usage."""
     fields = _fields_decoder.decode(sse.data_of(usage_event))
-    extras = {k: v for k, v in fields.items() if k not in _ENVELOPE and bytes(v) != b"null"}
+    extras = {k: v for k, v in fields.items() if k not in ENVELOPE and bytes(v) != b"null"}
     if not extras:
         return finish
     try:
