@@ -158,3 +158,17 @@ async def test_untrusted_caller_needs_the_admin_token(servers, path):
     assert (
         await admin.post(path, {}, headers=headers | {"Authorization": "Bearer t"})
     ).status == 400
+
+
+async def test_adapter_with_a_base_models_name_is_not_loaded(servers, config):
+    loads = []
+
+    async def answer(request):
+        loads.extend([request] * (request.path == LOAD))
+        return await echo(request)
+
+    cards = [{"id": name, "root": "tiny", "owned_by": "vllm"} for name in ("tiny", "short")]
+    replica = await servers.stand_in(answer, pages={"/v1/models": {"data": cards}})
+    gateway = await servers.gateway([replica], **config.write(adapters={"short": "/red"}))
+    await gateway.fleet.adapters.reconcile(gateway.replicas[0])
+    assert len(loads) == 0

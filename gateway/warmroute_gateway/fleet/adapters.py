@@ -63,7 +63,7 @@ class Adapters:
         listed = [each.listing for each in self._replicas if each.listing]
         if adapter.model is None and len(models) > 1:
             return f"it needs a `model`, since there are several: {', '.join(models)}."
-        if any(name in model.names for listing in listed for model in listing.models):
+        if self._is_base_name(name):
             return "a base model has that name."
         bases = [each for each in listed if adapter.model is None or adapter.model in each.weights]
         if not bases:
@@ -148,8 +148,14 @@ class Adapters:
 
     def _able(self, name: str, adapter: AdapterSettings) -> list[Replica]:
         """The replicas that could have it, in an order that every gateway agrees on."""
+        if self._is_base_name(name):  # once loaded, it would answer that model's requests
+            return []
         able = [each for each in self._serving(adapter) if not each.slots.refusal(name, adapter)]
         return sorted(able, key=lambda each: -rendezvous_weight(each.name, name.encode()))
+
+    def _is_base_name(self, name: str) -> bool:
+        listed = (each.listing for each in self._replicas if each.listing)
+        return any(name in model.names for listing in listed for model in listing.models)
 
     def _serving(self, adapter: AdapterSettings) -> list[Replica]:
         if adapter.model is None and len(self.base_models()) != 1:
