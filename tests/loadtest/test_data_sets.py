@@ -188,3 +188,10 @@ def test_second_column_of_text_is_noted_as_left_out(tmp_path):
 )
 def test_bad_row_is_told_its_place(tmp_path, row, cause):
     assert cause in refusal("analyze", write(tmp_path / "t", [row]))
+
+
+@pytest.mark.parametrize(("speaker", "is_noted"), [("bing", False), ("Customer", True)])
+def test_sharegpts_unknown_speaker_is_noted(tmp_path, speaker, is_noted):
+    said = [{"from": each, "value": "Why?"} for each in ("human", "gpt", speaker, speaker)]
+    notes = notes_of(found_by("analyze", write(tmp_path / "t", [{"conversations": said}])))
+    assert (f"{speaker.lower()!r}, count as the assistant in 2 messages" in notes) == is_noted

@@ -152,6 +152,7 @@ def test_bad_line_among_good_ones_is_told_its_cause(tmp_path, bad, cause, before
             "line 14: column 20 has a no-break space",
         ),
         ('"output_length": 7,', '"output_length": 7', "line 15: column 4 is not valid JSON"),
+        ("\n  }\n]", "\n  },\n\n]", "line 19: column 4 has a trailing comma"),
         ('"output_length": 7', '"output_length": -7', "line 1, item 2: Expected `int` >= 0"),
     ],
 )
@@ -200,6 +201,9 @@ def test_title_above_a_table_is_left_out_and_noted(tmp_path):
         ("prompt,Prompt\na,b\n", "2 columns are named `prompt`"),
         ("prompt;timestamp\na;0,5\n", "`timestamp` is '0,5'. Give a number like 12.5"),
         ("prompt;output_length\na;1,200\n", "It is '1,200'. Give a whole number"),
+        ("prompt,output_tokens_count\na,n/a\n", "at `output_tokens_count`. It is 'n/a'"),
+        ("prompt_0,prompt_1,output_length_1\na,b,?\n", "at `output_length_1`. It is '?'"),
+        ("input_tokens,hash_ids\nn/a,[1]\n", "at `input_tokens`. It is 'n/a'"),
         ("prompt,output_length\na,1\nTotal,1\n", "line 3: it is a row of totals"),
         ("```csv\nprompt\na\n```\n", "line 1: column 1 has a Markdown code fence"),
         ("prompt,output_length\n,5\n", "line 2: it has no `hash_ids`, and no `messages`"),

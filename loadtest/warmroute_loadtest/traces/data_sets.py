@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from warmroute_core.bodies import Json
+from warmroute_core.errors import quote
 from warmroute_loadtest.traces.api_requests import WRAPPERS, TextRequest
 from warmroute_loadtest.traces.records import Notes, TokenCount, TraceRecord, spelling
 from warmroute_loadtest.traces.times import Delay, RecordedTime, Timestamp
@@ -44,7 +45,12 @@ _NEVER_IN_A_REQUEST = re.compile(
 )
 _FIRST_TURN_ONLY = re.compile("(relative_)?timestamp|system(_prompt)?|prefix")
 _MEDIA = ("image", "audio", "video")
-_SPEAKERS = {"human": "user", "gpt": "assistant", "chatgpt": "assistant"}
+_ROLES = {
+    "system": "system",
+    **dict.fromkeys(("human", "user"), "user"),
+    **dict.fromkeys(("assistant", "bard", "bing", "chatgpt", "gpt"), "assistant"),
+}
+_ODD_SPEAKERS = "Unknown speakers, such as {speaker}, count as the assistant in {count} messages."
 _MAX_ANSWER_TOKENS = 200_000
 _ANSWER_WORDS = (" the", " and", " way", " day", " man", " for", " you", " not")
 """A token each, whether a tokenizer counts them or a token is taken to be 4 bytes."""
@@ -107,6 +113,8 @@ class DataSetReader:
     def __init__(self, notes: Notes) -> None:
         self._notes = notes
         self._histories: dict[object, list[Json]] = defaultdict(list)
+        self._odd_speaker = ""
+        """The first that we did not know, as an example of them all."""
 
     def read(self, record: TraceRecord) -> Iterator[TextRequest]:
         """A request for each of its turns."""
@@ -141,7 +149,7 @@ class DataSetReader:
         if isinstance(listed, list):
             rows = [each if isinstance(each, dict) else {"text": each} for each in listed]
         elif messages := record.listed("conversations"):
-            rows = _exchanges([each.fields for each in messages])
+            rows = _exchanges([self._with_role(each.fields) for each in messages])
         else:
             return self._by_column(record)
         if not rows:
@@ -153,13 +161,24 @@ class DataSetReader:
         )
         return [turn for each in nested for turn in self._by_column(each.respelled())]
 
+    def _with_role(self, message: Json) -> Json:
+        """One of ShareGPT's messages, as a chat's."""
+        speaker = spelling(str(message.get("from") or message.get("role")))
+        if speaker not in _ROLES:
+            self._odd_speaker = self._odd_speaker or quote(speaker, 40)
+            self._notes[_ODD_SPEAKERS.replace("{speaker}", self._odd_speaker)] += 1
+        text = message.get("value", message.get("content"))
+        return {"role": _ROLES.get(speaker, "assistant"), "content": text}
+
     def _by_column(self, record: TraceRecord) -> list[TraceRecord]:
         """Its turns, with the field's name in the place of each column's."""
         columns = [match for name in record.fields if (match := _COLUMN.fullmatch(name))]
         others = {k: value for k, value in record.fields.items() if not _COLUMN.fullmatch(k)}
         turns: dict[int, Json] = defaultdict(dict)
+        names: dict[int, dict[str, str]] = defaultdict(dict)
         for match in sorted(columns, key=lambda match: (_RANKS[match[1]], match[0])):
-            field, turn = _FIELDS[match[1]], turns[int(match[2] or 0)]
+            number = int(match[2] or 0)
+            field, turn = _FIELDS[match[1]], turns[number]
             value = (
                 record.decoded(match[0])
                 if field in ("messages", "tools")
@@ -169,30 +188,28 @@ class DataSetReader:
                 note = f"Left `{match[0]}` out of {{count}} of the prompts: another column is read."
                 self._notes[note] += 1
             elif value != "":
-                turn[field] = value
-        ordered = [turns[number] for number in sorted(turns)]
-        prompts = [each for each in ordered if each.keys() & {"text", "messages", *_MEDIA}]
-        if prompts and prompts[0] is not ordered[0]:  # such as `prefix`, and then `prompt_1`
-            prompts[0] = ordered[0] | prompts[0]
+                turn[field], names[number][field] = value, match[0]
+        prompts = [n for n in sorted(turns) if turns[n].keys() & {"text", "messages", *_MEDIA}]
+        if not prompts:
+            return [TraceRecord(record.place, others)]
+        for each in (turns, names):  # such as `prefix`, and then `prompt_1`
+            each[prompts[0]] = each[min(turns)] | each[prompts[0]]
         later = {k: value for k, value in others.items() if k != "timestamp"}
         return [
-            TraceRecord(record.place, (later if at else others) | turn)
-            for at, turn in enumerate(prompts or [{}])
+            TraceRecord(record.place, (later if at else others) | turns[n], columns=names[n])
+            for at, n in enumerate(prompts)
         ]
 
 
 def _exchanges(messages: list[Json]) -> list[Json]:
-    """ShareGPT's messages, as turns that have their answers."""
+    """A chat's messages, as turns that have their answers."""
     turns: list[Json] = []
     earlier: list[Json] = []
     for message in messages:
-        speaker = spelling(str(message.get("from") or message.get("role")))
-        role, text = _SPEAKERS.get(speaker, speaker), message.get("value", message.get("content"))
-        if role in ("user", "system") or not earlier:
-            role = role if role in ("user", "system") else "assistant"
-            earlier.append({"role": role, "content": text})
+        if message["role"] != "assistant" or not earlier:
+            earlier.append(message)
         else:
-            turns.append({"messages": earlier, "answer": text})
+            turns.append({"messages": earlier, "answer": message["content"]})
             earlier = []
     return turns + [{"messages": earlier}] * any(each["role"] == "user" for each in earlier)
 

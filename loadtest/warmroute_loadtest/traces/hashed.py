@@ -126,8 +126,9 @@ def _read_prompt(record: TraceRecord, notes: Notes) -> _HashedPrompt:
         raise record.error(f"`version` is {version!r}, and this release reads {FORMAT_VERSION}")
     is_weka = "in" in fields and "timestamp" not in fields
     for usual, others in _OTHER_NAMES.items():
-        if usual not in fields:
-            fields[usual] = next((fields[name] for name in others if name in fields), None)
+        if usual not in fields and (other := next((n for n in others if n in fields), None)):
+            fields[usual] = fields[other]
+            record = record._replace(columns={**record.columns, usual: other})
     fields["hash_ids"] = record.decoded("hash_ids")
     row = record.read_as(_HashedRow)
     if row.output_length is None:

@@ -78,6 +78,9 @@ def _values(
 def _explained(error: json.JSONDecodeError, start: int, number: int, is_last: bool) -> TraceError:
     """`start` and `number` are the offset and the line at which the value began."""
     text, at = error.doc, error.pos
+    is_closing = error.msg.startswith("Expecting") and text[at : at + 1] in ("]", "}")
+    is_after_comma = is_closing and text[:at].rstrip().endswith(",")
+    at = text.rindex(",", 0, at) if is_after_comma else at
     rest = text[at : at + 40].partition("\n")[0]
     if at == len(text) or error.msg.startswith("Unterminated string"):
         if not is_last:
@@ -93,7 +96,8 @@ def _explained(error: json.JSONDecodeError, start: int, number: int, is_last: bo
         name = unicodedata.name(text[at], "control character").lower()
         slip = f"a {name} (U+{ord(text[at]):04X}), which JSON does not allow there"
         slip += ". Use a plain space" if unicodedata.category(text[at]) == "Zs" else ""
-    elif re.match(r",\s*($|[]}{])", rest) or (rest[0] in "]}" and text[:at].rstrip()[-1:] == ","):
+    elif is_after_comma or re.match(r",\s*($|[]}{])", rest):
         slip = "a trailing comma. Remove it"
     problem = f"has {slip}" if slip else f"is not valid JSON, at {quote(rest, 50)} ({error.msg})"
-    return TraceError(f"line {number}: column {error.colno} {problem}")
+    column = at - text.rfind("\n", 0, at)
+    return TraceError(f"line {number}: column {column} {problem}")

@@ -3,6 +3,7 @@
 import functools
 import re
 from collections import Counter
+from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
@@ -24,6 +25,8 @@ class TraceRecord(NamedTuple):
     place: str
     fields: Json
     is_table_row: bool = False
+    columns: Mapping[str, str] = {}
+    """The file's own name for each field that a reader has renamed."""
 
     def error(self, problem: object) -> TraceError:
         return TraceError(f"{self.place}: {problem}")
@@ -41,11 +44,12 @@ class TraceRecord(NamedTuple):
             problem = str(error).replace("$.", "").replace(" | null", "")
             name = problem.rpartition(" - at ")[2].strip("`")
             if name in given:
-                value = quote(given[name], 40)
+                value, column = quote(given[name], 40), self.columns.get(name, name)
                 if name in _TIME_FIELDS:
-                    problem = f"`{name}` is {value}. Give a number like 12.5, or an RFC 3339 time"
+                    problem = f"`{column}` is {value}. Give a number like 12.5, or an RFC 3339 time"
                 else:
                     is_count = problem.startswith("Expected `int`, got `str`")
+                    problem = problem.removesuffix(f"`{name}`") + f"`{column}`"
                     problem += f". It is {value}" + ". Give a whole number, like 1200" * is_count
             raise self.error(problem) from None
 
