@@ -87,6 +87,30 @@ async def test_budget_is_never_exceeded_and_every_claim_is_served_in_the_end(see
     assert (budget.used_bytes, budget.waiters) == (0, [])
 
 
+@pytest.mark.parametrize("flow", [None, "a"])
+@pytest.mark.parametrize("steps_mib", [(15, 79), (1 / 16, 1 / 2, 4, 64)], ids=["gzip", "chunks"])
+async def test_claims_that_grow_do_not_wait_for_each_other_for_ever(flow, steps_mib):
+    budget, seen = MemoryBudget(256 * MIB), []
+    budget.resize(Claim(flow), MIB)  # a long stream
+
+    async def grow():
+        claim = Claim(flow)
+        for size in (int(each * MIB) for each in steps_mib):
+            if not budget.try_resize(claim, size):
+                await budget.wait_to_resize(claim, size)
+            seen.append(budget.used_bytes)
+            await asyncio.sleep(0)
+        for size in (20 * MIB, 0):
+            budget.resize(claim, size)
+            await asyncio.sleep(0)
+
+    tasks = [asyncio.create_task(grow()) for _ in range(200)]
+    for _ in range(5000):
+        await asyncio.sleep(0)
+    assert (sum(each.done() for each in tasks), budget.used_bytes) == (200, MIB)
+    assert max(seen) <= (256 + 135) * MIB
+
+
 def test_neither_one_tenant_nor_large_bodies_can_fill_the_budget():
     def fill(budget, flow, size):
         return sum(budget.try_resize(Claim(flow), size) for _ in range(2000))

@@ -39,6 +39,8 @@ class MemoryBudget:
         self._large_bytes = 0
         self._by_flow: Counter[Hashable] = Counter()
         self._large_by_flow: Counter[Hashable] = Counter()
+        self._overdrawn: Claim | None = None
+        """The claim that `_grant_overdraft` last let grow, until it shrinks."""
 
     def set_total(self, total_bytes: int) -> None:
         self.total_bytes = total_bytes
@@ -52,6 +54,8 @@ class MemoryBudget:
     async def wait_to_resize(self, claim: Claim, size: int) -> None:
         waiter = _Waiter(size, claim, asyncio.get_running_loop().create_future())
         bisect.insort(self.waiters, waiter)
+        if claim.size:
+            self._grant_overdraft()
         try:
             await waiter.granted
         finally:
@@ -61,8 +65,11 @@ class MemoryBudget:
         """Whether or not there is room: for giving bytes back, and for those already in use."""
         earlier = claim.size
         self._set(claim, size)
-        if size < earlier and self.waiters:
-            self._grant()
+        if size < earlier:
+            if claim is self._overdrawn:
+                self._overdrawn = None
+            if self.waiters:
+                self._grant()
 
     def _grant(self) -> None:
         for waiter in self.waiters:
@@ -72,6 +79,23 @@ class MemoryBudget:
             if not waiter.granted.done() and self._fits(waiter.claim, waiter.size):
                 self._set(waiter.claim, waiter.size)
                 waiter.granted.set_result(None)
+        self._grant_overdraft()
+
+    def _grant_overdraft(self) -> None:
+        """Claims that wait to grow may hold, between them, all the room that they wait for.
+
+        So one at a time, the largest first, is measured as if none of them held anything.
+        """
+        growing = [each for each in self.waiters if each.claim.size and not each.granted.done()]
+        sizes = {each.claim: each.claim.size for each in growing}
+        for claim in sizes:
+            self._set(claim, 0)
+        eligible = (each for each in reversed(growing) if self._overdrawn in (None, each.claim))
+        if chosen := next((each for each in eligible if self._fits(each.claim, each.size)), None):
+            self._overdrawn, sizes[chosen.claim] = chosen.claim, chosen.size
+            chosen.granted.set_result(None)
+        for claim, size in sizes.items():
+            self._set(claim, size)
 
     def _fits(self, claim: Claim, size: int) -> bool:
         """A claim that is alone in its limit always does, so that any one request can be served."""
