@@ -18,6 +18,8 @@ MAX_PAUSE_S = 60.0
 _LEAST_BYTES_PER_S = 1024
 _SIZE_STEPS = (2**16, 2**19, 2**22, MAX_BODY_BYTES)
 """A body of unknown size is given room for each in turn."""
+_SLICE_BYTES = 2**16
+"""An inflater copies what is left of its input at each call, and limits the members in it."""
 
 
 async def read_body(request: web.Request) -> bytes:
@@ -84,12 +86,16 @@ def _inflate_up_to(packed: bytes, encoding: str, room: int) -> bytes | None:
         inflater = compression_utils.ZLibDecompressor(encoding, suppress_deflate_header=is_bare)
     body = bytearray()
     try:
-        body += inflater.decompress_sync(packed, min(room + 1, 2**20))
-        while len(body) <= room and inflater.data_available:
-            body += inflater.decompress_sync(b"", 2**20)
+        for start in range(0, len(packed), _SLICE_BYTES):
+            piece = packed[start : start + _SLICE_BYTES]
+            body += inflater.decompress_sync(piece, min(room + 1, 2**20))
+            while len(body) <= room and inflater.data_available:
+                body += inflater.decompress_sync(b"", 2**20)
+            if len(body) > room:
+                return None
     except Exception:  # each library has its own
         raise _unreadable() from None
-    return cast("bytes", body) if len(body) <= room else None
+    return cast("bytes", body)
 
 
 def _too_large() -> ApiError:

@@ -3,6 +3,7 @@
 import gzip
 import json
 import math
+import random
 import sys
 import zlib
 
@@ -68,6 +69,18 @@ async def test_compressed_body_is_routed_by_its_prompt_within_the_limit(
     monkeypatch.setattr("warmroute_core.uploads._SIZE_STEPS", (2**10, 2**20))
     bomb = ENCODINGS[encoding](b" " * 2**22)
     assert (await gateway.post(CHAT, data=bomb, headers=headers)).status == 413
+
+
+@pytest.mark.parametrize("encoding", [*ENCODINGS, "gzip members"])
+async def test_long_compressed_body_goes_on_whole(servers, engine, encoding):
+    plain = json.dumps(BODY | {"user": random.Random(0).randbytes(300_000).hex()}).encode()
+    if encoding in ENCODINGS:
+        packed = ENCODINGS[encoding](plain)
+    else:
+        packed = b"".join(gzip.compress(plain[at : at + 200]) for at in range(0, len(plain), 200))
+    headers = JSON | {"Content-Encoding": encoding.split()[0]}
+    await predicted(await servers.gateway([engine]), packed, headers)
+    assert engine.got[0][0] == plain
 
 
 def ending_in(text, **fields):
