@@ -14,7 +14,7 @@ from aiohttp import web
 from tests.support import tiny
 from tests.support.config_file import tenants
 from tests.support.servers import error_of, eventually, has_metric
-from tests.support.stand_ins import EVENTS, PATH, echo, failing
+from tests.support.stand_ins import EVENTS, PATH, Gate, echo, failing
 from warmroute_core import bodies
 from warmroute_core.overload.pacer import TURN_BYTES
 from warmroute_core.tokenizer import Tokenizer
@@ -208,6 +208,17 @@ async def test_finished_request_frees_its_body_with_no_cycle_collector(start, an
     finally:
         tracemalloc.stop()
         gc.enable()
+
+
+async def test_tenant_that_gives_up_on_an_image_pays_for_its_tokens_and_not_its_bytes(start):
+    gateway = await start((gate := Gate()).answer, a={"tokens_per_minute": 10_000})
+    raw = chat_of([[{"type": "image_url", "image_url": {"url": "data:," + "a" * (MIB // 2)}}]])
+    abandoned = asyncio.create_task(gateway.post(CHAT, data=raw))
+    await eventually(lambda: gate.waiting)
+    abandoned.cancel()
+    await has_metric(gateway, "requests_total", 1, status="499")
+    gate.open()
+    assert (await gateway.post(CHAT, data=raw)).status == 200
 
 
 async def test_tenant_that_loops_overlong_prompts_is_refused_before_they_are_read(start, work):

@@ -44,7 +44,8 @@ def settle_request(info: RequestInfo, request: ParsedRequest) -> Served | None:
 def settle_body(info: RequestInfo, body: RequestBody) -> None:
     """Last of all. A large body that came to nothing was still work, and its tenant pays for it."""
     body.release()
-    is_own_fault = 400 <= info.status < 500 and info.status != 429
+    has_left_after_reading = info.status == 499 and info.request is not None
+    is_own_fault = 400 <= info.status < 500 and info.status != 429 and not has_left_after_reading
     if info.tenant and is_own_fault and not any(each.was_prefilled for each in info.attempts):
         info.tenant.charge_for_reading(body.size, time.monotonic())
 
