@@ -210,6 +210,17 @@ async def test_finished_request_frees_its_body_with_no_cycle_collector(start, an
         gc.enable()
 
 
+async def test_tenant_that_loops_compressed_prompts_is_refused_before_they_are_parsed(start, work):
+    gateway, (by_kind, _) = await start(failing(400), a={"tokens_per_minute": 1000}), work
+    packed = gzip.compress(json.dumps({"prompt": "word " * 200_000}).encode())
+    options = {"data": packed, "headers": gateway.headers | {"Content-Encoding": "gzip"}}
+    statuses = []
+    for _ in range(4):
+        statuses.append((await gateway.post(PATH, **options)).status)
+        await asyncio.sleep(0.1)  # so that its bucket has room for a token
+    assert (statuses, by_kind["parsed"] < 1.5 * MIB) == ([400] + [429] * 3, True)
+
+
 async def test_tenant_that_gives_up_on_an_image_pays_for_its_tokens_and_not_its_bytes(start):
     gateway = await start((gate := Gate()).answer, a={"tokens_per_minute": 10_000})
     raw = chat_of([[{"type": "image_url", "image_url": {"url": "data:," + "a" * (MIB // 2)}}]])

@@ -39,6 +39,8 @@ class Pipeline:
                 body = RequestBody(
                     await transport.read_body(), allowance, is_opaque=incoming.is_opaque
                 )
+                if tenant and body.size != incoming.declared_bytes:  # chunked or compressed
+                    tenant.check_budget(body.size, time.monotonic())
                 info.request = await self.prepare(incoming, body, tenant)
                 reply = await self._answer(info, info.request, transport)
             info.status = reply.status if reply else 200
