@@ -137,6 +137,23 @@ async def test_long_chat_is_rendered_off_the_loop(start, work):
     assert by_turn.total() - by_kind["parsed"] < by_kind["rendered"] / 4
 
 
+@pytest.mark.parametrize("place", ["parameters", "arguments", "arguments as text"])
+@pytest.mark.parametrize("values", [100, 50_000])
+async def test_one_large_tool_or_call_is_rendered_off_the_loop(start, monkeypatch, place, values):
+    gateway, tree, threads = await start(), {"enum": [1] * values}, []
+    function = {"name": "f", place.split()[0]: json.dumps(tree) if "text" in place else tree}
+    listed = [{"id": "1", "type": "function", "function": function}]
+    tools, calls = (listed, None) if place == "parameters" else (None, listed)
+
+    def render(*_):
+        threads.append(threading.current_thread())
+        return "a"
+
+    monkeypatch.setattr(Tokenizer, "render", render)
+    await gateway.chat([{"role": "assistant", "tool_calls": calls}], tools=tools)
+    assert [each is threading.main_thread() for each in threads] == [values == 100]
+
+
 @pytest.mark.parametrize(
     "hidden", [{"kv_transfer_params": {"a": 1}}, {"vllm_xargs": {"prefix_lm_len": 1}}]
 )

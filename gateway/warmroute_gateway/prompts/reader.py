@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import logging
 from collections.abc import Awaitable, Callable
 
@@ -21,7 +22,9 @@ from warmroute_gateway.routing.prompt import MAX_TEXT_BYTES, Prompt
 log = logging.getLogger(__name__)
 
 _INLINE_ITEMS = 1000
-"""More messages, parts, calls and tools would hold up other requests for milliseconds."""
+"""More messages and parts would hold up other requests for milliseconds."""
+_ITEM_VALUES = 5
+"""So many values in tools or calls count as one of those."""
 UNKNOWN_LIMIT_TOKENS = 2**20
 _DISAGREEMENTS_TO_GIVE_UP = 10
 _TRIAL_INTERVAL = 20
@@ -180,13 +183,24 @@ def _parse_chat(body: Json) -> Chat:
 
 
 def _items_in(chat: Chat) -> int:
-    items = len(chat.messages) + len(chat.tools or ()) + len(chat.documents or ())
+    items, calls = len(chat.messages), []
     for each in chat.messages:
         if each.tool_calls:
-            items += len(each.tool_calls)
+            calls += each.tool_calls
         if type(each.content) is list:
             items += len(each.content)
-    return items
+    # Templates print these as JSON, and one of them can hold nearly the whole body.
+    level: list[object] = [chat.tools, chat.documents, chat.chat_template_kwargs, calls]
+    values = sum(map(_commas_in_arguments, calls))
+    while level := gc.get_referents(*level):
+        values += len(level)
+    return items + values // _ITEM_VALUES
+
+
+def _commas_in_arguments(call: Json) -> int:
+    function = call.get("function")
+    arguments = function.get("arguments") if isinstance(function, dict) else None
+    return arguments.count(",") if isinstance(arguments, str) else 0
 
 
 def outline(chat: Chat, rules: Rules = DEFAULT_RULES) -> object:
