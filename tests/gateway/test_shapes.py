@@ -12,6 +12,7 @@ from warmroute_core.scope import Scope
 from warmroute_core.tokenizer import Tokenizer
 from warmroute_gateway.engines.sglang import Sglang
 from warmroute_gateway.pipeline.apis import APIS
+from warmroute_gateway.prompts import shapes
 from warmroute_gateway.prompts.hasher import PromptHasher
 from warmroute_gateway.prompts.reader import PromptReader
 from warmroute_gateway.relay.scanner import AnswerScanner
@@ -283,3 +284,12 @@ async def test_another_apis_request_is_the_chat_that_the_engine_makes_of_it(
     chat = {"messages": messages, "tools": [{"function": FUNCTION}] * is_strict}
     converted, given = await read(body, SCOPE, rules), await reader.read_chat(chat, SCOPE, rules)
     assert converted.keys == given.keys != []
+
+
+def test_run_of_calls_is_one_turn_and_the_request_is_left_as_it_was():
+    call = {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"}
+    begun = {"role": "assistant", "content": "a", "tool_calls": []}
+    result = {"type": "function_call_output", "call_id": "1", "output": "b"}
+    chat = shapes.from_responses({"input": [begun, call, call, call, result, call, call]})
+    assert [len(each.get("tool_calls", ())) for each in chat["messages"]] == [3, 0, 2]
+    assert begun["tool_calls"] == []

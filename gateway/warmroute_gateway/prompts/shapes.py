@@ -42,9 +42,10 @@ def from_messages(body: Json) -> Json:
 
 def from_responses(body: Json) -> Json:
     instructions, items = body.get("instructions"), body["input"]
-    messages = [{"role": "system", "content": instructions}] if instructions else []
-    item: Json
-    for item in [{"role": "user", "content": items}] if isinstance(items, str) else items:
+    messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
+    calls: list[Json] = []  # of the latest turn that has any
+    listed: list[Json] = [{"role": "user", "content": items}] if isinstance(items, str) else items
+    for item in listed:
         kind = item.get("type", "message")
         if kind == "message":
             is_begun = messages and messages[-1].keys() == {"role", "reasoning"}
@@ -52,10 +53,11 @@ def from_responses(body: Json) -> Json:
             messages.append(messages.pop() | item if is_begun and is_answer else item)
         elif kind == "function_call":
             # An answer's text and its calls are items of their own, and one turn of the chat.
-            is_begun = messages and messages[-1].get("role") == "assistant"
-            turn = messages.pop() if is_begun else {"role": "assistant"}
-            call = tool_call(item["call_id"], item["name"], item["arguments"])
-            messages.append(turn | {"tool_calls": [*turn.get("tool_calls", ()), call]})
+            if not messages or messages[-1].get("tool_calls") is not calls:
+                is_begun = messages and messages[-1].get("role") == "assistant"
+                turn = messages.pop() if is_begun else {"role": "assistant"}
+                messages.append(turn | {"tool_calls": (calls := [*turn.get("tool_calls", ())])})
+            calls.append(tool_call(item["call_id"], item["name"], item["arguments"]))
         elif kind == "function_call_output":
             messages.append(tool_result(item["call_id"], item["output"]))
         elif kind != "reasoning":
