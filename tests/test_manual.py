@@ -34,7 +34,8 @@ def test_readme_lists_every_page():
 
 
 def test_files_that_the_guides_name_exist():
-    sources = [str(path) for path in ROOT.glob("*/warmroute_*/**/*.py")]
+    patterns = "*/warmroute_*/**/*.py", "tests/**/*.py"
+    sources = [str(path) for pattern in patterns for path in ROOT.glob(pattern)]
     for page in (ROOT / "CONTRIBUTING.md", ROOT / "docs/architecture.md"):
         named = set(re.findall(r"`([\w/]+\.py)`", page.read_text()))
         assert named
