@@ -118,3 +118,10 @@ async def test_loopback_needs_the_token_under_a_foreign_host(servers, llama, hos
                 client.url + path, headers={"Host": host} | token
             ) as answer:
                 assert answer.status == (200 if is_trusted or token else 401)
+
+
+async def test_false_is_refused_as_the_rank_that_an_engine_reads_it_as(start):
+    _, tenant = await start()
+    for name in ("routed_dp_rank", "data_parallel_rank", "id_slot"):
+        status, message = error_of(await tenant.post(PATH, BODY | {name: False}))
+        assert (status, f"`{name}`" in message) == (403, True)

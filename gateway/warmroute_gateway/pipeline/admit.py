@@ -125,5 +125,5 @@ def check_rights(tenant: Tenant, body: Json, catalog: Catalog) -> None:
         value = body.get(outer)
         if inner:
             value = value.get(inner) if isinstance(value, dict) else None
-        if value or type(value) in (int, float):  # rank 0 is a rank too
+        if value or isinstance(value, (int, float)):  # rank 0 is a rank, and false is read as 0
             raise ApiError(f"`{name}` is not allowed through this gateway.", name, status=403)
