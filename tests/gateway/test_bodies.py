@@ -222,3 +222,20 @@ async def test_overlong_prompt_gets_anthropics_words_on_its_route_alone(
     body = BODY | {"max_tokens": 500}
     assert error_of(await gateway.post("/v1/messages", body)) == (400, expected)
     assert error_of(await gateway.post(CHAT, body)) == (400, said)
+
+
+@pytest.mark.parametrize("size", [10, 2**19, 9 * 2**20], ids=["small", "large", "heavy"])
+@pytest.mark.parametrize("first", ['"model": "other"', '"mod\\u0065l": "other", "x": NaN'])
+async def test_tenants_field_that_comes_twice_goes_on_once(servers, engine, config, size, first):
+    gateway = await servers.gateway([engine], **config.write(tenants=tenants(a={})))
+    data = "{" + first + ", " + json.dumps(BODY | {"user": "a" * size})[1:]
+    await predicted(gateway.with_key("a-key"), memoryview(data.encode()))
+    fields = json.loads(engine.got[0][0], object_pairs_hook=list)
+    assert [value for name, value in fields if name == "model"] == ["tiny"]
+
+
+async def test_tenants_large_body_keeps_its_bytes(servers, engine, config):
+    gateway = await servers.gateway([engine], **config.write(tenants=tenants(a={})))
+    data = json.dumps(BODY | {"user": "a" * 2**19}).encode()
+    await predicted(gateway.with_key("a-key"), data)
+    assert engine.got[0][0].startswith(data[:-1] + b',"cache_salt"')

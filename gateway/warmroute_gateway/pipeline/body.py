@@ -8,7 +8,7 @@ from warmroute_core.errors import ApiError
 from warmroute_core.overload.manager import Allowance
 from warmroute_gateway.engines.registry import DIALECTS
 from warmroute_gateway.prompts.abridge import abridge
-from warmroute_gateway.prompts.edit import with_fields, with_new_fields
+from warmroute_gateway.prompts.edit import may_repeat_a_name, with_fields, with_new_fields
 
 Pieces = list[bytes | memoryview]
 
@@ -56,7 +56,9 @@ class RequestBody:
                 raise
             return ParsedBody(None)
         if self.size > _COPIED_BYTES and has_all_names and len(fields) < 256:
-            self._names = set(fields)
+            # Rights are checked on the last of two fields, so the first must not go on.
+            must_rewrite = is_tenants and self.is_light and may_repeat_a_name(self.raw)
+            self._names = () if must_rewrite else set(fields)
         return ParsedBody(fields, unread_bytes)
 
     async def to_send(self, overrides: Json) -> Pieces:

@@ -12,6 +12,7 @@ import msgspec
 import xxhash
 
 from warmroute_core.bodies import CONTAINER_VALUES, LIGHT_BYTES, LIGHT_VALUES, Json, parse_object
+from warmroute_gateway.prompts.edit import may_repeat_a_name
 from warmroute_gateway.prompts.shapes import digest_media
 
 _PROMPT_FIELDS = (
@@ -34,7 +35,7 @@ class Abridged(NamedTuple):
     unread_bytes: int
     """Of its prompt."""
     has_all_names: bool
-    """Whether it has each of the whole body's fields, even if cut."""
+    """Whether it has each of the whole body's fields, even if cut, and none came twice."""
 
 
 @dataclass(slots=True)
@@ -60,7 +61,7 @@ def abridge(raw: bytes, checked: Collection[str]) -> Abridged:
             body[name] = _cut(value, _Room(_OTHER_CHARS, _OTHER_VALUES))
             for inner in value.keys() & checked if isinstance(value, dict) else ():
                 body[name][inner] = _cut(value[inner], _Room(_OTHER_CHARS, _OTHER_VALUES))
-    return Abridged(body, unread_bytes, len(body) == len(whole))
+    return Abridged(body, unread_bytes, len(body) == len(whole) and not may_repeat_a_name(raw))
 
 
 def _cut(value: Any, room: _Room) -> Any:

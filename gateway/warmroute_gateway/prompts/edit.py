@@ -10,12 +10,33 @@ _raw_decoder = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _SPACE_BYTES = 64
 
 
+class _Name:
+    """A type that the decoder does not know, so that it shows each key to its hook."""
+
+
 def with_fields(raw: bytes, overrides: Json) -> bytes:
     """Other values keep their bytes, and no duplicate key stays."""
     try:
         return msgspec.json.encode(_raw_decoder.decode(raw) | overrides)
     except ValueError:  # it is JSON only as Python reads it, and so must be written back that way
         return json.dumps(json.loads(raw, strict=False) | msgspec.to_builtins(overrides)).encode()
+
+
+def may_repeat_a_name(raw: bytes) -> bool:
+    """Whether two of its fields have one name, or it is not strict JSON and so might."""
+    names: set[str] = set()
+
+    def note(_: type, name: str) -> _Name:
+        if name in names:
+            raise ValueError(name)
+        names.add(name)
+        return _Name()
+
+    try:
+        msgspec.json.decode(raw, type=dict[_Name, msgspec.Raw], dec_hook=note)
+    except ValueError:
+        return True
+    return False
 
 
 def with_new_fields(raw: bytes, fields: Json) -> list[bytes | memoryview] | None:
