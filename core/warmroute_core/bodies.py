@@ -16,7 +16,13 @@ LIGHT_BYTES, LIGHT_VALUES = 8 * 2**20, 300_000
 """A body within both is parsed in some tens of milliseconds. Any other is *heavy*."""
 CONTAINER_VALUES = 10
 """How many values a list or an object counts as."""
+KEY_VALUES = 4
+LONG_DIGITS, LONG_DIGITS_VALUES = 32, 20
+"""So many digits in a row count as so many values. An integer costs the square of its length."""
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _UNCOUNTED_BYTES = 2**17
+_LENIENT_BYTES, _LENIENT_VALUES = LIGHT_BYTES // 8, LIGHT_VALUES // 20
+"""What is light for a body that only the lenient parser reads."""
 
 Json = dict[str, Any]
 
@@ -28,19 +34,31 @@ class NotTextError(ApiError):
     """The body is not in an encoding that JSON can have."""
 
 
+class _HeavyError(Exception):
+    pass
+
+
 def values_in(raw: bytes) -> int:
     """Roughly. It is guessed from the size where that alone makes a body light or heavy."""
     if not _UNCOUNTED_BYTES < len(raw) <= LIGHT_BYTES:
         return len(raw) // 2
-    return raw.count(b",") + CONTAINER_VALUES * (raw.count(b"[") + raw.count(b"{"))
+    return _count_values(raw)
 
 
-def parse_object(raw: bytes) -> dict[str, Any]:
+def parse_if_light(raw: bytes) -> Json | None:
+    """For a body that is light as strict JSON. None if it is not that, and so heavy after all."""
+    try:
+        return parse_object(raw, must_be_light=True)
+    except _HeavyError:
+        return None
+
+
+def parse_object(raw: bytes, *, must_be_light: bool = False) -> Json:
     if len(raw) > MAX_SEPARATORS and sum(map(raw.count, b",[{")) > MAX_SEPARATORS:
         message = f"The request body has over {MAX_SEPARATORS:,} commas and opening brackets."
         raise ApiError(message, status=413)
     try:
-        body = _decode(raw)
+        body = _decode(raw, must_be_light)
     except ValueError as error:
         kind = NotTextError if isinstance(error, UnicodeDecodeError) else ApiError
         raise kind(f"The request body is not a valid JSON object: {error}") from None
@@ -64,7 +82,16 @@ def read_fields(body: dict[str, Any], fields: type[_S]) -> _S:
         raise ApiError(f"Invalid `{where}`: {problem}.", where) from None
 
 
-def _decode(raw: bytes) -> Json:
+def _count_values(raw: bytes) -> int:
+    return (
+        raw.count(b",")
+        + KEY_VALUES * raw.count(b":")
+        + CONTAINER_VALUES * (raw.count(b"[") + raw.count(b"{"))
+        + LONG_DIGITS_VALUES * raw.translate(_DIGITS_AS_ZEROS).count(b"0" * LONG_DIGITS)
+    )
+
+
+def _decode(raw: bytes, must_be_light: bool) -> Json:
     """vLLM and SGLang take whatever Python's own parser does, which is slower and more lenient.
 
     That includes UTF-16, NaN, and half of an emoji. The half becomes U+FFFD, so that it is text.
@@ -72,6 +99,8 @@ def _decode(raw: bytes) -> Json:
     try:
         return _object_decoder.decode(raw)
     except ValueError:
+        if must_be_light and (len(raw) > _LENIENT_BYTES or _count_values(raw) > _LENIENT_VALUES):
+            raise _HeavyError from None
         text = json.dumps(json.loads(raw, strict=False), ensure_ascii=False)
     text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     return msgspec.convert(json.loads(text), Json)

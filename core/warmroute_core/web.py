@@ -18,7 +18,7 @@ from aiohttp.typedefs import Handler
 from prometheus_client import generate_latest
 from prometheus_client.registry import Collector
 
-from warmroute_core.bodies import Json, parse_object
+from warmroute_core.bodies import Json
 from warmroute_core.errors import ApiError, quote
 from warmroute_core.overload.manager import Allowance, OverloadManager, current_allowance
 from warmroute_core.uploads import read_body
@@ -86,9 +86,7 @@ def new_application(overload: OverloadManager | None = None) -> web.Application:
 async def read_object(request: web.Request) -> Json:
     raw, allowance = await read_body(request), current_allowance.get()
     try:
-        if await allowance.prepare_to_parse(raw):
-            return parse_object(raw)
-        return await allowance.in_subprocess(parse_object, raw)
+        return await allowance.parse(raw)
     finally:
         allowance.release_parsed()
 

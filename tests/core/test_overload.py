@@ -1,5 +1,6 @@
 import asyncio
 import json
+import math
 import random
 import threading
 import time
@@ -158,6 +159,28 @@ async def test_subprocess_gives_a_result_or_a_refusal(allowance):
     with pytest.raises(ApiError, match="not a valid JSON object") as refusal:
         await allowance.in_subprocess(bodies.parse_object, raw[:-1])
     assert refusal.value.status == 400
+
+
+@pytest.mark.parametrize(
+    ("body", "is_heavy"),
+    [
+        ({"a": [10**3999] * 200}, True),
+        ({"a": [math.nan] + [0.1] * 20_000}, True),
+        (dict.fromkeys(map(str, range(100_000)), 0), True),
+        ({"a": list(range(200_000))}, False),
+        ({"a": random.Random(0).randbytes(2 * MIB).hex()}, False),
+        ({"a": "word " * 50_000, "b": math.nan}, False),
+        ({}, False),
+    ],
+    ids=["digits", "lenient", "keys", "tokens", "image", "lenient text", "empty"],
+)
+async def test_only_a_body_that_is_slow_to_parse_leaves_the_loop(
+    allowance, monkeypatch, body, is_heavy
+):
+    calls, raw = [], json.dumps(body)
+    monkeypatch.setattr(manager, "call_in_subprocess", lambda f, data: calls.append(f) or f(data))
+    is_same = json.dumps(await allowance.parse(raw.encode())) == raw
+    assert (is_same, len(calls)) == (True, is_heavy)
 
 
 async def test_time_in_which_the_loop_was_late_does_not_count_against_others(monkeypatch):

@@ -15,6 +15,7 @@ from tests.support import tiny
 from tests.support.config_file import tenants
 from tests.support.servers import error_of
 from tests.support.stand_ins import PATH, failing, gateway_for
+from warmroute_gateway.prompts.abridge import abridge
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -90,6 +91,7 @@ def ending_in(text, **fields):
 LENIENT = {
     "half an emoji": json.dumps(ending_in("\ud83d")).encode(),
     "NaN": json.dumps(ending_in("", metadata={"score": math.nan, "top": math.inf})).encode(),
+    "NaN among many": json.dumps(ending_in("", scores=[math.nan] + [0.5] * 20_000)).encode(),
     "byte order mark": json.dumps(BODY).encode("utf-8-sig"),
     "UTF-16": json.dumps(ending_in("é"), ensure_ascii=False).encode("utf-16"),
     "huge number": json.dumps(ending_in("", seed=10**30)).encode(),
@@ -239,3 +241,10 @@ async def test_tenants_large_body_keeps_its_bytes(servers, engine, config):
     data = json.dumps(BODY | {"user": "a" * 2**19}).encode()
     await predicted(gateway.with_key("a-key"), data)
     assert engine.got[0][0].startswith(data[:-1] + b',"cache_salt"')
+
+
+def test_abridged_body_keeps_few_long_numbers_and_keys():
+    numbers = abridge(json.dumps({"prompt": [10**3999] * 500, "x": [10**3999] * 9}).encode(), ())
+    assert (len(numbers.body["prompt"]) < 150, len(numbers.body["x"])) == (True, 1)
+    keys = json.dumps({"tools": dict.fromkeys(map(str, range(100_000)), 0)}).encode()
+    assert len(abridge(keys, ()).body["tools"]) < 70_000

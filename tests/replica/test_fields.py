@@ -133,7 +133,7 @@ async def test_field_or_block_that_cannot_be_honoured_is_refused_by_name(replica
 
 
 async def test_nan_or_infinity_in_any_number_is_refused_by_name(replica, monkeypatch):
-    monkeypatch.setattr("warmroute_core.web.parse_object", json.loads)
+    monkeypatch.setattr("warmroute_core.overload.manager.parse_if_light", json.loads)
 
     def cases(bad):
         for path, fields in ((CHAT, ChatFields), (COMPLETIONS, CompletionFields)):

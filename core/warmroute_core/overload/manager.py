@@ -8,7 +8,14 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import TypeVar
 
-from warmroute_core.bodies import LIGHT_BYTES, LIGHT_VALUES, values_in
+from warmroute_core.bodies import (
+    LIGHT_BYTES,
+    LIGHT_VALUES,
+    Json,
+    parse_if_light,
+    parse_object,
+    values_in,
+)
 from warmroute_core.errors import ApiError, too_busy
 from warmroute_core.host import memory_limit_bytes, usable_cores
 from warmroute_core.overload.loop_lag import LoopLag
@@ -154,6 +161,12 @@ class Allowance:
             self.waited_s += time.monotonic() - began_at
             await self.turn(work)
         return len(raw) <= LIGHT_BYTES and values <= LIGHT_VALUES
+
+    async def parse(self, raw: bytes) -> Json:
+        """All of it, in a subprocess if it is heavy. It counts until `release_parsed`."""
+        if await self.prepare_to_parse(raw) and (body := parse_if_light(raw)) is not None:
+            return body
+        return await self.in_subprocess(parse_object, raw)
 
     def release_parsed(self) -> None:
         if self._parsed.size:

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from warmroute_core.bodies import Json, NotTextError, parse_object
+from warmroute_core.bodies import Json, NotTextError, parse_if_light
 from warmroute_core.errors import ApiError
 from warmroute_core.overload.manager import Allowance
 from warmroute_gateway.engines.registry import DIALECTS
@@ -45,9 +45,10 @@ class RequestBody:
         """A tenant's must be JSON: else its rights could not be checked, nor its salt put in."""
         self.is_light = await self.allowance.prepare_to_parse(self.raw)
         try:
-            if self.is_light:
-                fields, unread_bytes, has_all_names = parse_object(self.raw), 0, True
+            if self.is_light and (fields := parse_if_light(self.raw)) is not None:
+                unread_bytes, has_all_names = 0, True
             else:
+                self.is_light = False
                 abridged = await self.allowance.in_subprocess(abridge, self.raw, _CHECKED_NAMES)
                 fields, unread_bytes, has_all_names = abridged
         except ApiError as error:

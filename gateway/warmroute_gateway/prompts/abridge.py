@@ -11,7 +11,16 @@ from typing import Any, NamedTuple
 import msgspec
 import xxhash
 
-from warmroute_core.bodies import CONTAINER_VALUES, LIGHT_BYTES, LIGHT_VALUES, Json, parse_object
+from warmroute_core.bodies import (
+    CONTAINER_VALUES,
+    KEY_VALUES,
+    LIGHT_BYTES,
+    LIGHT_VALUES,
+    LONG_DIGITS,
+    LONG_DIGITS_VALUES,
+    Json,
+    parse_object,
+)
 from warmroute_gateway.prompts.edit import may_repeat_a_name
 from warmroute_gateway.prompts.shapes import digest_media
 
@@ -28,6 +37,7 @@ _PROMPT_FIELDS = (
 _OTHER_FIELDS, _OTHER_CHARS, _OTHER_VALUES = 200, 2**14, 1000
 _SHORT_CHARS, _SPARE_VALUES = 256, 200
 """Kept even when the room is used up, so that the last message keeps its shape."""
+_LONG_BITS = LONG_DIGITS * 10 // 3
 
 
 class Abridged(NamedTuple):
@@ -88,8 +98,11 @@ def _cut(value: Any, room: _Room) -> Any:
             if fields and min(room.values, room.chars // _SHORT_CHARS) <= -_SPARE_VALUES:
                 room.has_cut = True
                 break
+            room.values -= KEY_VALUES - 1  # its name counts as one
             fields[_cut(name, room)] = _cut(item, room)
         return fields
+    if isinstance(value, int):
+        room.values -= LONG_DIGITS_VALUES * (value.bit_length() // _LONG_BITS)
     return value
 
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from aiohttp import web
 
-from warmroute_core.bodies import Json, parse_object, read_fields
+from warmroute_core.bodies import Json, read_fields
 from warmroute_core.chat import Chat
 from warmroute_core.errors import too_busy
 from warmroute_core.overload.manager import SMALL_JOB_BYTES, current_allowance
@@ -115,8 +115,7 @@ async def _read_with(decode: Callable[[Json], _T], request: web.Request) -> _T:
     """Decode its body on a thread. The parsed body counts against its budget until then."""
     raw, allowance = await read_body(request), current_allowance.get()
     try:
-        is_light = await allowance.prepare_to_parse(raw)
-        body = parse_object(raw) if is_light else await allowance.in_subprocess(parse_object, raw)
+        body = await allowance.parse(raw)
         size = len(raw) + (SMALL_JOB_BYTES if _may_have_grammar(body) else 0)
         del raw
         return await allowance.in_thread(size, partial(decode, body))
