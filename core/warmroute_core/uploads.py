@@ -16,6 +16,8 @@ ENCODINGS = ("br", "deflate", "gzip", "zstd")
 MAX_PAUSE_S = 60.0
 """How long a body may stop arriving, and how far it may fall behind `_LEAST_BYTES_PER_S`."""
 _LEAST_BYTES_PER_S = 1024
+_BRISK_BYTES_PER_S, _BRISK_LAG_S = 2**20, 0.25
+"""An upload that falls so far behind that pace is *slow*, and has room for twice what has come."""
 _SIZE_STEPS = (2**16, 2**19, 2**22, MAX_BODY_BYTES)
 """A body of unknown size is given room for each in turn."""
 _SLICE_BYTES = 2**16
@@ -45,7 +47,20 @@ async def _receive(request: web.Request, allowance: Allowance) -> bytes:
     if declared is not None and content.is_eof():
         return content.read_nowait()
     body, waited_s = bytearray(), 0.0  # it grows in place, where pieces would have to be joined
+    is_slow = False
+
+    def slow_room() -> int:
+        return min(declared or MAX_BODY_BYTES, max(_SIZE_STEPS[0], 2 * len(body)))
+
+    def give_back_room() -> None:
+        nonlocal is_slow, room
+        is_slow, room = True, min(room, slow_room())
+        allowance.hold(room)
+
     while not content.at_eof():
+        lead_s, timer = _BRISK_LAG_S + len(body) / _BRISK_BYTES_PER_S - waited_s, None
+        if room > slow_room():
+            timer = asyncio.get_running_loop().call_later(lead_s, give_back_room)
         patience_s = MAX_PAUSE_S + min(0.0, len(body) / _LEAST_BYTES_PER_S - waited_s)
         began_at = time.monotonic()
         try:
@@ -54,11 +69,15 @@ async def _receive(request: web.Request, allowance: Allowance) -> bytes:
         except TimeoutError:
             fault = "came too slowly" if patience_s < MAX_PAUSE_S else "stopped"
             raise ApiError(f"The request body {fault} for {MAX_PAUSE_S:g} s.", status=408) from None
+        finally:
+            if timer:
+                timer.cancel()
         waited_s += time.monotonic() - began_at
         if len(body) > MAX_BODY_BYTES:
             raise _too_large()
         if len(body) > room:
-            await allowance.reserve(room := next(n for n in _SIZE_STEPS if n >= len(body)))
+            room = slow_room() if is_slow else next(n for n in _SIZE_STEPS if n >= len(body))
+            await allowance.reserve(room)
     return cast("bytes", body)
 
 

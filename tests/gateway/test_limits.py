@@ -9,6 +9,7 @@ from aiohttp import web
 from tests.support import tiny
 from tests.support.servers import error_of, eventually, has_metric
 from tests.support.stand_ins import BODY, PATH, Gate, echo, failing, gateway_for, send_raw
+from warmroute_core.overload.manager import REQUEST_BYTES
 from warmroute_loadtest.benchmarks.oversized import send
 
 pytestmark = pytest.mark.usefixtures("no_tokenizer", "hurried")
@@ -78,6 +79,25 @@ async def test_upload_that_stalls_is_refused(servers, monkeypatch):
     port = int((await gateway_for(servers, echo)).url.rpartition(":")[2])
     half = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{"
     assert await send(port, [half]) == (408, "The request body stopped for 0.1 s.")
+
+
+@pytest.mark.parametrize("sent_bytes", [1, 100_000])
+async def test_slow_uploads_hold_little_room_and_all_finish(servers, config, sent_bytes):
+    gateway = await gateway_for(servers, failing(200), **config.write(limits={"bodies_mib": 8}))
+    body = json.dumps(BODY | {"image": "a" * 3 * 2**20}).encode()
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % len(body)
+    port = int(gateway.url.rpartition(":")[2])
+    uploads = [await asyncio.open_connection("127.0.0.1", port) for _ in range(8)]
+    for _, writer in uploads:
+        writer.write(head + body[:sent_bytes])
+    await has_metric(gateway, "body_bytes", 8 * (max(2**16, 2 * sent_bytes) + REQUEST_BYTES))
+    assert (await gateway.post(PATH, data=memoryview(body))).status == 200
+    for _, writer in uploads:
+        writer.write(body[sent_bytes:])
+    for reader, writer in uploads:
+        assert b" 200 " in await reader.readline()
+        writer.close()
+    await has_metric(gateway, "body_bytes", 0)
 
 
 async def test_endless_answer_is_given_up(servers, monkeypatch):
