@@ -119,8 +119,8 @@ def test_neither_one_tenant_nor_large_bodies_can_fill_the_budget():
     budget = MemoryBudget(1000 * MIB)
     assert [fill(budget, flow, MIB) for flow in "ab"] == [750, 250]
     budget = MemoryBudget(1000 * MIB)
-    assert [fill(budget, flow, 50 * MIB) for flow in "abc"] == [3, 2, 0]
-    assert fill(budget, "c", MIB) == 750
+    assert [fill(budget, flow, 50 * MIB) for flow in "abc"] == [7, 3, 0]
+    assert fill(budget, "c", MIB) == 500
 
 
 def test_body_larger_than_the_whole_budget_is_served_alone():

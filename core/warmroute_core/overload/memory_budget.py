@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from warmroute_core.bodies import MAX_BODY_BYTES
 
 LARGE_BYTES = 4 * 2**20 + 2**18
-_LARGE_SHARE = 0.25
+_LARGE_SHARE = 0.5
 """Of the budget, for all claims over `LARGE_BYTES`, but at least room for two of the largest."""
 _FLOW_SHARE = 0.75
 """Of the budget, and of the part for large claims, so that no tenant keeps the others out."""
