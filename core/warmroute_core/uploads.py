@@ -89,6 +89,9 @@ async def _inflate(packed: bytes, encoding: str, allowance: Allowance) -> bytes:
         await allowance.reserve(len(packed) + room)
         work = functools.partial(_inflate_up_to, packed, encoding, room)
         if (body := await allowance.in_thread(room // 16, work)) is not None:
+            if _is_cut_off(body):
+                message = f"The request body is cut off once inflated as {encoding}."
+                raise ApiError(f"{message} Check its Content-Encoding and its Content-Length.")
             return body
     raise _too_large()
 
@@ -115,6 +118,11 @@ def _inflate_up_to(packed: bytes, encoding: str, room: int) -> bytes | None:
     except Exception:  # each library has its own
         raise _unreadable() from None
     return cast("bytes", body)
+
+
+def _is_cut_off(inflated: bytes) -> bool:
+    """An inflater cannot tell: it just gives what it has. UTF-16 and UTF-32 have zeros."""
+    return inflated.startswith(b"{") and inflated[-64:].rstrip(b"\0 \t\r\n")[-1:] not in b"}"
 
 
 def _too_large() -> ApiError:

@@ -248,3 +248,13 @@ def test_abridged_body_keeps_few_long_numbers_and_keys():
     assert (len(numbers.body["prompt"]) < 150, len(numbers.body["x"])) == (True, 1)
     keys = json.dumps({"tools": dict.fromkeys(map(str, range(100_000)), 0)}).encode()
     assert len(abridge(keys, ()).body["tools"]) < 70_000
+
+
+async def test_cut_off_gzip_is_refused_for_its_encoding_unless_its_json_is_whole(servers, engine):
+    gateway, headers = await servers.gateway([engine]), JSON | {"Content-Encoding": "gzip"}
+    packed = gzip.compress(json.dumps(BODY).encode())
+    status, message = error_of(await gateway.post(CHAT, data=packed[:-40], headers=headers))
+    assert (status, "cut off once inflated as gzip" in message) == (400, True)
+    await predicted(gateway, packed[:-8], headers)
+    await predicted(gateway, gzip.compress(json.dumps(BODY).encode() + b" " * 99), headers)
+    await predicted(gateway, gzip.compress(json.dumps(BODY).encode("utf-16-le")), headers)
