@@ -70,7 +70,7 @@ def parse_object(raw: bytes, *, must_be_light: bool = False) -> Json:
 
 
 def read_fields(body: dict[str, Any], fields: type[_S]) -> _S:
-    """Check types and ranges. Null means the same as leaving a field out."""
+    """Check types and ranges. Null means the same as leaving a field out, and 2.0 as 2."""
     given = {name: value for name, value in body.items() if value is not None}
     try:
         return msgspec.convert(given, fields, str_keys=True)
@@ -79,6 +79,9 @@ def read_fields(body: dict[str, Any], fields: type[_S]) -> _S:
         where = path.removeprefix("`key` in ").strip("`$.")
         if not where:
             raise ApiError(f"Invalid request: {problem}.") from None
+        value = given.get(where)
+        if problem.startswith("Expected `int") and isinstance(value, float) and value.is_integer():
+            return read_fields(given | {where: int(value)}, fields)
         raise ApiError(f"Invalid `{where}`: {problem}.", where) from None
 
 

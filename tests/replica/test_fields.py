@@ -236,3 +236,13 @@ async def test_echo_with_logprobs_scores_the_prompt(replica, max_tokens):
     events = await replica.stream(COMPLETIONS, asked | {"temperature": 0})
     streamed = [token for each in events for token in each["choices"][0]["logprobs"]["tokens"]]
     assert streamed == logprobs["tokens"]
+
+
+@pytest.mark.parametrize("path", ASKED)
+async def test_whole_float_is_taken_for_an_integer(replica, path):
+    response = await replica.post(path, ASKED[path] | {"max_tokens": 2.0, "top_k": 1.0})
+    usage = json.loads(response.data)["usage"]
+    assert usage.get("completion_tokens", usage.get("output_tokens")) == 2
+    for bad in (2.5, -1.0):
+        status, message = error_of(await replica.post(path, ASKED[path] | {"max_tokens": bad}))
+        assert (status, "`max_tokens`" in message) == (400, True)
