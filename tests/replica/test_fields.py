@@ -246,3 +246,11 @@ async def test_whole_float_is_taken_for_an_integer(replica, path):
     for bad in (2.5, -1.0):
         status, message = error_of(await replica.post(path, ASKED[path] | {"max_tokens": bad}))
         assert (status, "`max_tokens`" in message) == (400, True)
+
+
+async def test_document_block_is_refused_with_what_to_send_instead(replica):
+    document = {"type": "document", "source": {"type": "text", "data": "the river"}}
+    body = ASKED[MESSAGES] | {"messages": [USER | {"content": [TEXT, document]}]}
+    status, message = error_of(await replica.post(MESSAGES, body))
+    assert status == 400
+    assert "block of type 'document'. Send its content as a `text` block." in message

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -31,6 +32,9 @@ _TTLS_S = {"5m": 300, "1h": 3600}
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _PLACEHOLDER = {"role": "user", "content": "\uffff"}
 """Templates want a user's message. Nothing else starts as this one does."""
+_UNKNOWN_BLOCK = re.compile(
+    r"Invalid `(?P<where>.*(?:content|system)\[\d+\]\.type)`: Invalid value (?P<type>.*)\."
+)
 _arguments_decoder = msgspec.json.Decoder(Json)
 
 
@@ -145,15 +149,26 @@ def _in_anthropics_words() -> Iterator[None]:
         raise prompt_too_long(error.prompt_tokens, 0, error.limit) from None
 
 
+def _read_body(body: Json) -> _MessagesBody:
+    try:
+        return read_fields(body, _MessagesBody)
+    except ApiError as error:
+        if not (found := _UNKNOWN_BLOCK.fullmatch(str(error))):
+            raise
+        problem = f"this replica cannot read a block of type {found['type']}"
+        remedy = "Send its content as a `text` block."
+        raise ApiError(f"Invalid `{found['where']}`: {problem}. {remedy}", found["where"]) from None
+
+
 def _only_chat(body: Json) -> Chat:
-    read_fields(body, _MessagesBody)
+    _read_body(body)
     return read_fields(as_chat(body), Chat)
 
 
 def _read(
     body: Json, processor: InputProcessor, *, needs_max_tokens: bool
 ) -> tuple[ChatFields, Chat, list[CacheBreakpoint]]:
-    request = read_fields(body, _MessagesBody)
+    request = _read_body(body)
     processor.field_checker.check(body, MESSAGES_FIELDS)
     if needs_max_tokens and body.get("max_tokens") is None:
         raise ApiError("`max_tokens` is missing.", "max_tokens")
