@@ -58,7 +58,7 @@ def parse_object(raw: bytes, *, must_be_light: bool = False) -> Json:
         message = f"The request body has over {MAX_SEPARATORS:,} commas and opening brackets."
         raise ApiError(message, status=413)
     try:
-        body = _decode(raw, must_be_light)
+        body = _decode(raw, must_be_light=must_be_light)
     except ValueError as error:
         kind = NotTextError if isinstance(error, UnicodeDecodeError) else ApiError
         raise kind(f"The request body is not a valid JSON object: {error}") from None
@@ -94,7 +94,7 @@ def _count_values(raw: bytes) -> int:
     )
 
 
-def _decode(raw: bytes, must_be_light: bool) -> Json:
+def _decode(raw: bytes, *, must_be_light: bool) -> Json:
     """vLLM and SGLang take whatever Python's own parser does, which is slower and more lenient.
 
     That includes UTF-16, NaN, and half of an emoji. The half becomes U+FFFD, so that it is text.

@@ -193,7 +193,7 @@ async def test_compressed_body_that_is_cut_short_is_refused(start, kept):
     packed = gzip.compress(json.dumps({"prompt": tiny.words(2000, seed=0)}).encode())
     options = {"data": packed[: int(kept * len(packed))], "headers": {"Content-Encoding": "gzip"}}
     status, message = error_of(await gateway.post(PATH, **options))
-    assert (status, "not a valid JSON" in message) == (400, True)
+    assert (status, "cut off once inflated" in message) == (400, True)
 
 
 async def streamed(request):
