@@ -16,7 +16,7 @@ ENCODINGS = ("br", "deflate", "gzip", "zstd")
 MAX_PAUSE_S = 60.0
 """How long a body may stop arriving, and how far it may fall behind `_LEAST_BYTES_PER_S`."""
 _LEAST_BYTES_PER_S = 1024
-_BRISK_BYTES_PER_S, _BRISK_LAG_S = 2**20, 0.25
+_BRISK_BYTES_PER_S, _BRISK_LAG_S = 2**17, 0.5
 """An upload that falls so far behind that pace is *slow*, and has room for twice what has come."""
 _SIZE_STEPS = (2**16, 2**19, 2**22, MAX_BODY_BYTES)
 """A body of unknown size is given room for each in turn."""

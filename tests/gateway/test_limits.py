@@ -82,7 +82,10 @@ async def test_upload_that_stalls_is_refused(servers, monkeypatch):
 
 
 @pytest.mark.parametrize("sent_bytes", [1, 100_000])
-async def test_slow_uploads_hold_little_room_and_all_finish(servers, config, sent_bytes):
+async def test_slow_uploads_hold_little_room_and_all_finish(
+    servers, config, monkeypatch, sent_bytes
+):
+    monkeypatch.setattr("warmroute_core.uploads._BRISK_BYTES_PER_S", 2**22)
     gateway = await gateway_for(servers, failing(200), **config.write(limits={"bodies_mib": 8}))
     body = json.dumps(BODY | {"image": "a" * 3 * 2**20}).encode()
     head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % len(body)
