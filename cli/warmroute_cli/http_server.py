@@ -151,12 +151,15 @@ class _TimedConnection(web.RequestHandler):
         self.acceptor.connections.discard(self)
         self.acceptor.heads.release(self)
         self.acceptor.resume()
+        del self._own_transport, self._last_body  # each refers back to this
 
     def data_received(self, data: bytes) -> None:
-        self.heard_at = time.monotonic()
-        if self.request is None and self.head_began_at is None:
-            self.head_began_at = self.heard_at
+        if self.transport is None:  # aiohttp calls this too, to parse what it has put by
+            return
         is_head, requests = self._last_body.is_eof(), len(self._messages)
+        self.heard_at = time.monotonic()
+        if is_head and data and self.request is None and self.head_began_at is None:
+            self.head_began_at = self.heard_at
         super().data_received(data)
         if len(self._messages) > requests:
             self._last_body = self._messages[-1][1]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import aiohttp
 from aiohttp import web
 
+from warmroute_core.overload.heap import keep_trimming
 from warmroute_core.overload.manager import OverloadManager
 from warmroute_gateway.catalog.tokenizers import TokenizerFinder
 from warmroute_gateway.config import GatewayConfig
@@ -58,6 +59,7 @@ async def open_gateway(config: GatewayConfig) -> AsyncIterator[Gateway]:
         discovery = Discovery(fleet, http, tasks, overload.lag)
         pipeline = Pipeline(fleet, file, listeners)
         tasks.start("Measuring the loop's lag", overload.lag.measure)
+        tasks.start("Giving memory back", lambda: keep_trimming(overload.bodies))
         file.subscribe(lambda settings: stats.keep_only(settings.tenants or ()))
         file.subscribe(lambda settings: overload.bodies.set_total(settings.limits.body_bytes()))
         file.subscribe(lambda settings: pipeline.tenants.apply(settings.tenants))

@@ -93,6 +93,17 @@ async def test_large_heads_share_a_budget_in_which_no_body_counts(start, monkeyp
     assert all(isinstance(each, OSError) or b"no room for headers" in each for each in ends)
 
 
+async def test_body_that_follows_its_refusal_is_not_taken_for_a_head(start, monkeypatch):
+    monkeypatch.setattr(connections, "HEAD_TIMEOUT_S", 0.2)
+    *_, url = await start(keep_alive_s=0.5)
+    reader, writer = await asyncio.open_connection(*url.removeprefix("http://").split(":"))
+    with contextlib.closing(writer):
+        writer.write(HEAD.replace(b"/", b"/absent", 1))
+        assert (await reader.readline()).startswith(b"HTTP/1.1 404")
+        writer.write(b"{}")
+        assert b"HTTP/1.1" not in await reader.read()
+
+
 async def test_requests_past_the_files_are_refused_and_a_probe_is_answered(start):
     connect, _, may_end, url = await start()
     readers = [await connect(HEAD + b"{}") for _ in range(30)]

@@ -11,7 +11,7 @@ import pytest
 from tests.support.servers import eventually
 from warmroute_core import bodies
 from warmroute_core.errors import ApiError
-from warmroute_core.overload import loop_lag, manager
+from warmroute_core.overload import heap, loop_lag, manager
 from warmroute_core.overload.job_queue import JobQueue
 from warmroute_core.overload.manager import Allowance, OverloadManager
 from warmroute_core.overload.memory_budget import Claim, MemoryBudget
@@ -208,3 +208,17 @@ async def test_timeout_waits_out_a_stall_and_still_ends():
         async with lag.timeout(0.01):
             await asyncio.Event().wait()
     measuring.cancel()
+
+
+async def test_memory_is_given_back_once_after_a_burst_and_not_during_it(monkeypatch):
+    budget, claim, trims = MemoryBudget(2**30), Claim(), []
+    monkeypatch.setattr(heap, "CHECK_INTERVAL_S", 0.001)
+    monkeypatch.setattr(heap, "malloc_trim", lambda _: trims.append(budget.used_bytes))
+    trimming = asyncio.create_task(heap.keep_trimming(budget))
+    for size in (2**20, 0, 2**27, 2**26, 2**20):
+        budget.resize(claim, size)
+        await asyncio.sleep(0.02)
+    await eventually(lambda: trims)
+    await asyncio.sleep(0.02)
+    trimming.cancel()
+    assert trims == [2**20]

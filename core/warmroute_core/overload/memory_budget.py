@@ -33,7 +33,8 @@ class _Waiter:
 class MemoryBudget:
     def __init__(self, total_bytes: int) -> None:
         self.total_bytes = total_bytes
-        self.used_bytes = 0
+        self.used_bytes = self.peak_bytes = 0
+        """The peak is of the time since `keep_trimming` last reset it."""
         self.waiters: list[_Waiter] = []
         """The smallest first."""
         self._large_bytes = 0
@@ -117,6 +118,8 @@ class MemoryBudget:
         change, large_change = size - claim.size, _large(size) - _large(claim.size)
         claim.size = size
         self.used_bytes += change
+        if self.used_bytes > self.peak_bytes:
+            self.peak_bytes = self.used_bytes
         self._large_bytes += large_change
         if (flow := claim.flow) is not None:
             self._by_flow[flow] += change

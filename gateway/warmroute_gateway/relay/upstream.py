@@ -75,7 +75,7 @@ class Connection(asyncio.Protocol):
 
     @property
     def is_open(self) -> bool:
-        return not self._transport.is_closing()
+        return not (self.has_closed or self._transport.is_closing())
 
     def send(self, request: Pieces, receiver: Receiver) -> None:
         """After the loop's other new requests have been routed: in runs, both take less CPU."""
@@ -152,6 +152,7 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self.has_closed = True
         self._connected.discard(self)
+        del self._parser, self._transport  # each refers back to this
         if self in self._idle:
             self._idle.remove(self)
         receiver, self._receiver = self._receiver, None
