@@ -11,7 +11,7 @@ from aiohttp import web
 from tests.support import tiny
 from tests.support.commands import operate
 from tests.support.config_file import tenants
-from tests.support.servers import cached, error_of, has_metric
+from tests.support.servers import cached, error_of, eventually, has_metric
 from tests.support.stand_ins import echo
 from warmroute_core import web as conventions
 
@@ -214,11 +214,16 @@ async def test_status_shows_each_replica_and_fails_when_none_serves(servers, lla
     answers = [await gateway.complete(PROMPT) for _ in range(2)]
     await has_metric(gateway, "prefix_cache_hits_total", cached(answers[1]))
     rate = cached(answers[1]) / (2 * answers[1]["usage"]["prompt_tokens"])
+
+    async def shows_it_idle():  # its last scrape may have come during a request
+        row = rf"r0 +serving +warmroute +{rate:.0%} +0% +0 +0 +events\n"
+        return re.search(row, (await operate(gateway, "status")).output)
+
+    await eventually(shows_it_idle)
     result = await operate(gateway, "status")
     assert (result.exit_code, result.output.splitlines()[0]) == (0, r"ti\x1b[2Jny")
-    assert re.search(rf"r0 +serving +warmroute +{rate:.0%} +0% +0 +0 +events\n", result.output)
     await replica.stop()
-    await has_metric(gateway, "ready", 0)
+    await has_metric(gateway, "replica_state", 1, state="unreachable")
     result = await operate(gateway, "status")
     assert (result.exit_code, "unreachable" in result.output) == (1, True)
 
