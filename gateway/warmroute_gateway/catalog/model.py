@@ -47,6 +47,8 @@ class ServedModel:
         suits = block_size >= _MIN_BLOCK_SIZE
         self.chain = HashChain(block_size if suits else _DEFAULT_BLOCK_SIZE, seed=seed)
         self.router = Router(name, self.chain, config.policy)
+        self.is_routed_elsewhere = False
+        """Whether another process routes its requests, so that all of its load looks foreign."""
         self.rules = DEFAULT_RULES
         """By which its chats are read."""
         self.other_rules: dict[str, Rules] = {}

@@ -114,7 +114,8 @@ class Prober:
         replica, probed_s = self._replica, time.monotonic()
         while not replica.is_probe_wanted:
             interval_s = left_s = probed_s + PROBE_INTERVAL_S - time.monotonic()
-            router = next((model.router for model, _ in replica.endpoints), None)
+            routers = (m.router for m, _ in replica.endpoints if not m.is_routed_elsewhere)
+            router = next(routers, None)
             if replica.healthy and router and router.has_foreign_load():
                 interval_s = max(_MIN_SCRAPE_INTERVAL_S, router.traffic.typical_prefill_s())
             with contextlib.suppress(TimeoutError):
