@@ -156,6 +156,10 @@ class _TimedConnection(web.RequestHandler):
     def data_received(self, data: bytes) -> None:
         if self.transport is None:  # aiohttp calls this too, to parse what it has put by
             return
+        if self._payload_parser is not None:  # a WebSocket, whose request lasts as long as it does
+            self.acceptor.heads.release(self)
+            super().data_received(data)
+            return
         is_head, requests = self._last_body.is_eof(), len(self._messages)
         self.heard_at = time.monotonic()
         if is_head and data and self.request is None and self.head_began_at is None:

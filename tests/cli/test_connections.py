@@ -28,7 +28,14 @@ async def start(monkeypatch):
             await may_end.wait()
         return web.Response(text="done")
 
+    async def echo(request):
+        await (socket := web.WebSocketResponse()).prepare(request)
+        async for message in socket:
+            await socket.send_bytes(message.data)
+        return socket
+
     app.router.add_route("*", "/", answer)
+    app.router.add_get("/echo", echo)
     async with contextlib.AsyncExitStack() as stack:
 
         async def start(**options):
@@ -91,6 +98,18 @@ async def test_large_heads_share_a_budget_in_which_no_body_counts(start, monkeyp
         assert (await reader.readuntil(b"done")).startswith(b"HTTP/1.1 200")
     ends = await asyncio.gather(*answers, return_exceptions=True)
     assert all(isinstance(each, OSError) or b"no room for headers" in each for each in ends)
+
+
+async def test_websocket_is_not_timed_out_or_evicted_or_taken_for_a_head(start, monkeypatch):
+    monkeypatch.setattr(connections, "HEAD_BUDGET_BYTES", 2**16)
+    monkeypatch.setattr(connections, "HEAD_TIMEOUT_S", 0.2)
+    connect, _, _, url = await start(keep_alive_s=0.05)
+    async with aiohttp.ClientSession() as http, http.ws_connect(f"{url}/echo") as socket:
+        for stranger in [await connect(b"POST /") for _ in range(10)]:
+            assert (await stranger.read()).startswith(b"HTTP/1.1 408")
+        for _ in range(4):
+            await socket.send_bytes(bytes(2**16))
+            assert await socket.receive_bytes() == bytes(2**16)
 
 
 async def test_body_that_follows_its_refusal_is_not_taken_for_a_head(start, monkeypatch):
