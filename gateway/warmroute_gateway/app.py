@@ -17,7 +17,8 @@ from warmroute_gateway.fleet.fleet import Fleet
 from warmroute_gateway.frontends.admin import admin_application
 from warmroute_gateway.frontends.http import client_application
 from warmroute_gateway.monitoring.access_log import AccessLog
-from warmroute_gateway.monitoring.recording import Recording
+from warmroute_gateway.monitoring.recording import PromptReporter, Recording
+from warmroute_gateway.monitoring.request_reports import RequestReporter
 from warmroute_gateway.monitoring.request_stats import RequestStats
 from warmroute_gateway.monitoring.sources import Sources
 from warmroute_gateway.monitoring.warnings import WarningLog
@@ -25,6 +26,7 @@ from warmroute_gateway.pipeline.events import Listener
 from warmroute_gateway.pipeline.pipeline import Pipeline
 from warmroute_gateway.relay.relay import Upstreams
 from warmroute_gateway.settings.file import SettingsFile
+from warmroute_gateway.state.local import State
 from warmroute_gateway.tasks import Supervisor
 
 UPKEEP_INTERVAL_S = 0.5
@@ -40,12 +42,13 @@ class Gateway(NamedTuple):
 @contextlib.asynccontextmanager
 async def open_gateway(config: GatewayConfig) -> AsyncIterator[Gateway]:
     """Opens once each replica has been probed, whatever the outcome."""
-    file, tasks, stats = SettingsFile(config), Supervisor(), RequestStats()
+    file, tasks = SettingsFile(config), Supervisor()
     overload = OverloadManager()
-    listeners: list[Listener] = [stats, AccessLog(logs_all=config.enable_log_requests)]
+    listeners: list[Listener] = [AccessLog(logs_all=config.enable_log_requests)]
     async with contextlib.AsyncExitStack() as stack:
         if config.record:
-            listeners.append(recording := Recording(config.record, config.secret))
+            recording = Recording(config.record, config.secret)
+            listeners.append(PromptReporter(recording.add))
             stack.push_async_callback(recording.close)
             tasks.start("Recording", recording.keep_writing)
         http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
@@ -56,20 +59,21 @@ async def open_gateway(config: GatewayConfig) -> AsyncIterator[Gateway]:
         stack.push_async_callback(tasks.close)
 
         fleet = Fleet(config, await asyncio.to_thread(TokenizerFinder, config, tasks), tasks)
+        stats = RequestStats(fleet.catalog)
+        listeners.append(RequestReporter(stats.count))
         discovery = Discovery(fleet, http, tasks, overload.lag)
-        pipeline = Pipeline(fleet, file, listeners)
+        pipeline = Pipeline(State(fleet, file), listeners)
         tasks.start("Measuring the loop's lag", overload.lag.measure)
         tasks.start("Giving memory back", lambda: keep_trimming(overload.bodies))
         file.subscribe(lambda settings: stats.keep_only(settings.tenants or ()))
         file.subscribe(lambda settings: overload.bodies.set_total(settings.limits.body_bytes()))
-        file.subscribe(lambda settings: pipeline.tenants.apply(settings.tenants))
         file.subscribe(lambda settings: fleet.adapters.declare_from_file(settings.adapters))
         file.subscribe(lambda settings: discovery.list_from_file(settings.replicas))
         file.checks.append(lambda settings: fleet.adapters.check_change(settings.adapters))
         await discovery.start()
 
         tasks.start("Following the config file", file.follow)
-        tasks.start("Keeping the live page's history", lambda: stats.keep_time(fleet.catalog))
+        tasks.start("Keeping the live page's history", stats.keep_time)
         tasks.repeat("Timing out silent replicas", UPKEEP_INTERVAL_S, upstreams.sweep)
         tasks.repeat("Sizing the prompt caches", UPKEEP_INTERVAL_S, fleet.catalog.fit_caches)
         tasks.repeat("Reconciling adapters", UPKEEP_INTERVAL_S, fleet.adapters.reconcile_soon)

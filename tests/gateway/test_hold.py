@@ -9,13 +9,13 @@ from tests.support.bench import Bench, spread
 from tests.support.tiny import tokens
 from warmroute_core.errors import ApiError
 from warmroute_core.events import BlockStored
-from warmroute_gateway.pipeline.plan import AsyncRouter
 from warmroute_gateway.routing.endpoint import Gauges
 from warmroute_gateway.routing.prompt import Usage
 from warmroute_gateway.routing.queue import QueueEntry
 from warmroute_gateway.routing.request import Flow, RouteRequest
 from warmroute_gateway.routing.speed import PrefillSpeed, depth_sum
 from warmroute_gateway.settings.schema import Limits
+from warmroute_gateway.state.async_router import AsyncRouter
 
 
 @pytest.mark.parametrize("scale", [1e-2, 1, 1e3])

@@ -157,10 +157,10 @@ def copy_and_delete(path, old):
 async def test_rotation_loses_no_request(tmp_path, name, rotate):
     writer = recording.Recording(str(path := tmp_path / name), "secret")
     for suffix in (".1", "-20260131"):
-        writer.on_served(served([1]))
+        recording.PromptReporter(writer.add).on_served(served([1]))
         await writer.flush()
         rotate(path, tmp_path / (name + suffix))
-    writer.on_served(served([1]))
+    recording.PromptReporter(writer.add).on_served(served([1]))
     await writer.close()
     assert found_by("analyze", path)["requests"] == 1
     assert found_by("analyze", tmp_path)["requests"] == 3
@@ -188,7 +188,7 @@ async def test_backlog_is_bounded_and_is_written_in_short_turns(tmp_path, monkey
     monkeypatch.setattr(recording.time, "sleep", turns.append)
     monkeypatch.setattr(LogFile, "append", lambda _, lines: sizes.append(len(lines)))
     for _ in range(100):
-        writer.on_served(served([], length=16 * 4096))
+        recording.PromptReporter(writer.add).on_served(served([], length=16 * 4096))
     await writer.close()
     assert "lacks 68 requests" in caplog.text
     assert len(turns) >= 32 * 4096 / 256 and max(sizes) < 2**19 < sum(sizes) / 4

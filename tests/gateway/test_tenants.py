@@ -23,9 +23,13 @@ from tests.support.stand_ins import (
     raw_answer,
 )
 from warmroute_core.errors import ApiError
-from warmroute_gateway.pipeline.admit import Tenant, Tenants
+from warmroute_gateway.pipeline.admit import Tenant
+from warmroute_gateway.pipeline.pipeline import Pipeline
 from warmroute_gateway.pipeline.salts import Salter
-from warmroute_gateway.settings.schema import TenantSettings
+from warmroute_gateway.settings.file import LiveSettings
+from warmroute_gateway.settings.schema import Settings, TenantSettings
+from warmroute_gateway.state.local import State
+from warmroute_gateway.state.quota import Quota
 
 pytestmark = pytest.mark.usefixtures("no_tokenizer", "hurried")
 
@@ -88,14 +92,15 @@ def test_each_part_of_a_salt_changes_it_and_it_has_nothing_that_vllm_refuses():
     assert all(re.fullmatch(r"[\w-]{32}", salt) for salt in salts)
 
 
-def test_reload_keeps_a_tenants_counts_and_gives_it_its_new_weight():
-    known, keys = Tenants(), (hashed("key").removeprefix("sha256:"),)
-    known.apply({"a": TenantSettings(keys, tokens_per_minute=600)})
-    known.authenticate(["key"]).spend(600, 0)
-    known.apply({"a": TenantSettings(keys, tokens_per_minute=600, weight=3)})
+async def test_reload_keeps_a_tenants_counts_and_gives_it_its_new_weight():
+    file, keys = LiveSettings(), (hashed("key").removeprefix("sha256:"),)
+    known = Pipeline(State(None, file), []).tenants
+    file.replace(Settings(tenants={"a": TenantSettings(keys, tokens_per_minute=600)}))
+    await known.authenticate(["key"]).spend(600, 0)
+    file.replace(Settings(tenants={"a": TenantSettings(keys, tokens_per_minute=600, weight=3)}))
     assert known.authenticate(["key"]).flow.weight == 3
     with pytest.raises(ApiError, match="600 tokens a minute"):
-        known.authenticate(["key"]).spend(1, 0)
+        await known.authenticate(["key"]).spend(1, 0)
 
 
 async def test_empty_list_of_tenants_lets_nobody_in(servers, config):
@@ -145,30 +150,30 @@ async def test_concurrent_requests_are_limited_for_each_tenant_alone(servers, co
     await asyncio.gather(a.complete("x"), a.complete("x"))
 
 
-def test_tokens_a_minute_come_back_evenly():
-    tenant = Tenant("a", TenantSettings((), tokens_per_minute=600))
-    tenant.spend(500, 0)
+async def test_tokens_a_minute_come_back_evenly():
+    tenant = Tenant(Quota("a", TenantSettings((), tokens_per_minute=600)))
+    await tenant.spend(500, 0)
     with pytest.raises(ApiError, match="600 tokens a minute") as raised:
-        tenant.spend(300, 0)
+        await tenant.spend(300, 0)
     assert raised.value.headers == {"Retry-After": "20"}
-    tenant.spend(300, 20)
-    tenant.spend(6000, 80)
+    await tenant.spend(300, 20)
+    await tenant.spend(6000, 80)
     with pytest.raises(ApiError):
-        tenant.spend(1, 600)
+        await tenant.spend(1, 600)
 
 
-def test_idle_tenant_saves_up_no_more_than_a_minutes_worth_and_at_its_limit_gets_nothing():
-    tenant = Tenant("a", TenantSettings((), tokens_per_minute=600))
-    tenant.adjust(600, 3600)  # a long answer has ended
+async def test_idle_tenant_saves_up_no_more_than_a_minutes_worth_and_at_its_limit_gets_nothing():
+    tenant = Tenant(Quota("a", TenantSettings((), tokens_per_minute=600)))
+    tenant.quota.adjust(600, 3600)  # a long answer has ended
     with pytest.raises(ApiError):
-        tenant.spend(0, 3600)
+        await tenant.spend(0, 3600)
 
 
 @pytest.fixture
 def charge_for(servers, llama, config, monkeypatch):
     """Gives a request's status, and what it added to its tenant's bucket before any leaked."""
     amounts = []
-    monkeypatch.setattr(Tenant, "adjust", lambda _, tokens, now_s: amounts.append(tokens))
+    monkeypatch.setattr(Quota, "adjust", lambda _, tokens, now_s: amounts.append(tokens))
 
     async def charge_for(answer, prompt=PROMPT, **limits):
         amounts.clear()

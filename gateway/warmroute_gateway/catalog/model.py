@@ -54,7 +54,7 @@ class ServedModel:
         self.other_rules: dict[str, Rules] = {}
         """For the engines in its fleet that read a chat in another way."""
         self.namespace_fields: set[str] = set()
-        self.responses: OrderedDict[str, tuple[str | None, str | None]] = OrderedDict()
+        self.responses: OrderedDict[str, tuple[str, str | None]] = OrderedDict()
         """The endpoint that made and keeps each recent `/v1/responses` answer, and its tenant."""
         self.request_faults: dict[str, float] = {}
         """For each kind of failure, when one last followed a request to every replica tried."""

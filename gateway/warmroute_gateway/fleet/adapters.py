@@ -36,6 +36,16 @@ class Adapters:
         self._from_file, self.declared = adapters, by_admin | adapters
         self._used_at = {name: at for name, at in self._used_at.items() if name in self.declared}
 
+    def declare(self, name: str, adapter: AdapterSettings | None) -> None:
+        """At run time, where None withdraws it. The config file's word stands."""
+        if name in self._from_file:
+            return
+        if adapter:
+            self.declared[name] = adapter
+        else:
+            self.declared.pop(name, None)
+            self._used_at.pop(name, None)
+
     def version_in_use(self, name: str | None) -> str | None:
         """Of the weights that a request would meet now. None if the adapter is not ours."""
         if name is None or not (adapter := self.declared.get(name)):
@@ -123,17 +133,19 @@ class Adapters:
             return holders
         refusals = filter(None, (each.slots.refusal(name, adapter) for each in self._replicas))
         reason = next(refusals, None) or self._why_not(name)
-        self.declared.pop(name, None)
-        self.declared |= {name: earlier} if earlier else {}
+        self.declare(name, earlier)
         raise ApiError(f"The adapter {quote(name)} was not loaded: {reason}", "lora_path")
+
+    def withdraw(self, name: str) -> None:
+        """Stop declaring an adapter. Raises if there is nothing to `unload`."""
+        self._refuse_if_from_file(name)
+        if name not in self.declared and not any(name in each.adapters for each in self._replicas):
+            raise ApiError(f"The adapter {quote(name)} is not loaded.", "lora_name", status=404)
+        self.declare(name, None)
 
     async def unload(self, name: str) -> None:
         """From every replica, whoever loaded it there."""
-        self._refuse_if_from_file(name)
         holders = [each for each in self._replicas if name in each.adapters]
-        self._used_at.pop(name, None)
-        if not (self.declared.pop(name, None) or holders):
-            raise ApiError(f"The adapter {quote(name)} is not loaded.", "lora_name", status=404)
         for replica in holders:
             replica.slots.versions.setdefault(name, "")  # now ours to remove, and to try again
         await asyncio.gather(*(self.reconcile(r) for r in holders if r.health.answers_probes))

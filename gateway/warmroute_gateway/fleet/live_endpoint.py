@@ -113,7 +113,7 @@ class LiveEndpoint(Endpoint):
         return restarted
 
     def note_answer(
-        self, route: object, usage: Usage | None, predicted: int, is_responses: bool
+        self, route: str, usage: Usage | None, predicted: int, is_responses: bool
     ) -> Usage | None:
         """For engines that count no requests, or no hits, our own answers stand in.
 

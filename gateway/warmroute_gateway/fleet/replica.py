@@ -19,6 +19,8 @@ from warmroute_gateway.routing.endpoint import ReplicaState
 
 log = logging.getLogger(__name__)
 
+_RECENT_S = 30.0
+
 
 class Replica(ReplicaState):
     """The one owner of a replica's state. The router's endpoints read it from here."""
@@ -74,15 +76,28 @@ class Replica(ReplicaState):
         self.health.answers_probes = False
         self.apply_health(reason)
 
+    def note_success(self) -> None:
+        self.health.request_succeeded(time.monotonic())
+
     def note_failure(self) -> None:
         """It has failed a request, through a fault of its own."""
         self.health.request_failed(time.monotonic(), is_last_healthy=self.is_last_healthy())
         self.apply_health("its requests keep failing")
 
-    def forgive(self) -> None:
-        """The failures that were counted against it have turned out to be the requests'."""
-        self.health.forget_failures()
-        self.apply_health()
+    def note_broken_stream(self, name: str) -> None:
+        """It may be tried nowhere else, so it counts, until each replica of `name` has one."""
+        now_s = self.health.broke_stream_at = time.monotonic()
+        peers = [
+            each
+            for each in self.fleet
+            if name in each.weights and each.health.answers_probes and not each.health.is_drained
+        ]
+        if len(peers) > 1 and all(now_s < e.health.broke_stream_at + _RECENT_S for e in peers):
+            for each in peers:
+                each.health.forget_failures()
+                each.apply_health()
+        else:
+            self.note_failure()
 
     def drain(self, is_drained: bool) -> None:
         self.health.is_drained = is_drained

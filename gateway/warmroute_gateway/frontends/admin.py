@@ -31,6 +31,7 @@ from warmroute_gateway.monitoring.sources import Sources
 from warmroute_gateway.monitoring.summary import gather_stats
 from warmroute_gateway.pipeline.pipeline import Pipeline
 from warmroute_gateway.settings.schema import AdapterSettings
+from warmroute_gateway.state.local import State
 
 
 class _Drain(msgspec.Struct, forbid_unknown_fields=True):
@@ -84,12 +85,12 @@ def admin_application(pipeline: Pipeline, sources: Sources) -> web.Application:
         asked = await read_object(request) if request.method == "POST" else dict(request.query)
         replica = _find_replica(fleet, read_fields(asked, _Drain).replica)
         if request.method == "POST":
-            replica.drain(request.path == "/drain")
+            await pipeline.state.drain(replica, request.path == "/drain")
         return json_response(
             {
                 "replica": replica.name,
                 "drained": replica.health.is_drained,
-                "requests_in_flight": replica.requests_in_flight,
+                "requests_in_flight": pipeline.state.requests_in_flight(replica),
                 "others_in_service": not replica.is_last_healthy(),
                 "warning": replica.drain_warning(),
             }
@@ -104,12 +105,12 @@ def admin_application(pipeline: Pipeline, sources: Sources) -> web.Application:
             message = f"The adapter {quote(name)} is already loaded. `load_inplace` replaces it."
             raise ApiError(message, "lora_name")
         adapter = AdapterSettings(asked.lora_path, asked.model, asked.copies, asked.revision)
-        holders = await asyncio.shield(fleet.adapters.load(name, adapter))
+        holders = await asyncio.shield(_load(pipeline.state, name, adapter))
         return json_response({"lora_name": name, "replicas": holders})
 
     async def unload_adapter(request: web.Request) -> web.Response:
         name = read_fields(await read_object(request), _Unload).lora_name
-        await asyncio.shield(fleet.adapters.unload(name))
+        await asyncio.shield(_unload(pipeline.state, name))
         return json_response({"lora_name": name, "replicas": []})
 
     app = new_application()
@@ -130,6 +131,19 @@ def admin_application(pipeline: Pipeline, sources: Sources) -> web.Application:
         token = fleet.config.admin_token
         app.router.add_route(method, path, guarded(handler, token, "the gateway's --admin-token"))
     return app
+
+
+async def _load(state: State, name: str, adapter: AdapterSettings) -> list[str]:
+    holders = await state.fleet.adapters.load(name, adapter)
+    await state.share_adapter(name, adapter)
+    return holders
+
+
+async def _unload(state: State, name: str) -> None:
+    """The other gateways are told first, or they would load it again."""
+    state.fleet.adapters.withdraw(name)
+    await state.share_adapter(name, None)
+    await state.fleet.adapters.unload(name)
 
 
 def _find_replica(fleet: Fleet, given: str) -> Replica:

@@ -16,6 +16,7 @@ from warmroute_gateway.pipeline.body import RequestBody
 from warmroute_gateway.pipeline.pipeline import Pipeline
 from warmroute_gateway.pipeline.read import Incoming
 from warmroute_gateway.settings.schema import Settings
+from warmroute_gateway.state.quota import Quota
 
 _PATHS = {
     "messages": "/v1/chat/completions",
@@ -37,35 +38,16 @@ async def explain_body(request: web.Request, pipeline: Pipeline) -> dict[str, An
     api = _api(request.query.get("path"), body)
     incoming = Incoming("", "", api, time.monotonic(), session=request.headers.get("x-session-id"))
     parsed = await pipeline.prepare(incoming, source, tenant)
-    router, route = parsed.model.router, parsed.routing
+    route = parsed.routing
     if route.prompt.length >= (limit := parsed.model.reader.limit_tokens):
         raise ApiError(f"No replica could take this prompt: the longest context is {limit} tokens.")
-    preview = router.preview(route, time.monotonic())
-    is_known = router.speed.is_known  # until then, the costs are not seconds
     return {
         "model": parsed.model.name,
         "adapter": route.prompt.scope.adapter,
         "tenant": tenant.name if tenant else None,
         "prompt_tokens": route.prompt.length,
         "by_text": route.prompt.by_text,
-        "seen_tokens": route.history.seen_tokens,
-        "replica": preview.endpoint.name if preview.endpoint else None,
-        "would_be_held": preview.is_held,
-        "replicas": [
-            {
-                "replica": each.endpoint.name,
-                "cached_tokens": preview.candidates[each.endpoint],
-                "copied_tokens": {tier.label: n for tier, n in each.copied.items()},
-                "requests_in_flight": len(each.endpoint.in_flight),
-                "overflow_tokens": each.overflow_tokens,
-                "wait_s": each.wait_s if is_known else None,
-                "prefill_s": each.prefill_s if is_known else None,
-                "copy_s": each.terms_s["copy"] if is_known else None,
-                "terms_s": each.terms_s if is_known else None,
-                "cost_s": each.total_s if is_known else None,
-            }
-            for each in preview.estimates
-        ],
+        **await pipeline.state.preview(parsed.model, route),
     }
 
 
@@ -109,4 +91,4 @@ def _tenant(name: str | None, settings: Settings) -> Tenant | None:
         raise ApiError(
             f"Name one of the tenants, as in ?tenant=NAME. There are: {known}.", "tenant"
         )
-    return Tenant(name, tenants[name])
+    return Tenant(Quota(name, tenants[name]))

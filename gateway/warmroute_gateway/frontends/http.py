@@ -77,13 +77,8 @@ def client_application(
             raise unavailable("No replica is healthy.")
         return web.Response()
 
-    def stop_holding() -> None:
-        for served in fleet.catalog.models.values():
-            served.router.holds = False
-            served.router.wake()
-
     app = new_application(overload)
-    app[SHUTDOWN].on_begin.append(stop_holding)
+    app[SHUTDOWN].on_begin.append(pipeline.state.stop_holding)
     for path in APIS:
         app.router.add_post(path, forward)
     app.router.add_get("/v1/models", models)

@@ -6,7 +6,6 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from warmroute_gateway.catalog.model import Counts, ServedModel
-from warmroute_gateway.monitoring.changes import ChangeDetector
 from warmroute_gateway.monitoring.outcomes import OUTCOMES
 
 PERIOD_S = 2.0
@@ -62,7 +61,6 @@ class Period:
 
 class ModelStats:
     def __init__(self) -> None:
-        self.changes = ChangeDetector()
         self.prompt_tokens: dict[tuple[str, str], dict[str, int]] = {}
         """By adapter and tenant, and then by outcome."""
         self.time_to_first_token = Histogram(0.005, 15)

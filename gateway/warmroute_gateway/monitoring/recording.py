@@ -8,15 +8,15 @@ import os
 import secrets
 import time
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 import msgspec
 
 from warmroute_core.errors import StartupError
 from warmroute_gateway.monitoring.log_file import LogFile
 from warmroute_gateway.pipeline.events import Listener, Served
+from warmroute_gateway.state.link import Message
 
 log = logging.getLogger(__name__)
 
@@ -49,32 +49,21 @@ class _Line(msgspec.Struct, omit_defaults=True):
     cached_tokens: int | None = None
 
 
-class _Unwritten(NamedTuple):
+class PromptReport(Message):
     line: _Line
     """With no ids yet, and with its salt as it was given."""
-    keys: "array[int]"
+    keys: bytes
 
 
-class Recording(Listener):
-    def __init__(self, path: str, secret: str | None) -> None:
-        """With no `secret`, its ids match those of no other run."""
-        try:
-            self._file = LogFile(path)
-        except OSError as error:
-            raise StartupError(f"Cannot write the recording {path}: {error.strerror}.") from None
-        key = hashlib.sha256(f"recording:{secret or secrets.token_hex()}".encode()).digest()
-        self._keyed = hashlib.blake2s(key=key, digest_size=8)
-        self._unwritten: list[_Unwritten] = []
-        self._unwritten_bytes = self._lost = 0
-        self._is_failing = False
-        self._writer = ThreadPoolExecutor(1, "recording")
+class PromptReporter(Listener):
+    """A worker's reports go to its main process, which alone writes the file."""
+
+    def __init__(self, report: Callable[[PromptReport], None]) -> None:
+        self._report = report
 
     def on_served(self, served: Served) -> None:
         request, prompt, usage = served.request, served.plan.leg.prompt, served.usage
         if not request.routing.prompt.length:
-            return
-        if self._unwritten_bytes > _MAX_UNWRITTEN_BYTES:
-            self._lost += 1
             return
         size, scope = request.model.chain.block_size, prompt.scope
         keys = array("Q", prompt.keys)
@@ -99,8 +88,29 @@ class Recording(Listener):
             and request.is_predictable
         ):
             line.cached_tokens = usage.cached_tokens * prompt.length // usage.prompt_tokens
-        self._unwritten.append(_Unwritten(line, keys))
-        self._unwritten_bytes += _LINE_BYTES + keys.itemsize * len(keys) + len(scope.salt or "")
+        self._report(PromptReport(line, keys.tobytes()))
+
+
+class Recording:
+    def __init__(self, path: str, secret: str | None) -> None:
+        """With no `secret`, its ids match those of no other run."""
+        try:
+            self._file = LogFile(path)
+        except OSError as error:
+            raise StartupError(f"Cannot write the recording {path}: {error.strerror}.") from None
+        key = hashlib.sha256(f"recording:{secret or secrets.token_hex()}".encode()).digest()
+        self._keyed = hashlib.blake2s(key=key, digest_size=8)
+        self._unwritten: list[PromptReport] = []
+        self._unwritten_bytes = self._lost = 0
+        self._is_failing = False
+        self._writer = ThreadPoolExecutor(1, "recording")
+
+    def add(self, report: PromptReport) -> None:
+        if self._unwritten_bytes > _MAX_UNWRITTEN_BYTES:
+            self._lost += 1
+            return
+        self._unwritten.append(report)
+        self._unwritten_bytes += _LINE_BYTES + len(report.keys) + len(report.line.salt or "")
 
     async def flush(self) -> None:
         unwritten, self._unwritten, self._unwritten_bytes = self._unwritten, [], 0
@@ -120,7 +130,7 @@ class Recording(Listener):
 
     # What follows runs on the writer's thread.
 
-    def _write(self, unwritten: list[_Unwritten]) -> None:
+    def _write(self, unwritten: list[PromptReport]) -> None:
         try:
             for lines in self._encode(unwritten):
                 self._file.append(lines)
@@ -131,11 +141,12 @@ class Recording(Listener):
                 log.warning("Requests go unrecorded until %s can be written: %s", path, error)
             self._is_failing = True
 
-    def _encode(self, unwritten: list[_Unwritten]) -> Iterator[bytes]:
+    def _encode(self, unwritten: list[PromptReport]) -> Iterator[bytes]:
         """As many lines at a time as make one write."""
         block_id = functools.lru_cache(_REMEMBERED_IDS)(lambda key: self._id_of(key.to_bytes(8)))
         lines = bytearray()
-        for line, keys in unwritten:
+        for report in unwritten:
+            line, keys = report.line, array("Q", report.keys)
             ids: list[int] = []
             for at in range(0, len(keys), _IDS_PER_TURN):
                 ids += map(block_id, keys[at : at + _IDS_PER_TURN])

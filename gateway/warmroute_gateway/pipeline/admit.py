@@ -1,16 +1,15 @@
-"""Admit: who is asking, and how much they may have. Each gateway counts limits for itself."""
+"""Admit: who is asking, and how much they may have. `state/` keeps the counts."""
 
-import contextlib
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 
 from warmroute_core.bodies import Json
 from warmroute_core.errors import ApiError, quote, too_busy
 from warmroute_gateway.catalog.catalog import Catalog
 from warmroute_gateway.engines.registry import DIALECTS
-from warmroute_gateway.routing.request import Flow
 from warmroute_gateway.settings.schema import TenantSettings
+from warmroute_gateway.state.quota import Leave, Quota
 
 _FREE_BYTES, _TOKEN_TEXT_BYTES = 2**16, 4
 """A refused request costs its tenant a token for so many bytes, after the first so many."""
@@ -19,59 +18,55 @@ _STEERING_PATHS = [(name, *name.partition(".")[::2]) for name in _STEERING_FIELD
 
 
 class Tenant:
-    """It outlives a reload, so its counts do too."""
+    """It outlives a reload, as its quota does."""
 
-    def __init__(self, name: str, settings: TenantSettings) -> None:
-        self.name = name
-        self.settings = settings
-        self.flow = Flow()
-        self.requests = 0
-        self._spent_tokens, self._spent_s = 0.0, 0.0
-        """A bucket that leaks `tokens_per_minute`, and when it was last looked at."""
+    def __init__(self, quota: Quota) -> None:
+        self.name, self.flow, self.quota = quota.flow.name, quota.flow, quota
         self._last_refused = 0, 0
         """The bytes and the tokens of a large request that was read and then refused."""
+
+    @property
+    def settings(self) -> TenantSettings:
+        return self.quota.settings
 
     def may_use(self, model: str) -> bool:
         return self.settings.models is None or model in self.settings.models
 
+    async def admit(self, body_bytes: int, now_s: float) -> Leave:
+        """Check its limits, and count a request against them until the result is called."""
+        self.check_budget(body_bytes, now_s)
+        if not (leave := await self.quota.enter()):
+            limit = self.settings.max_concurrent_requests
+            raise too_busy(f"This tenant already has its limit of {limit} concurrent requests.", 1)
+        return leave
+
     def check_budget(self, body_bytes: int, now_s: float) -> None:
         """Before any work on a body. One as large as the last that was refused counts as that."""
         refused_bytes, refused_tokens = self._last_refused
-        self._check(refused_tokens if body_bytes >= 0.9 * refused_bytes else 0, now_s)
+        tokens = refused_tokens if body_bytes >= 0.9 * refused_bytes else 0
+        if excess := self.quota.excess(tokens, now_s):
+            raise self._over_rate(excess)
 
-    def spend(self, tokens: int, now_s: float, body_bytes: int = 0) -> None:
-        try:
-            self._check(tokens, now_s)
-        except ApiError:
+    async def spend(self, tokens: int, now_s: float, body_bytes: int = 0) -> None:
+        if excess := await self.quota.spend(tokens, now_s):
             if body_bytes > _FREE_BYTES:
                 self._last_refused = body_bytes, tokens
-            raise
+            raise self._over_rate(excess)
         if body_bytes >= 0.9 * self._last_refused[0]:
             self._last_refused = 0, 0
-        self.adjust(tokens, now_s)
 
     def charge_for_reading(self, body_bytes: int, now_s: float) -> None:
         """A minute's tokens at most, so that one slip does not lock a tenant out for long."""
         if (tokens := (body_bytes - _FREE_BYTES) // _TOKEN_TEXT_BYTES) <= 0:
             return
         self._last_refused = body_bytes, tokens
-        self.adjust(0, now_s)
-        room = max(0.0, (self.settings.tokens_per_minute or 0) - self._spent_tokens)
-        self.adjust(min(tokens, int(room)), now_s)
+        room = max(0.0, (self.settings.tokens_per_minute or 0) - self.quota.spent_tokens(now_s))
+        self.quota.adjust(min(tokens, int(room)), now_s)
 
-    def _check(self, tokens: int, now_s: float) -> None:
-        """A prompt that is larger than the limit has to wait for an empty bucket."""
-        self.adjust(0, now_s)
-        limit = self.settings.tokens_per_minute
-        if limit and (excess := self._spent_tokens + min(max(1, tokens), limit) - limit) > 0:
-            message = f"This tenant is over its limit of {limit:,} tokens a minute."
-            raise too_busy(message, math.ceil(60 * excess / limit))
-
-    def adjust(self, tokens: int, now_s: float) -> None:
-        """Add what an answer turned out to cost, or take off what was never computed."""
-        limit = self.settings.tokens_per_minute
-        left = max(0.0, self._spent_tokens - (now_s - self._spent_s) * (limit or 0) / 60)
-        self._spent_tokens, self._spent_s = max(0.0, left + tokens) if limit else 0.0, now_s
+    def _over_rate(self, excess: float) -> ApiError:
+        limit = self.settings.tokens_per_minute or math.inf  # a reload may just have lifted it
+        message = f"This tenant is over its limit of {limit:,} tokens a minute."
+        return too_busy(message, math.ceil(60 * excess / limit))
 
 
 class Tenants:
@@ -79,11 +74,10 @@ class Tenants:
         self._by_name: dict[str, Tenant] = {}
         self._by_key: dict[str, Tenant] | None = None
 
-    def apply(self, tenants: dict[str, TenantSettings] | None) -> None:
+    def apply(self, tenants: dict[str, TenantSettings] | None, quotas: Mapping[str, Quota]) -> None:
         earlier, self._by_name, by_key = self._by_name, {}, {}
         for name, settings in (tenants or {}).items():
-            tenant = self._by_name[name] = earlier.get(name) or Tenant(name, settings)
-            tenant.settings, tenant.flow.weight = settings, settings.weight
+            tenant = self._by_name[name] = earlier.get(name) or Tenant(quotas[name])
             by_key.update(dict.fromkeys(settings.keys, tenant))
         self._by_key = None if tenants is None else by_key
 
@@ -97,21 +91,6 @@ class Tenants:
                 return tenant
         message = "The API key is not valid." if keys else "Send an API key as a bearer token."
         raise ApiError(message, status=401, headers={"WWW-Authenticate": "Bearer"})
-
-
-@contextlib.contextmanager
-def admit(tenant: Tenant | None, body_bytes: int, now_s: float) -> Iterator[None]:
-    """Check its tenant's limits, and count it against them for as long as the block lasts."""
-    if tenant:
-        if (limit := tenant.settings.max_concurrent_requests) and tenant.requests >= limit:
-            raise too_busy(f"This tenant already has its limit of {limit} concurrent requests.", 1)
-        tenant.check_budget(body_bytes, now_s)
-        tenant.requests += 1
-    try:
-        yield
-    finally:
-        if tenant:
-            tenant.requests -= 1
 
 
 def check_rights(tenant: Tenant, body: Json, catalog: Catalog) -> None:

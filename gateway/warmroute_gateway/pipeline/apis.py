@@ -31,6 +31,7 @@ class StreamMarkers:
 class Api:
     """One kind of request: how to read its prompt, and how to follow its stream."""
 
+    name: str
     read: Callable[[PromptReader, Json, Scope, Rules], Awaitable[Prompt]]
     markers: StreamMarkers
     has_choices: bool = False
@@ -54,7 +55,7 @@ _CHOICES = StreamMarkers(
     end=re.compile(rb"^data: ?\[DONE\]", re.MULTILINE),
     implicit_end=re.compile(rb'"finish_reason": ?"|"(?:error|usage)": ?\{'),
 )
-CHAT = Api(PromptReader.read_chat, _CHOICES, has_choices=True)
+CHAT = Api("chat", PromptReader.read_chat, _CHOICES, has_choices=True)
 _MESSAGE_MARKERS = StreamMarkers(
     answer=b'"type"', end=re.compile(rb'"type": ?"(?:message_stop|error)"')
 )
@@ -62,14 +63,16 @@ _RESPONSE_MARKERS = StreamMarkers(
     answer=b'"type"',
     end=re.compile(rb'"type": ?"(?:response\.(?:completed|incomplete|failed)|error)"'),
 )
-MESSAGES = Api(PromptReader.read_messages, _MESSAGE_MARKERS, salts=Capability.MESSAGE_SALTS)
-RESPONSES = Api(PromptReader.read_responses, _RESPONSE_MARKERS)
-BY_LOAD = Api(PromptReader.read_nothing, StreamMarkers())
+MESSAGES = Api(
+    "messages", PromptReader.read_messages, _MESSAGE_MARKERS, salts=Capability.MESSAGE_SALTS
+)
+RESPONSES = Api("responses", PromptReader.read_responses, _RESPONSE_MARKERS)
+BY_LOAD = Api("by load", PromptReader.read_nothing, StreamMarkers())
 
 # Exact paths, never a prefix: an engine's adapter routes sit under /v1 too.
 APIS = {
     "/v1/chat/completions": CHAT,
-    "/v1/completions": Api(PromptReader.read_completion, _CHOICES, has_choices=True),
+    "/v1/completions": Api("completions", PromptReader.read_completion, _CHOICES, has_choices=True),
     "/v1/messages": MESSAGES,
     "/v1/responses": RESPONSES,
 }

@@ -13,8 +13,9 @@ from warmroute_gateway.fleet.replica import Replica
 from warmroute_gateway.pipeline.apis import RESPONSES
 from warmroute_gateway.pipeline.body import Pieces
 from warmroute_gateway.pipeline.read import ParsedRequest
-from warmroute_gateway.routing.endpoint import Capability, Plan
+from warmroute_gateway.routing.endpoint import Capability
 from warmroute_gateway.routing.prompt import Usage
+from warmroute_gateway.state.async_router import LivePlan
 
 
 class UpstreamError(Exception):
@@ -69,7 +70,7 @@ class Attempt:
     def __init__(
         self,
         request: ParsedRequest,
-        plan: Plan,
+        plan: LivePlan,
         upstream_id: str,
         on_output: Callable[[Replica], None],
     ) -> None:
@@ -113,13 +114,14 @@ class Attempt:
         self.was_prefilled = True
         if leg.prompt.length:
             api, predicted = self.request.api, leg.cached_tokens
-            self.usage = self.endpoint.note_answer(api, self.usage, predicted, api is RESPONSES)
+            self.usage = self.endpoint.note_answer(
+                api.name, self.usage, predicted, api is RESPONSES
+            )
         return reply
 
     def on_first_token(self) -> None:
         self.was_prefilled, self.first_token_at = True, time.monotonic()
-        self.endpoint.first_token(self.plan.leg, self.first_token_at)
-        self.request.model.router.wake()
+        self.plan.first_token(self.first_token_at)
         self._on_output(self.replica)
 
     def _redact(self, error: bytes, salt: str | None) -> bytes:

@@ -40,18 +40,3 @@ class Suspects:
     def _common_fault(self) -> str | None:
         kinds = set(self._faults.values())
         return kinds.pop() if len(kinds) == 1 and len(self._faults) > 1 else None
-
-
-def blame_broken_stream(replica: Replica, name: str) -> None:
-    """It may be tried nowhere else, so it counts, until all replicas of its name have had one."""
-    now_s = replica.health.broke_stream_at = time.monotonic()
-    peers = [
-        each
-        for each in replica.fleet
-        if name in each.weights and each.health.answers_probes and not each.health.is_drained
-    ]
-    if len(peers) > 1 and all(now_s < each.health.broke_stream_at + _RECENT_S for each in peers):
-        for each in peers:
-            each.forgive()
-    else:
-        replica.note_failure()

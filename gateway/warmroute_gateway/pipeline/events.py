@@ -7,8 +7,8 @@ import msgspec
 from warmroute_gateway.pipeline.admit import Tenant
 from warmroute_gateway.pipeline.attempt import Attempt
 from warmroute_gateway.pipeline.read import Incoming, ParsedRequest
-from warmroute_gateway.routing.endpoint import Plan
 from warmroute_gateway.routing.prompt import Usage
+from warmroute_gateway.state.async_router import LivePlan
 
 
 class RequestInfo(msgspec.Struct):
@@ -33,7 +33,7 @@ class Served(msgspec.Struct, frozen=True):
 
     info: RequestInfo
     request: ParsedRequest
-    plan: Plan
+    plan: LivePlan
     """Of the last attempt that was prefilled."""
     usage: Usage | None
     ttft_s: float | None

@@ -8,41 +8,42 @@ from msgspec.structs import replace
 from warmroute_core.errors import ApiError
 from warmroute_core.overload.manager import current_allowance
 from warmroute_gateway.catalog.catalog import Resolved
-from warmroute_gateway.fleet.fleet import Fleet
-from warmroute_gateway.pipeline.admit import Tenant, Tenants, admit, check_rights
+from warmroute_gateway.pipeline.admit import Tenant, Tenants, check_rights
+from warmroute_gateway.pipeline.apis import RESPONSES
 from warmroute_gateway.pipeline.attempt import Attempt, Reply, Transport, UpstreamError
 from warmroute_gateway.pipeline.body import RequestBody
 from warmroute_gateway.pipeline.events import Listener, RequestInfo, Served
-from warmroute_gateway.pipeline.plan import Planner
+from warmroute_gateway.pipeline.plan import next_plan
 from warmroute_gateway.pipeline.read import Incoming, ParsedRequest, read
 from warmroute_gateway.pipeline.resolve import resolve
 from warmroute_gateway.pipeline.retry import Retries
 from warmroute_gateway.pipeline.retry_budget import RetryBudget
 from warmroute_gateway.pipeline.settle import settle_attempt, settle_body, settle_request
-from warmroute_gateway.settings.file import SettingsFile
+from warmroute_gateway.state.local import State
 
 
 class Pipeline:
-    def __init__(self, fleet: Fleet, file: SettingsFile, listeners: list[Listener]) -> None:
-        self.fleet, self.file, self.tenants = fleet, file, Tenants()
+    def __init__(self, state: State, listeners: list[Listener]) -> None:
+        self.state, self.fleet, self.file = state, state.fleet, state.file
+        self.tenants = Tenants()
+        self.file.subscribe(lambda settings: self.tenants.apply(settings.tenants, state.quotas))
         self._listeners = listeners
-        self._planner, self._budget = Planner(fleet), RetryBudget()
+        self._budget = RetryBudget()
         self._ids_in_use: set[str] = set()
 
     async def serve(self, incoming: Incoming, transport: Transport) -> Reply | None:
         """Gives the answer to send, or None if the transport has streamed it."""
-        info, allowance, body = RequestInfo(incoming), current_allowance.get(), None
+        info, allowance, body, leave = RequestInfo(incoming), current_allowance.get(), None, None
         try:
             info.tenant = tenant = self.tenants.authenticate(incoming.api_keys)
-            with admit(tenant, incoming.declared_bytes, incoming.arrived_at):
-                allowance.join(tenant.flow if tenant else None)
-                body = RequestBody(
-                    await transport.read_body(), allowance, is_opaque=incoming.is_opaque
-                )
-                if tenant and body.size != incoming.declared_bytes:  # chunked or compressed
-                    tenant.check_budget(body.size, time.monotonic())
-                info.request = await self.prepare(incoming, body, tenant)
-                reply = await self._answer(info, info.request, transport)
+            if tenant:
+                leave = await tenant.admit(incoming.declared_bytes, incoming.arrived_at)
+                allowance.join(tenant.flow)
+            body = RequestBody(await transport.read_body(), allowance, is_opaque=incoming.is_opaque)
+            if tenant and body.size != incoming.declared_bytes:  # chunked or compressed
+                tenant.check_budget(body.size, time.monotonic())
+            info.request = await self.prepare(incoming, body, tenant)
+            reply = await self._answer(info, info.request, transport)
             info.status = reply.status if reply else 200
             return reply
         except Exception as error:
@@ -50,6 +51,8 @@ class Pipeline:
                 info.status = error.status if isinstance(error, ApiError) else 500
             raise
         finally:
+            if leave:
+                leave()
             if body:
                 settle_body(info, body)
             for listener in self._listeners:
@@ -69,6 +72,9 @@ class Pipeline:
             if tenant:
                 check_rights(tenant, parsed.fields or {}, fleet.catalog)
                 tenant.check_budget(body.size, time.monotonic())  # others may have spent it since
+            previous = (parsed.fields or {}).get("previous_response_id")
+            if previous and incoming.api is RESPONSES:
+                await self.state.recall_response(str(previous))
             choices = await resolve(parsed.fields or {}, incoming.session, fleet, settings)
         request = await read(incoming, body, parsed, tenant, choices, fleet, settings)
         body.allowance.release_parsed()
@@ -83,9 +89,9 @@ class Pipeline:
     async def _answer(
         self, info: RequestInfo, request: ParsedRequest, transport: Transport
     ) -> Reply | None:
-        now_s, upstream_id = time.monotonic(), info.incoming.id
         if request.tenant:
-            request.tenant.spend(request.prompt_tokens, now_s, request.body.size)
+            await request.tenant.spend(request.prompt_tokens, time.monotonic(), request.body.size)
+        now_s, upstream_id = time.monotonic(), info.incoming.id
         self._budget.note_request(now_s)
         if upstream_id in self._ids_in_use:  # an engine may take two with one id for one request
             upstream_id = f"{upstream_id[:100]}-{os.urandom(8).hex()}"
@@ -94,7 +100,7 @@ class Pipeline:
         retries = Retries(request, info.incoming.path, self._budget, transport)
         try:
             while True:
-                if plan := await self._planner.next_plan(retries, self.file.settings.limits):
+                if plan := await next_plan(retries, self.fleet, self.state):
                     attempt = Attempt(request, plan, upstream_id, retries.suspects.blame_all_but)
                     info.attempts.append(attempt)
                     await self._try(attempt, retries, transport)
@@ -125,7 +131,7 @@ class Pipeline:
             try:
                 reply = await attempt.run(transport, retries.overrides, self.fleet.adapters)
             finally:
-                settle_attempt(attempt)
+                settle_attempt(attempt, self.state)
             retries.take_reply(attempt, reply)
         except UpstreamError as error:
             await retries.take_error(attempt, error)

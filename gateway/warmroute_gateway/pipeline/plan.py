@@ -1,101 +1,23 @@
 """Plan: get a request an endpoint, which may mean waiting in its model's queue."""
 
-import asyncio
-import time
-
-from warmroute_core.errors import ApiError, too_busy
 from warmroute_gateway.fleet.fleet import Fleet
 from warmroute_gateway.pipeline.retry import Retries
-from warmroute_gateway.routing.endpoint import Plan
-from warmroute_gateway.routing.queue import QueueEntry
-from warmroute_gateway.routing.request import RouteRequest
-from warmroute_gateway.routing.router import Router
-from warmroute_gateway.settings.schema import Limits
+from warmroute_gateway.state.async_router import LivePlan
+from warmroute_gateway.state.local import State
 
 
-class Planner:
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
-        self._routers: dict[Router, AsyncRouter] = {}
-
-    async def next_plan(self, retries: Retries, limits: Limits) -> Plan | None:
-        """None if there is to be no further attempt on this model."""
-        if retries.are_over:
-            return None
-        if (router := retries.router) not in self._routers:
-            self._routers[router] = AsyncRouter(router)
-        if plan := await self._routers[router].plan(retries.route_request, limits):
-            return plan
-        if retries.can_fall_back:
-            return None
-        await self._fleet.probe_until(lambda: router.has_candidate(retries.route_request))
-        if not router.has_candidate(retries.route_request):
-            retries.readmit()
-        if adapter := retries.route_request.prompt.scope.adapter:
-            await self._fleet.adapters.ensure_loaded(adapter)
-        return await self._routers[router].plan(retries.route_request, limits)
-
-
-class AsyncRouter:
-    """Gives one model's router a clock, and lets requests wait for its plans."""
-
-    def __init__(self, router: Router) -> None:
-        self._router = router
-        router.wake = self._wake
-        self._waiters: dict[QueueEntry, asyncio.Future[None]] = {}
-        self._soon: asyncio.Handle | None = None
-        self._timer: asyncio.TimerHandle | None = None
-
-    async def plan(self, request: RouteRequest, limits: Limits) -> Plan | None:
-        """None if no replica can take it. If this raises, the request has left no load behind."""
-        entry, queue = self._router.route(request, time.monotonic()), self._router.queue
-        if not isinstance(entry, QueueEntry):
-            return entry
-        decided = self._waiters[entry] = asyncio.get_running_loop().create_future()
-        try:
-            while queue.size_bytes > limits.held_mib * 2**20:
-                queue.remove(victim := queue.first_to_shed())
-                if not (waiter := self._waiters[victim]).done():
-                    evidence = f"{limits.held_mib:g} MiB of requests are already waiting"
-                    waiter.set_exception(_overloaded(evidence))
-            self._wake()
-            async with asyncio.timeout(limits.held_s):
-                await decided
-        except BaseException as error:
-            queue.remove(entry)
-            if plan := entry.plan:  # made just before the client left
-                plan.leg.endpoint.release(plan.leg, time.monotonic(), was_prefilled=False)
-            self._wake()
-            if isinstance(error, TimeoutError):
-                raise _overloaded(f"this request waited {limits.held_s:g} s for one") from None
-            raise
-        finally:
-            del self._waiters[entry]
-        return entry.plan
-
-    def _wake(self) -> None:
-        """Changes in one turn of the loop share a pass over the queue."""
-        if self._router.queue.entries and not self._soon:
-            self._soon = asyncio.get_running_loop().call_soon(self._route_held)
-
-    def _route_held(self) -> None:
-        self._soon = None
-        if self._timer:
-            self._timer.cancel()
-        try:
-            entries = self._router.route_held(time.monotonic())
-        except Exception as error:  # each waiter then gives back its place and its load
-            for decided in self._waiters.values():
-                if not decided.done():
-                    decided.set_exception(error)
-            return
-        for entry in entries:
-            if not (decided := self._waiters[entry]).done():
-                decided.set_result(None)
-        if self._router.queue.entries:
-            delay_s = self._router.review_delay_s()
-            self._timer = asyncio.get_running_loop().call_later(delay_s, self._wake)
-
-
-def _overloaded(evidence: str) -> ApiError:
-    return too_busy(f"Every replica is busy, and {evidence}. Try again later.", 5)
+async def next_plan(retries: Retries, fleet: Fleet, state: State) -> LivePlan | None:
+    """None if there is to be no further attempt on this model."""
+    if retries.are_over:
+        return None
+    model = retries.model
+    if plan := await state.plan(model, retries.route_request):
+        return plan
+    if retries.can_fall_back:
+        return None
+    await fleet.probe_until(lambda: model.router.has_candidate(retries.route_request))
+    if not model.router.has_candidate(retries.route_request):
+        retries.readmit()
+    if adapter := retries.route_request.prompt.scope.adapter:
+        await fleet.adapters.ensure_loaded(adapter)
+    return await state.plan(model, retries.route_request)

@@ -16,7 +16,7 @@ from warmroute_gateway.pipeline.attempt import (
     UnreachableError,
     UpstreamError,
 )
-from warmroute_gateway.pipeline.blame import Suspects, blame_broken_stream
+from warmroute_gateway.pipeline.blame import Suspects
 from warmroute_gateway.pipeline.engine_errors import has_lost_name, reword
 from warmroute_gateway.pipeline.read import ParsedRequest
 from warmroute_gateway.pipeline.retry_budget import RetryBudget
@@ -52,14 +52,14 @@ class Retries:
 
     def turn_to(self, parsed: ParsedRequest) -> None:
         """Go on with the request as read for one model."""
-        self._model, self.router, self._tries = parsed.model, parsed.model.router, 0
+        self.model, self._router, self._tries = parsed.model, parsed.model.router, 0
         self.route_request = parsed.routing
         """What to ask the router next."""
         self._has_fallback = bool(parsed.fallbacks) and not parsed.routing.pinned_to
 
     @property
     def are_over(self) -> bool:
-        most_tries = len(self.router.endpoints) + MAX_FAILURES
+        most_tries = len(self._router.endpoints) + MAX_FAILURES
         return self._is_decided or self._failures >= MAX_FAILURES or self._tries > most_tries
 
     @property
@@ -77,7 +77,7 @@ class Retries:
         self._result, self._is_streamed_whole = reply, reply is None
         self._tries += 1
         if reply is None or status == 200:
-            replica.health.request_succeeded(time.monotonic())
+            replica.note_success()
             self.suspects.blame_all_but(replica)
             self._is_decided = True
         elif has_lost_name(attempt, status, reply):
@@ -93,9 +93,11 @@ class Retries:
             self._exclude(attempt.endpoint)
         elif status in replica.dialect.unsupported_statuses:
             self._result = reword(attempt, reply, self._path) or reply
-            self._exclude(*(e for e in self.router.endpoints if e.replica.engine == replica.engine))
+            self._exclude(
+                *(e for e in self._router.endpoints if e.replica.engine == replica.engine)
+            )
             self._is_decided = not (
-                self.router.has_candidate(self.route_request) or self.can_fall_back
+                self._router.has_candidate(self.route_request) or self.can_fall_back
             )
         elif (error := reword(attempt, reply, self._path)) or (status < 500 and status != 429):
             self._result, self._is_decided = error or reply, True
@@ -130,7 +132,7 @@ class Retries:
         if self._is_streamed_whole:
             return None
         if self._failures >= MAX_FAILURES or not self._is_decided:
-            self.suspects.record_request_fault(self._model)
+            self.suspects.record_request_fault(self.model)
         if not isinstance(self._result, Reply):
             raise self._result or self._no_replica_error()
         if self._transport.has_begun:
@@ -157,10 +159,10 @@ class Retries:
 
     def _suspect(self, attempt: Attempt, fault: str) -> None:
         if attempt.first_token_at is not None:
-            blame_broken_stream(attempt.replica, self.route_request.name or self._model.name)
+            attempt.replica.note_broken_stream(self.route_request.name or self.model.name)
             return
         self.suspects.add(attempt.replica, fault)
-        self._is_decided |= self.suspects.is_request_at_fault(self._model)
+        self._is_decided |= self.suspects.is_request_at_fault(self.model)
 
     async def _prepare_resume(self, attempt: Attempt) -> None:
         if not (point := self._transport.resume_point()):
@@ -193,7 +195,7 @@ class Retries:
         name = quote(route.name or scope.model)
         if holder := route.pinned_to:
             return unavailable(f"{holder} has the previous response, and is out of service.")
-        healthy = [each.replica for each in self.router.endpoints if each.healthy]
+        healthy = [each.replica for each in self._router.endpoints if each.healthy]
         if route.needs and healthy and not any(route.needs in r.capabilities for r in healthy):
             return unavailable(
                 f"The healthy replicas of {name} ignore `cache_salt` on this route, so tenants "

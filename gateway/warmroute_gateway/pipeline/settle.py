@@ -7,27 +7,28 @@ from warmroute_gateway.pipeline.attempt import Attempt
 from warmroute_gateway.pipeline.body import RequestBody
 from warmroute_gateway.pipeline.events import RequestInfo, Served
 from warmroute_gateway.pipeline.read import ParsedRequest
+from warmroute_gateway.state.local import ResponseOwner, State
 
 _KEPT_BYTES = 4 * 2**20
 
 
-def settle_attempt(attempt: Attempt) -> None:
+def settle_attempt(attempt: Attempt, state: State) -> None:
     """Release its load, exactly once, however it ended."""
     request, leg, model = attempt.request, attempt.plan.leg, attempt.request.model
     usage = attempt.usage if request.is_predictable and leg.prompt.length else None
-    leg.endpoint.release(leg, time.monotonic(), was_prefilled=attempt.was_prefilled, usage=usage)
-    model.router.wake()
+    attempt.plan.release(was_prefilled=attempt.was_prefilled, usage=usage)
     if usage and usage.prompt_tokens:
         model.reader.check_count(leg.prompt, attempt.replica.engine, usage.prompt_tokens)
     if attempt.answer_id and request.api is RESPONSES:
-        model.remember_response(attempt.answer_id, leg.endpoint.name, request.salter.tenant)
+        owner = ResponseOwner(model.name, leg.endpoint.name, request.salter.tenant)
+        state.remember_response(attempt.answer_id, owner)
 
 
 def settle_request(info: RequestInfo, request: ParsedRequest) -> Served | None:
     """After its last attempt. None if no replica computed its prompt."""
     now_s, prefilled = time.monotonic(), [each for each in info.attempts if each.was_prefilled]
     if request.tenant:  # it was charged for its prompt on arrival
-        request.tenant.adjust(
+        request.tenant.quota.adjust(
             _cost(request, info.attempts, prefilled) - request.prompt_tokens, now_s
         )
     if not prefilled:

@@ -16,7 +16,7 @@ from warmroute_gateway.relay.headers import lines_to_replica
 from warmroute_gateway.relay.scanner import AnswerScanner
 from warmroute_gateway.relay.transcript import Transcript
 from warmroute_gateway.relay.upstream import Upstream
-from warmroute_gateway.settings.file import SettingsFile
+from warmroute_gateway.settings.file import LiveSettings
 
 
 class Upstreams:
@@ -57,7 +57,7 @@ class Upstreams:
 class Relay(Downstream):
     """For one request: it feeds the client's stream from as many replicas as that takes."""
 
-    def __init__(self, request: web.Request, upstreams: Upstreams, file: SettingsFile) -> None:
+    def __init__(self, request: web.Request, upstreams: Upstreams, file: LiveSettings) -> None:
         super().__init__(request, file.settings.limits.slow_reader_s)
         self._upstreams = upstreams
         self._file = file

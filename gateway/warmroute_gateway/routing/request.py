@@ -14,6 +14,7 @@ class Flow:
     """One tenant's requests, in fair queueing. A busy fleet is shared among flows by weight."""
 
     weight: float = 1.0
+    name: str = ""
 
 
 class RouteRequest(msgspec.Struct, frozen=True, eq=False):

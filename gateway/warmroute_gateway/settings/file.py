@@ -15,28 +15,40 @@ log = logging.getLogger(__name__)
 POLL_S = 0.5
 
 
-class SettingsFile:
+class LiveSettings:
+    """The settings in force, for those who follow them."""
+
+    def __init__(self) -> None:
+        self.settings = Settings()
+        self._subscribers: list[Callable[[Settings], None]] = []
+
+    def subscribe(self, apply: Callable[[Settings], None]) -> None:
+        """It is called now, and after each change."""
+        self._subscribers.append(apply)
+        apply(self.settings)
+
+    def replace(self, settings: Settings) -> None:
+        self.settings = settings
+        for apply in self._subscribers:
+            apply(settings)
+
+
+class SettingsFile(LiveSettings):
     def __init__(self, config: GatewayConfig) -> None:
         """Raises `StartupError` if the file is bad."""
-        self.settings = Settings()
+        super().__init__()
         self.is_valid = True
         """Whether the file, as it now stands, is what is in force."""
         self._path = config.config
         self._has_secret = bool(config.secret)
         self.checks: list[Callable[[Settings], None]] = []
         """Each may refuse a change, with a `SettingsError`, before any of it applies."""
-        self._subscribers: list[Callable[[Settings], None]] = []
         if self._path is not None:
             self._content = self._fetch()
             try:
                 self.settings = self._parse(self._content)
             except SettingsError as error:
                 raise StartupError(f"Cannot use {self._path}. {error}") from None
-
-    def subscribe(self, apply: Callable[[Settings], None]) -> None:
-        """It is called now, and after each change."""
-        self._subscribers.append(apply)
-        apply(self.settings)
 
     async def follow(self) -> None:
         """Until cancelled. Its content is compared, so a swapped link or folder is noticed too."""
@@ -51,9 +63,7 @@ class SettingsFile:
                 settings = await asyncio.to_thread(self._parse, latest)
                 for check in self.checks:
                     check(settings)
-                self.settings = settings
-                for apply in self._subscribers:
-                    apply(self.settings)
+                self.replace(settings)
             except Exception as error:
                 self.is_valid = False
                 log.error(
