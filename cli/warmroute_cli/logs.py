@@ -4,8 +4,6 @@ import json
 import logging
 from datetime import UTC, datetime
 
-from huggingface_hub.utils import logging as hub_logging
-
 from warmroute_core.web import request_id
 
 
@@ -43,6 +41,12 @@ def set_up(process: str, format: str) -> None:
     handler.setFormatter(FORMATS[format](process))
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)
-    hub_logging.get_logger("huggingface_hub").handlers.clear()  # or it says everything twice
     for package in ("cli", "core", "gateway", "replica"):
         logging.getLogger(f"warmroute_{package}").setLevel(logging.INFO)
+
+
+def adopt_hub_log() -> None:
+    """For a process that downloads models, or huggingface_hub says everything twice."""
+    from huggingface_hub.utils import logging as hub_logging
+
+    hub_logging.get_logger("huggingface_hub").handlers.clear()

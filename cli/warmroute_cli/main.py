@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from warmroute_cli import options, planning, process, reports
+from warmroute_cli import logs, options, planning, process, reports
 from warmroute_cli.admin import AdminClient
 from warmroute_cli.drain import run_drain
 from warmroute_cli.http_server import local_url
@@ -88,6 +88,7 @@ def replica(**values: Any) -> None:
     """Serve MODEL, a Hugging Face name or a folder, on the paged-KV engine."""
     config = _replica_config(values)
     process.set_up(values["supervised_as"] or "replica", values["log_format"])
+    logs.adopt_hub_log()
     if values["supervised_as"]:
         process.exit_with_parent()
     process.run(run_replica(config, options.make_config(ServerConfig, values)))

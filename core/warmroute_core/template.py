@@ -1,56 +1,54 @@
-"""Runs a chat template as transformers compiled it, in its sandbox, and nothing else.
+"""Renders a chat as `apply_chat_template` in transformers does, with no copies of its messages."""
 
-`apply_chat_template` first copies every message twice, which takes longer than the template.
-"""
-
-import functools
-from collections.abc import Callable
 from typing import Any
 
-from jinja2.runtime import LoopContext
-
+from warmroute_core.bodies import Json
 from warmroute_core.chat import Chat, Rules
+from warmroute_core.template_sandbox import SANDBOX
 
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-_LOOP_ATTRIBUTES = frozenset({"first", "last", "index", "index0"})
+_END_MARK = "CONTINUE_FINAL_MESSAGE_TAG"
+"""Put after a message that is to be carried on, with a space, to find where it ends."""
 
 
 class Template:
+    """One template, as one engine uses it."""
+
     def __init__(self, source: str, special_tokens: dict[str, Any], rules: Rules) -> None:
-        from transformers.utils import chat_template_utils
+        self._compiled = SANDBOX.from_string(source)
+        self._style = rules.style(source)
+        self._variables = {**self._compiled.globals, **special_tokens}
+        self._prints_content = "content" in source
 
-        self.style = rules.style(source)
-        self._compiled = self._variables = None
-        # A release without this private function is served by `apply_chat_template` alone.
-        if compile := getattr(chat_template_utils, "_compile_jinja_template", None):
-            self._compiled = compile(source)
-            sandbox = self._compiled.environment
-            sandbox.getattr = _with_shortcuts(functools.partial(type(sandbox).getattr, sandbox))
-            self._variables = {**self._compiled.globals, **special_tokens, "documents": None}
+    def render(self, chat: Chat, rules: Rules, tools: list[Json] | None, variables: Json) -> str:
+        """Fails in any way that the template does."""
+        messages = rules.messages(chat, self._style)
+        if not messages:
+            raise ValueError("There is no message to render.")
+        for at, message in enumerate(messages):
+            if "reasoning_content" in message:  # the name that gpt-oss has for it
+                messages[at] = {"thinking": message["reasoning_content"], **message}
+        unfinished = self._mark_end(messages[-1]) if chat.continue_final_message else None
+        given = self._variables | variables
+        given["messages"], given["tools"], given["documents"] = messages, tools, chat.documents
+        given["add_generation_prompt"] = chat.add_generation_prompt
+        context = self._compiled.new_context(given, shared=True)
+        text = "".join(self._compiled.root_render_func(context))
+        return text if unfinished is None else _up_to_mark(text, unfinished)
 
-    def can_render(self, chat: Chat) -> bool:
-        """False where transformers does more than copy."""
-        return (
-            self._compiled is not None
-            and not chat.continue_final_message
-            and chat.documents is None
-            and not any(each.reasoning or each.reasoning_content for each in chat.messages)
-        )
-
-    def render(self, variables: dict[str, Any]) -> str:
-        assert self._compiled and self._variables
-        context = self._compiled.new_context(self._variables | variables, shared=True)
-        return "".join(self._compiled.root_render_func(context))
+    def _mark_end(self, message: Json) -> str:
+        """Gives the text that is to be carried on."""
+        content = message["content"]
+        if not self._prints_content or content == []:
+            raise ValueError("`continue_final_message` is set, and there is no text to continue.")
+        holder, field = (message, "content") if isinstance(content, str) else (content[-1], "text")
+        text: str = holder[field]
+        holder[field] = f"{text}{_END_MARK} "
+        return text
 
 
-def _with_shortcuts(checked: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
-    """For `message.role` and `loop.first`, where the sandbox's checks take most of the time."""
-
-    def attribute(value: Any, name: str) -> Any:
-        if type(value) is dict and name in value and name not in _DICT_ATTRIBUTES:
-            return value[name]
-        if type(value) is LoopContext and name in _LOOP_ATTRIBUTES:
-            return getattr(value, name)
-        return checked(value, name)
-
-    return attribute
+def _up_to_mark(text: str, unfinished: str) -> str:
+    before, mark, after = text.rpartition(_END_MARK)
+    if not mark or unfinished.strip() not in text:
+        raise ValueError("`continue_final_message` is set, and it does not print that message.")
+    # A template that has trimmed the mark's space would have trimmed the message's own.
+    return before if after.startswith(" ") else before.rstrip()

@@ -1,66 +1,41 @@
 """A model's tokenizer and chat template: messages to text, text to tokens, and back."""
 
 import functools
-import inspect
-import threading
-from typing import Any, Self
+from typing import Self
 
 from warmroute_core.chat import DEFAULT_RULES, VLLM_RULES, Chat, Message, Rules
-from warmroute_core.errors import ApiError, StartupError, quote
+from warmroute_core.errors import ApiError, quote
+from warmroute_core.pretrained import Pretrained, load_pretrained
 from warmroute_core.single_calls import with_single_calls
 from warmroute_core.template import Template
-
-_importing = threading.Lock()
-"""transformers swaps its module for a lazy one as it loads, which a second thread would miss."""
 
 
 class Tokenizer:
     """Safe to share between threads. Encoding releases the GIL."""
 
-    def __init__(self, pretrained: Any, chat_template: str | None = None) -> None:
-        """Wrap a transformers tokenizer. `chat_template` replaces its own."""
+    def __init__(self, pretrained: Pretrained, chat_template: str | None = None) -> None:
+        """`chat_template` replaces its own."""
         self._pretrained = pretrained
-        if chat_template is not None:
-            pretrained.chat_template = chat_template
-        self.backend = pretrained.backend_tokenizer
-        self.backend.no_truncation()
-        self.backend.no_padding()
-        self.eos_token_id: int | None = pretrained.eos_token_id
-        self.longest_token_chars: int = max(map(len, self.backend.get_vocab()))
+        self._source = pretrained.chat_template if chat_template is None else chat_template
         self._templates: dict[tuple[str, type[Rules]], Template] = {}
-        self._reserved_variables = {
-            *inspect.signature(pretrained.apply_chat_template).parameters,
-            "messages",
-            "conversations",
-        }
+        self.backend = pretrained.backend
+        self.eos_token_id = pretrained.eos_token_id
+        self.longest_token_chars = pretrained.longest_token_chars
 
     @classmethod
     def load(cls, name: str, chat_template: str | None = None) -> Self:
         """From a folder or a Hugging Face name. Blocks, and may download."""
-        with _importing:
-            from transformers import AutoTokenizer  # takes seconds, so not on the way to `--help`
-
-        try:
-            pretrained = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            tokenizer = cls(pretrained, chat_template)
-        except Exception as error:
-            raise StartupError(f"Cannot load a tokenizer from {name!r}: {error}") from error
-        # Given a folder with a config and no tokenizer files, transformers makes an empty one.
-        if not tokenizer.decode(
-            tokenizer.encode("a", add_special_tokens=False), skip_special_tokens=True
-        ):
-            raise StartupError(f"Cannot load a tokenizer from {name!r}: it has no vocabulary.")
-        return tokenizer
+        return cls(load_pretrained(name), chat_template)
 
     @property
     def has_chat_template(self) -> bool:
-        return bool(self._pretrained.chat_template)
+        return bool(self._source)
 
     @property
     def control_text(self) -> str:
         """Text that holds every marker a rendered chat is built from."""
-        pretrained = self._pretrained
-        return f"{pretrained.chat_template} {pretrained.bos_token} {pretrained.eos_token}"
+        special = self._pretrained.special_tokens
+        return f"{self._source} {special.get('bos_token')} {special.get('eos_token')}"
 
     @property
     def prints_tools(self) -> bool:
@@ -82,7 +57,7 @@ class Tokenizer:
             return False
 
     def render(self, chat: Chat, rules: Rules = DEFAULT_RULES) -> str:
-        if not self.has_chat_template:
+        if not self._source:
             raise ApiError(
                 "This model has no chat template. Use /v1/completions, or start the server with "
                 "--chat-template FILE.",
@@ -95,11 +70,12 @@ class Tokenizer:
                 "continue_final_message",
             )
         tools, variables = rules.tools(chat), rules.variables(chat)
-        if reserved := sorted(variables.keys() & self._reserved_variables):
-            message = f"`chat_template_kwargs` may not set {quote(reserved[0])}."
+        if variables and (reserved := variables.keys() & self._pretrained.reserved_variables):
+            message = f"`chat_template_kwargs` may not set {quote(min(reserved))}."
             raise ApiError(message, "chat_template_kwargs")
         try:
-            return self._apply_template(chat, rules, tools, variables) + suffix
+            template = self._template(rules, has_tools=tools is not None)
+            return template.render(chat, rules, tools, variables) + suffix
         except ApiError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
@@ -108,25 +84,17 @@ class Tokenizer:
             reason = str(error).partition("\n")[0]
             raise ApiError(f"The chat template failed: {reason}", "messages") from None
 
-    def _apply_template(
-        self, chat: Chat, rules: Rules, tools: object, variables: dict[str, Any]
-    ) -> str:
-        pretrained = self._pretrained
-        source = pretrained.get_chat_template(tools=tools)
+    def _template(self, rules: Rules, *, has_tools: bool) -> Template:
+        source = self._source or ""
+        if isinstance(source, dict):
+            name = "tool_use" if has_tools and "tool_use" in source else "default"
+            if name not in source:
+                raise ValueError(f"None of {sorted(source)} is the default. Use --chat-template.")
+            source = source[name]
         if not (template := self._templates.get(key := (source, type(rules)))):
-            template = self._templates[key] = Template(source, pretrained.special_tokens_map, rules)
-        messages = rules.messages(chat, template.style)
-        variables |= {"tools": tools, "add_generation_prompt": chat.add_generation_prompt}
-        if template.can_render(chat):
-            return template.render(variables | {"messages": messages})
-        text: str = pretrained.apply_chat_template(
-            messages,
-            documents=chat.documents,
-            continue_final_message=chat.continue_final_message,
-            tokenize=False,
-            **variables,
-        )
-        return text
+            special_tokens = self._pretrained.special_tokens
+            template = self._templates[key] = Template(source, special_tokens, rules)
+        return template
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return self.encode_each([text], add_special_tokens=add_special_tokens)[0]

@@ -6,6 +6,7 @@ import pytest
 from tests.support import tiny
 from warmroute_core.chat import Chat
 from warmroute_core.errors import ApiError
+from warmroute_core.pretrained import Pretrained
 from warmroute_core.tokenizer import Tokenizer
 
 PARTS = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
@@ -15,7 +16,7 @@ BILLING = "x-anthropic-billing-header: cc_version=2.1; cch=1f3;"
 
 def render(template, *messages, **fields):
     chat = msgspec.convert({"messages": messages} | fields, Chat)
-    return Tokenizer(tiny.byte_level_tokenizer(), template).render(chat)
+    return Tokenizer(Pretrained.of(tiny.byte_level_tokenizer()), template).render(chat)
 
 
 def given(*messages, template=""):
@@ -119,7 +120,8 @@ def test_text_equals_transformers_own_with_tools_variables_and_reasoning():
         "{% endgeneration %}{{ loop.index }}{% endfor %}{{ n.v }}"
     )
     pretrained, function = tiny.byte_level_tokenizer(), {"name": "é", "description": None}
-    tokenizer = Tokenizer(pretrained, source)
+    pretrained.chat_template = source
+    tokenizer = Tokenizer(Pretrained.of(pretrained))
     tools = [{"type": "function", "function": function | {"parameters": {}}}]
     for extra in ({}, {"reasoning": "hm", "reasoning_content": "hm"}):
         messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"} | extra]

@@ -9,6 +9,7 @@ from tokenizers import AddedToken
 
 from tests.support import tiny
 from warmroute_core.chain import HashChain, pack
+from warmroute_core.pretrained import Pretrained
 from warmroute_core.scope import Scope
 from warmroute_core.tokenizer import Tokenizer
 from warmroute_gateway.prompts.hasher import PromptHasher
@@ -52,7 +53,7 @@ def smollm():
 def make_reader(pretrained):
     chain = HashChain(3)
     reader = PromptReader(chain)
-    reader.hasher = pretrained and PromptHasher(Tokenizer(pretrained), chain)
+    reader.hasher = pretrained and PromptHasher(Tokenizer(Pretrained.of(pretrained)), chain)
     return reader, lambda ids: (chain.extend(chain.start(SCOPE), pack(ids))[0], len(ids))
 
 
@@ -136,7 +137,7 @@ async def test_without_a_tokenizer_a_chat_still_extends_its_own_keys():
 
 def test_known_words_are_not_tokenised_again_and_few_are_kept(monkeypatch):
     monkeypatch.setattr("warmroute_gateway.prompts.word_cache._MAX_WORDS", 100)
-    tokenizer = Tokenizer(tiny.byte_level_tokenizer())
+    tokenizer = Tokenizer(Pretrained.of(tiny.byte_level_tokenizer()))
     words = WordCache.if_exact(tokenizer)
     words.encode("the river, the stone")
     with mock.patch.object(tokenizer, "encode", wraps=tokenizer.encode) as encode:
@@ -144,4 +145,4 @@ def test_known_words_are_not_tokenised_again_and_few_are_kept(monkeypatch):
     assert encode.call_args.args == (" light cold",)
     words.encode(" ".join(map(str, range(1000))))
     assert len(words._known) <= 100
-    assert WordCache.if_exact(Tokenizer(tiny.sentencepiece_tokenizer())) is None
+    assert WordCache.if_exact(Tokenizer(Pretrained.of(tiny.sentencepiece_tokenizer()))) is None

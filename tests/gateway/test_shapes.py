@@ -8,6 +8,7 @@ from tests.support import tiny
 from tests.support.stand_ins import echo
 from warmroute_core.chain import HashChain
 from warmroute_core.chat import VLLM_RULES, Chat
+from warmroute_core.pretrained import Pretrained
 from warmroute_core.scope import Scope
 from warmroute_core.tokenizer import Tokenizer
 from warmroute_gateway.engines.sglang import Sglang
@@ -30,7 +31,9 @@ TEMPLATE = "{{ mood }}{{ tools | tojson }}" + tiny.CHAT_TEMPLATE.replace(
 def reader(request):
     reader = PromptReader(chain := HashChain(4))
     if request.param == "tokens":
-        reader.hasher = PromptHasher(Tokenizer(tiny.byte_level_tokenizer(), TEMPLATE), chain)
+        reader.hasher = PromptHasher(
+            Tokenizer(Pretrained.of(tiny.byte_level_tokenizer()), TEMPLATE), chain
+        )
     return reader
 
 
