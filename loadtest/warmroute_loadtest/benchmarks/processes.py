@@ -56,6 +56,11 @@ def running_mock(*arguments: str) -> contextlib.AbstractAsyncContextManager[Serv
     )
 
 
+def running_mock_fleet(*arguments: str) -> contextlib.AbstractAsyncContextManager[ServerProcess]:
+    command = ["warmroute_loadtest.benchmarks.mock_fleet", *arguments]
+    return _running(command, reserve_ports(1)[0], "/health")
+
+
 @contextlib.asynccontextmanager
 async def _running(
     command: list[str],
