@@ -13,7 +13,7 @@ from warmroute_core.pretrained import Pretrained
 from warmroute_core.scope import Scope
 from warmroute_core.tokenizer import Tokenizer
 from warmroute_gateway.prompts.hasher import PromptHasher
-from warmroute_gateway.prompts.piece_cache import PieceCache
+from warmroute_gateway.prompts.piece_cache import PieceCache, Trail
 from warmroute_gateway.prompts.reader import PromptReader
 from warmroute_gateway.prompts.word_cache import WordCache
 
@@ -27,6 +27,7 @@ FRAGMENTS = [
     *(" ", "  ", "\n", "\n\n", "\t", "日本語", "🙂", "é", "123", "'s", "▁"),
     *(" the river", " of", "s ", " e\u0301"),
     *(". (a", "1 23", "a 's", " <|end|> x", "\x04", "x \n y", "? -"),
+    *("\n a", " the", " 7", "\n\n The"),
 ]
 
 
@@ -70,6 +71,7 @@ def make_reader(pretrained):
 @pytest.mark.parametrize("piece_chars", [3, 2048])
 async def test_keys_equal_those_of_the_whole_text(make_tokenizer, piece_chars, monkeypatch):
     monkeypatch.setattr("warmroute_gateway.prompts.splitter._PIECE_CHARS", piece_chars)
+    monkeypatch.setattr("warmroute_gateway.prompts.hasher._FIRST_TAIL_CHARS", 16)
     pretrained, rng = make_tokenizer(), random.Random(0)
     reader, expected = make_reader(pretrained)
     chats = [[]]
@@ -105,6 +107,30 @@ async def test_next_turn_tokenises_only_its_new_text_and_only_in_its_own_scope()
     assert await tokenised_chars(Scope("m", salt="other")) > 20_000
 
 
+async def test_next_turn_looks_up_only_its_last_pieces_and_reads_as_if_afresh():
+    reader, _ = make_reader(pretrained := tiny.byte_level_tokenizer())
+    messages = [{"role": "user", "content": f"é {tiny.words(40, seed)}"} for seed in range(200)]
+    await reader.read_chat({"messages": messages[:-2]}, SCOPE)
+    pieces = reader.hasher.pieces
+    with mock.patch.object(pieces, "recall", wraps=pieces.recall) as recall:
+        prompt = await reader.read_chat({"messages": messages}, SCOPE)
+    assert recall.call_count < 25
+    reader.hasher = PromptHasher(Tokenizer(Pretrained.of(pretrained)), pieces.chain)
+    afresh = await reader.read_chat({"messages": messages}, SCOPE)
+    assert prompt._replace(recalled_bytes=0) == afresh
+    assert len(prompt.text) - 600 < prompt.recalled_bytes < len(prompt.text) - 400
+
+
+async def test_chat_that_had_to_be_cut_inside_a_word_stays_inexact(monkeypatch):
+    monkeypatch.setattr("warmroute_gateway.prompts.hasher.LONGEST_PIECE_CHARS", 100)
+    monkeypatch.setattr("warmroute_gateway.prompts.hasher._FIRST_TAIL_CHARS", 32)
+    reader, _ = make_reader(tiny.byte_level_tokenizer())
+    messages = [{"role": "user", "content": "river" * 50}]
+    for _ in range(6):
+        assert not (await reader.read_chat({"messages": messages}, SCOPE)).exact
+        messages.append({"role": "user", "content": "why"})
+
+
 async def test_plain_text_that_grows_is_not_tokenised_again():
     reader, _ = make_reader(tiny.byte_level_tokenizer())
     text, tokenizer = tiny.words(5000, seed=0), reader.hasher.tokenizer
@@ -118,10 +144,11 @@ def test_memory_keeps_to_its_budget_and_stays_right_with_holes():
     chain, rng = HashChain(2), random.Random(0)
     memory, start = PieceCache(chain, budget_bytes=5000), chain.start(SCOPE)
     for _ in range(500):
-        texts = rng.choices(["abc", "defgh"], k=rng.randint(1, 8))
-        recall = memory.recall(start, texts)
-        pieces = memory.complete(recall, [pack(list(text.encode())) for text in recall.missing])
-        keys = [key for piece in pieces for key in piece.keys]
+        texts = rng.choices(["abc", "defgh", "abcdefgh"], k=rng.randint(1, 8))
+        trail, skipped = Trail(memory, start), rng.randint(1, len(texts))
+        rest = texts[skipped:] if trail.skip("".join(texts[:skipped]).encode()) else texts
+        trail.complete([pack(list(text.encode())) for text in trail.look_up(rest)])
+        keys = [key for piece in trail.pieces for key in piece.keys]
         assert keys == chain.extend(start, pack(list("".join(texts).encode())))[0]
         assert 0 < memory.size_bytes <= 5000
 

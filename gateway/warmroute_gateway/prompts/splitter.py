@@ -38,10 +38,14 @@ class TextSplitter:
             _TOUCHES_WORD_GAP.search(token.content) for token in added
         )
 
-    def split(self, text: str) -> Iterator[str]:
-        """Pieces that join to `text`. Texts that start alike are cut alike."""
-        start, cuts = 0, map(re.Match.start, self._pattern.finditer(text, 1))
-        for end in itertools.chain(cuts, [len(text)]):
+    def marker_from(self, text: str, start: int) -> int | None:
+        """The first place from `start` on where a marker makes a cut safe."""
+        return found.start() if (found := self._pattern.search(text, start)) else None
+
+    def split(self, text: str, start: int = 0) -> Iterator[str]:
+        """Pieces that join to `text`, from a safe cut on. Texts that start alike are cut alike."""
+        cuts = map(re.Match.start, self._pattern.finditer(text, start))
+        for end in itertools.chain(filter(start.__ne__, cuts), [len(text)]):
             while self._cuts_words and end - start > _PIECE_CHARS:
                 if not (gap := _WORD_GAP.search(text, start + _PIECE_CHARS, end)):
                     break
