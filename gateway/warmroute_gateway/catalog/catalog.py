@@ -35,6 +35,7 @@ class Catalog:
         self._tokenizers = tokenizers
         self._listings = listings
         self._by_name: dict[str, list[Resolved]] | None = None
+        self._listed_entries: dict[str, Json] | None = None
 
     async def model_for(
         self, listed: ModelListing, block_size: int | None, tokenizer: str | None
@@ -46,7 +47,7 @@ class Catalog:
 
     def note_change(self) -> None:
         """Call when a replica has come or gone, or lists something else."""
-        self._by_name = None
+        self._by_name = self._listed_entries = None
 
     def look_up(self, name: str | None) -> list[Resolved]:
         """What a name stands for, on any replica. No name means the only model."""
@@ -72,16 +73,22 @@ class Catalog:
 
     def entries(self, declared: dict[str, AdapterSettings]) -> dict[str, Json]:
         """Every model and adapter, loaded or only `declared`, as `/v1/models` lists it."""
+        if self._listed_entries is None:
+            self._listed_entries = self._gather_entries()
+        entries = dict(self._listed_entries)
+        for name, adapter in declared.items():
+            if base := entries.get(adapter.model or next(iter(entries), "")):
+                unloaded = {"id": name, "root": adapter.path, "parent": base["id"]}
+                entries.setdefault(name, base | unloaded)
+        return entries
+
+    def _gather_entries(self) -> dict[str, Json]:
         entries: dict[str, Json] = {}
         for listing in self._listings():
             for name, entry in listing.entries.items():
                 limit = entry.get("max_model_len") or 0
                 if name not in entries or limit > (entries[name].get("max_model_len") or 0):
                     entries[name] = entry
-        for name, adapter in declared.items():
-            if base := entries.get(adapter.model or next(iter(entries), "")):
-                unloaded = {"id": name, "root": adapter.path, "parent": base["id"]}
-                entries.setdefault(name, base | unloaded)
         return entries
 
     def fit_caches(self) -> None:

@@ -1,7 +1,7 @@
 """Reads a replica's `/v1/models`."""
 
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import msgspec
@@ -9,6 +9,9 @@ import msgspec
 from warmroute_core.bodies import Json
 from warmroute_gateway.engines.dialect import Dialect
 from warmroute_gateway.engines.registry import BY_OWNER, GENERIC
+
+_STAMPS = ("created", "permission")
+"""vLLM makes these anew for each request."""
 
 
 class _ModelCard(msgspec.Struct):
@@ -36,11 +39,14 @@ class ModelListing(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Listing:
+    """Two are equal if they differ only in their stamps."""
+
     models: tuple[ModelListing, ...]
     max_model_len: int | None
     dialect: Dialect
-    entries: dict[str, Json]
+    entries: dict[str, Json] = field(compare=False)
     """By name, as the replica gave them."""
+    unstamped_entries: list[Json]
     weights: dict[str, str]
     """For each name, what stands for its weights. Other weights never give an equal one."""
 
@@ -89,5 +95,6 @@ def _listing(given: list[Json]) -> Listing:
         max((card.max_model_len or 0 for card in bases), default=0) or None,
         dialect,
         {card.id: raw for card, raw in zip(cards, given, strict=True)},
+        [{key: each[key] for key in each if key not in _STAMPS} for each in given],
         weights,
     )

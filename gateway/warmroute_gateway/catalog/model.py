@@ -69,11 +69,10 @@ class ServedModel:
 
     def review_endpoints(self) -> None:
         """Call when one of its replicas has come or changed."""
-        replicas = {each.replica for each in self.router.endpoints}
-        self.reader.limit_tokens = max(r.max_model_len or UNKNOWN_LIMIT_TOKENS for r in replicas)
-        dialects = [
-            each for each in DIALECTS.values() if any(r.engine == each.name for r in replicas)
-        ]
+        kinds = {(e.replica.engine, e.replica.max_model_len) for e in self.router.endpoints}
+        self.reader.limit_tokens = max(length or UNKNOWN_LIMIT_TOKENS for _, length in kinds)
+        engines = {engine for engine, _ in kinds}
+        dialects = [each for each in DIALECTS.values() if each.name in engines]
         self.rules = dialects[0].rules
         self.other_rules = {each.name: each.rules for each in dialects if each.rules != self.rules}
         self.namespace_fields = {each.namespace_field for each in dialects if each.namespace_field}

@@ -1,28 +1,35 @@
 """Carries control traffic to one replica over HTTP, with the credentials that it needs."""
 
+import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator
-
-import aiohttp
+import functools
+import json
+import ssl
+import zlib
+from collections.abc import AsyncGenerator
+from urllib.parse import urlsplit
 
 from warmroute_core.overload.loop_lag import LoopLag
 from warmroute_core.web import SECRET_HEADER
 from warmroute_gateway.config import GatewayConfig
-from warmroute_gateway.engines.control import PROBE_TIMEOUT_S, RANK_HEADER, StatusError
+from warmroute_gateway.engines.control import ERRORS, PROBE_TIMEOUT_S, RANK_HEADER, StatusError
+from warmroute_gateway.fleet.connection import ControlConnection
 
-_MAX_PAGE_BYTES = 64 * 2**20
+MAX_PAGE_BYTES = 64 * 2**20
+_CONNECT_TIMEOUT_S = 5.0
+_GZIP_FORMAT = 16 + zlib.MAX_WBITS
 
 
 class ControlClient:
-    def __init__(
-        self, url: str, config: GatewayConfig, http: aiohttp.ClientSession, lag: LoopLag
-    ) -> None:
-        self._lag = lag
+    """It keeps one connection alive, for GETs. Only those are safe to send again if it is stale."""
+
+    def __init__(self, url: str, config: GatewayConfig, lag: LoopLag) -> None:
         self.url = url
-        self._http = http
-        key, secret = config.upstream_key, config.secret
-        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self._with_secret = self._headers | ({SECRET_HEADER: secret} if secret else {})
+        self._parts = urlsplit(url)
+        self._key, self._secret = config.upstream_key, config.secret
+        self._lag = lag
+        self._idle: ControlConnection | None = None
+        self._keeps_connection = True
 
     async def ask(
         self,
@@ -33,40 +40,108 @@ class ControlClient:
         with_secret: bool = False,
         rank: int | None = None,
     ) -> bytes:
-        headers, page = self._with_secret if with_secret else self._headers, bytearray()
-        headers = headers if rank is None else headers | {RANK_HEADER: str(rank)}
-        async with (
-            self._lag.timeout(timeout_s),
-            self._open(path, body, headers, aiohttp.ClientTimeout()) as response,
-        ):
-            async for data in response.content.iter_any():
-                page += data
-                if len(page) > _MAX_PAGE_BYTES:
-                    raise ValueError(f"{path} is over {_MAX_PAGE_BYTES >> 20} MiB")
-        if response.status != 200:
-            raise StatusError(f"{response.method} {path}", response.status, bytes(page))
-        return bytes(page)
+        method, headers = "GET", {"Accept-Encoding": "gzip"}  # a metrics page shrinks to a tenth
+        content = b"" if body is None else json.dumps(body).encode()
+        if content:
+            method = "POST"
+            headers |= {"Content-Type": "application/json", "Content-Length": str(len(content))}
+        if rank is not None:
+            headers[RANK_HEADER] = str(rank)
+        request = self._head(method, path, headers, with_secret=with_secret) + content
+        async with self._lag.timeout(timeout_s):
+            connection = await self._exchange(request, may_repeat=not content)
+        status, page, is_whole = connection.status, connection.take(), connection.has_ended
+        self._keep_or_close(connection)
+        if connection.is_gzipped:
+            page = _inflate(page)
+        if not is_whole or len(page) > MAX_PAGE_BYTES:
+            raise ValueError(f"{path} is over {MAX_PAGE_BYTES >> 20} MiB")
+        if status != 200:
+            raise StatusError(f"{method} {path}", status, page)
+        return page
 
     async def stream(self, path: str, silence_s: float) -> AsyncGenerator[bytes]:
-        timeout = aiohttp.ClientTimeout(sock_connect=5, sock_read=silence_s)
-        async with self._open(path, None, self._with_secret, timeout) as response:
-            if response.status == 401:
+        request = self._head("GET", path, {}, with_secret=True)
+        async with self._lag.timeout(_CONNECT_TIMEOUT_S):
+            connection = await self._connect()
+        with contextlib.closing(connection):
+            connection.send(request)
+            async with self._lag.timeout(silence_s):
+                await connection.wait_for(0)
+            if connection.status == 401:
                 raise ValueError("give the gateway and the replica the same --secret")
-            if response.status != 200:
-                raise ValueError(f"GET {path} gave status {response.status}")
+            if connection.status != 200:
+                raise ValueError(f"GET {path} gave status {connection.status}")
             yield b""
-            async for data in response.content.iter_any():
-                yield data
+            while True:
+                if data := connection.take():
+                    yield data
+                elif connection.has_ended:
+                    return
+                else:
+                    async with self._lag.timeout(silence_s):
+                        await connection.wait_for(1)
 
-    @contextlib.asynccontextmanager
-    async def _open(
-        self, path: str, body: object, headers: dict[str, str], limit: aiohttp.ClientTimeout
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        method, url = "GET" if body is None else "POST", self.url + path
-        try:
-            async with self._http.request(
-                method, url, json=body, headers=headers, timeout=limit, allow_redirects=False
-            ) as response:
-                yield response
-        except aiohttp.ClientError as error:  # so that callers need not know of aiohttp
-            raise error if isinstance(error, OSError) else ValueError(str(error)) from None
+    def close(self) -> None:
+        """It can still be used, with a new connection each time."""
+        self._keeps_connection = False
+        if self._idle:
+            self._idle.close()
+
+    def _head(self, method: str, path: str, headers: dict[str, str], *, with_secret: bool) -> bytes:
+        lines = [f"{method} {self._parts.path}{path} HTTP/1.1", f"Host: {self._parts.netloc}"]
+        lines += [f"{name}: {value}" for name, value in headers.items()]
+        if self._key:
+            lines.append(f"Authorization: Bearer {self._key}")
+        if with_secret and self._secret:
+            lines.append(f"{SECRET_HEADER}: {self._secret}")
+        if "\n" in (joined := "".join(lines)) or "\r" in joined:
+            raise ValueError("--upstream-key and --secret may not hold a line break")
+        return "\r\n".join([*lines, "", ""]).encode(errors="surrogateescape")
+
+    async def _exchange(self, request: bytes, *, may_repeat: bool) -> ControlConnection:
+        if may_repeat and (idle := self._idle) and idle.is_reusable:
+            self._idle = None
+            try:
+                return await _answered(idle, request)
+            except ERRORS:
+                if idle.has_begun:
+                    raise
+        return await _answered(await self._connect(), request)
+
+    async def _connect(self) -> ControlConnection:
+        tls = _tls_context() if self._parts.scheme == "https" else None
+        host, port = self._parts.hostname or "", self._parts.port or (443 if tls else 80)
+        loop = asyncio.get_running_loop()
+        return (await loop.create_connection(ControlConnection, host, port, ssl=tls))[1]
+
+    def _keep_or_close(self, connection: ControlConnection) -> None:
+        has_one = self._idle and self._idle.is_reusable
+        if self._keeps_connection and connection.is_reusable and not has_one:
+            self._idle = connection
+        else:
+            connection.close()
+
+
+async def _answered(connection: ControlConnection, request: bytes) -> ControlConnection:
+    """With the whole answer, or more of it than a page may be."""
+    try:
+        connection.send(request)
+        await connection.wait_for(MAX_PAGE_BYTES + 1)
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def _inflate(page: bytes) -> bytes:
+    """It stops just past the limit."""
+    try:
+        return zlib.decompressobj(_GZIP_FORMAT).decompress(page, MAX_PAGE_BYTES + 1)
+    except zlib.error as error:
+        raise ValueError(f"its answer is not valid gzip ({error})") from None
+
+
+@functools.cache
+def _tls_context() -> ssl.SSLContext:
+    return ssl.create_default_context()

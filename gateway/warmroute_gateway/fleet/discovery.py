@@ -28,7 +28,6 @@ class Discovery:
         names = fleet.config.k8s_service
         self.services = [ServiceWatch(Cluster(http), name, self._update) for name in names]
         self._fleet = fleet
-        self._http = http
         self._tasks = tasks
         self._from_file: dict[str, str] = {}
         self._probers: dict[Replica, asyncio.Task[None]] = {}
@@ -65,10 +64,15 @@ class Discovery:
             self._remove(replica)
         for name, url in urls.items():
             if name not in fleet.replicas:
-                control = ControlClient(url, fleet.config, self._http, self._lag)
-                replica = Replica(name, control, fleet.replicas.values())
-                fleet.replicas[name], prober = replica, Prober(replica, fleet.catalog, self._tasks)
-                self._probers[replica] = self._tasks.start(f"Probing {name}", prober.run)
+                self._add(name, url)
+
+    def _add(self, name: str, url: str) -> None:
+        fleet = self._fleet
+        control = ControlClient(url, fleet.config, self._lag)
+        replica = Replica(name, control, fleet.replicas.values(), fleet.schedule)
+        fleet.replicas[name], prober = replica, Prober(replica, fleet.catalog, self._tasks)
+        self._probers[replica] = self._tasks.start(f"Probing {name}", prober.run)
+        self._probers[replica].add_done_callback(lambda _: control.close())
 
     def _remove(self, replica: Replica) -> None:
         """It gets no more requests, and finishes those that it has."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import heapq
 from collections.abc import Callable, Iterator
 
 from warmroute_core.bodies import Json
@@ -11,6 +12,7 @@ from warmroute_gateway.catalog.tokenizers import TokenizerFinder
 from warmroute_gateway.config import GatewayConfig
 from warmroute_gateway.fleet.adapters import Adapters
 from warmroute_gateway.fleet.replica import Replica
+from warmroute_gateway.fleet.schedule import SMALL_FLEET, ProbeSchedule
 from warmroute_gateway.tasks import Supervisor
 
 _PROBE_WAIT_S = 1.0
@@ -23,6 +25,7 @@ class Fleet:
         self.config = config
         self.replicas: dict[str, Replica] = {}
         """By name. Only `Discovery` adds and removes them."""
+        self.schedule = ProbeSchedule(self.replicas)
         self.catalog = Catalog(config, tokenizers, self._listings)
         self.adapters = Adapters(self.replicas.values(), tasks)
 
@@ -34,8 +37,12 @@ class Fleet:
         return self.catalog.entries(self.adapters.declared)
 
     async def probe_until(self, is_enough: Callable[[], bool]) -> None:
-        """Probe now, as what we know can be a second old. Waits briefly, or until `is_enough`."""
-        probes = {replica.probe_soon() for replica in self.replicas.values()}
+        """Probe now, as what we know can be old. Waits briefly, or until `is_enough`.
+
+        In a large fleet, only the likeliest to have news are probed.
+        """
+        chosen = heapq.nsmallest(SMALL_FLEET, self.replicas.values(), key=_freshness)
+        probes = {replica.probe_soon() for replica in chosen}
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_PROBE_WAIT_S):
                 while probes and not is_enough():
@@ -43,3 +50,8 @@ class Fleet:
 
     def _listings(self) -> Iterator[Listing]:
         return (each.listing for each in self.replicas.values() if each.listing)
+
+
+def _freshness(replica: Replica) -> tuple[bool, float]:
+    """Those that do not answer come first, and then those probed longest ago."""
+    return replica.health.answers_probes, replica.probed_at

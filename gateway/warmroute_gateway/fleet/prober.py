@@ -1,8 +1,8 @@
 """Keeps one replica's state up to date: probes it, scrapes it and starts its event feed."""
 
 import asyncio
-import contextlib
 import logging
+import math
 import time
 
 from warmroute_gateway.catalog.catalog import Catalog
@@ -15,16 +15,21 @@ from warmroute_gateway.engines.control import (
     is_silence,
 )
 from warmroute_gateway.fleet import http_events, zmq_events
+from warmroute_gateway.fleet.live_endpoint import LiveEndpoint
 from warmroute_gateway.fleet.replica import Replica
-from warmroute_gateway.fleet.scrape import Scrape, parse_scrape
+from warmroute_gateway.fleet.scrape import Scrape, ScrapeReader
 from warmroute_gateway.tasks import Supervisor
 
 log = logging.getLogger(__name__)
 
 PROBE_INTERVAL_S = 1.0
+"""In a small fleet. `schedule.py` stretches it for a large one."""
 MIN_PROBE_INTERVAL_S = 0.1
 HEALTH_WAIT_S, SCRAPE_WAIT_S = 2.0, 4.0
 _MIN_SCRAPE_INTERVAL_S = 0.05
+_IN_USE_S = 10.0
+_TIMER_SLACK_S = 0.01
+"""The loop's timers can be early by the clock."""
 _NO_SUCH_ROUTE = (400, 404, 405, 501)
 
 
@@ -36,20 +41,37 @@ class Prober:
         self._tokenizer: str | None = None
         self._has_one_model, self._has_complained = True, False
         self._has_json_metrics = False
+        self._reader = ScrapeReader()
+        self._schedule, self._place = replica.schedule, replica.schedule.new_place()
+        self._turns, self._turn_at = 0, 0.0
+        self._is_scrape_enough = False
+        """To show that it is alive: its last probe passed, and its last scrape was read."""
 
     async def run(self) -> None:
         """Until cancelled."""
+        try:
+            await asyncio.sleep(self._schedule.book_probe(time.monotonic(), is_first=True))
+            while True:
+                has_passed = await self._try_probe()
+                is_in_doubt = not has_passed and self._replica.health.answers_probes
+                await self._scrape_until_next_probe(PROBE_INTERVAL_S if is_in_doubt else math.inf)
+        finally:
+            self._schedule.watched.discard(self._place)
+
+    async def _try_probe(self) -> bool:
         replica = self._replica
-        while True:
-            probed, replica.next_probe = replica.next_probe, asyncio.Future()
-            replica.is_probe_wanted, began_at = False, time.monotonic()
-            try:
-                await self._probe()
-            except ERRORS as error:
-                self._take_failure(error, began_at)
-            finally:
-                probed.set_result(None)
-            await self._scrape_until_next_probe()
+        probed, replica.next_probe = replica.next_probe, asyncio.Future()
+        began_at = replica.probed_at = time.monotonic()
+        replica.is_probe_wanted = False
+        try:
+            await self._probe()
+        except ERRORS as error:
+            self._is_scrape_enough = False
+            self._take_failure(error, began_at)
+            return False
+        finally:
+            probed.set_result(None)
+        return True
 
     async def _probe(self) -> None:
         replica, control = self._replica, self._replica.control
@@ -69,8 +91,9 @@ class Prober:
         ]
         models = await asyncio.gather(*finds)
         ranks = scrapes or {rank for model, rank in replica.endpoints if models == [model]} or [0]
+        before = list(replica.endpoints.values())
         replica.join(models, ranks, dialect.block_size)
-        if listing != replica.listing or not replica.healthy:
+        if is_back or before != list(replica.endpoints.values()) or listing != replica.listing:
             self._take_listing(listing)
         self._take_scrapes(scrapes)
         if not replica.health.answers_probes:  # it may have come back as another release
@@ -102,31 +125,62 @@ class Prober:
             return  # it has finished an answer meanwhile, so it is only slow
         replica.health.probe_failed(is_final=is_final, is_silent=is_silence(error))
         if is_refusal(error):
-            if replica.listing:
+            if replica.listing and replica.slots.versions:
                 self._take_listing(replica.listing.without(replica.slots.versions))
             replica.forget_process()
             for endpoint in replica.endpoints.values():
                 endpoint.index.clear()
         replica.apply_health(reason)
 
-    async def _scrape_until_next_probe(self) -> None:
-        """Scrape when asked, and often if other gateways are sending too."""
-        replica, probed_s = self._replica, time.monotonic()
+    async def _scrape_until_next_probe(self, longest_s: float) -> None:
+        """Scrape in its turns, when asked, and often if other senders' load matters."""
+        replica, probed_at = self._replica, time.monotonic()
+        self._turn_at = min(self._next_turn_at(), probed_at + longest_s)
         while not replica.is_probe_wanted:
-            interval_s = left_s = probed_s + PROBE_INTERVAL_S - time.monotonic()
-            routers = (m.router for m, _ in replica.endpoints if not m.is_routed_elsewhere)
-            router = next(routers, None)
-            if replica.healthy and router and router.has_foreign_load():
-                interval_s = max(_MIN_SCRAPE_INTERVAL_S, router.traffic.typical_prefill_s())
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(min(left_s, interval_s)):
-                    await replica.wake_prober.wait()
-            is_due = replica.wake_prober.is_set() or interval_s < left_s
-            if replica.is_probe_wanted or left_s <= 0 or not is_due:
+            await self._doze(min(self._turn_at - time.monotonic(), self._watch_interval_s()))
+            if replica.is_probe_wanted or self._is_probes_turn():
                 break
-            self._take_scrapes(await self._scrape())
+            was_enough = self._is_scrape_enough
+            has_restarted = self._take_scrapes(await self._scrape())
+            if has_restarted or (was_enough and not self._is_scrape_enough):
+                replica.probe_soon()
         replica.wake_prober.clear()
-        await asyncio.sleep(max(0, probed_s + MIN_PROBE_INTERVAL_S - time.monotonic()))
+        if (early_s := probed_at + MIN_PROBE_INTERVAL_S - time.monotonic()) > 0:
+            await asyncio.sleep(early_s)
+        if replica.is_probe_wanted:
+            await asyncio.sleep(self._schedule.book_probe(time.monotonic(), is_first=False))
+
+    def _next_turn_at(self) -> float:
+        after_s = time.monotonic() + _TIMER_SLACK_S
+        return self._schedule.next_turn_at(self._place, after_s, PROBE_INTERVAL_S)
+
+    def _is_probes_turn(self) -> bool:
+        """Also moves on from a turn that has come."""
+        if time.monotonic() + _TIMER_SLACK_S < self._turn_at:
+            return False
+        self._turns, self._turn_at = self._turns + 1, self._next_turn_at()
+        needs_probe = not (self._replica.healthy and self._is_scrape_enough)
+        return needs_probe or self._schedule.is_probe_due(self._place, self._turns)
+
+    async def _doze(self, seconds: float) -> None:
+        """Or until it is woken."""
+        wake = self._replica.wake_prober
+        timer = asyncio.get_running_loop().call_later(seconds, wake.set)
+        try:
+            await wake.wait()
+        finally:
+            timer.cancel()
+
+    def _watch_interval_s(self) -> float:
+        """Between its scrapes while other senders' load matters, and otherwise infinite."""
+        schedule = self._schedule
+        for endpoint in self._replica.endpoints.values():
+            if _is_contended(endpoint, in_small_fleet=schedule.is_small):
+                schedule.watched.add(self._place)
+                prefill_s = endpoint.model.router.traffic.typical_prefill_s()
+                return max(_MIN_SCRAPE_INTERVAL_S, prefill_s, schedule.watch_interval_s())
+        schedule.watched.discard(self._place)
+        return math.inf
 
     async def _scrape(self) -> dict[int, Scrape]:
         """By rank. Empty if it failed."""
@@ -139,12 +193,14 @@ class Prober:
             page = await self._replica.control.ask("/metrics", timeout_s=SCRAPE_WAIT_S)
             # TensorRT-LLM's is a list of records, which each reader takes away from the others.
             self._has_json_metrics = page.lstrip().startswith((b"[", b"{"))
-            return {} if self._has_json_metrics else parse_scrape(page.decode())
+            return {} if self._has_json_metrics else self._reader.read(page.decode())
         except ERRORS:
             return {}
 
-    def _take_scrapes(self, scrapes: dict[int, Scrape]) -> None:
-        replica = self._replica
+    def _take_scrapes(self, scrapes: dict[int, Scrape]) -> bool:
+        """True if they show that it has restarted."""
+        replica, has_restarted = self._replica, False
+        self._is_scrape_enough = bool(scrapes)
         if scrapes:
             will_count = replica.dialect.counts_lazily and any(
                 s.pool_tokens for s in scrapes.values()
@@ -154,12 +210,28 @@ class Prober:
             if scrape := scrapes.get(rank):
                 replica.slots.size = scrape.adapter_slots
             if endpoint.take_scrape(scrape):
+                has_restarted = True
                 replica.forget_process()
                 # Our own stream ends with its process, and its next snapshot is the truth.
                 if not replica.dialect.streams_events:
                     endpoint.index.clear()
                     replica.mark_unreachable("it has restarted")  # its event ports may be new
             endpoint.model.router.wake()
+        return has_restarted
+
+
+def _is_contended(endpoint: LiveEndpoint, *, in_small_fleet: bool) -> bool:
+    """Whether this gateway routes to it, and others do too.
+
+    In a small fleet, their load on any replica may be on this one next.
+    """
+    router = endpoint.model.router
+    if endpoint.model.is_routed_elsewhere or not endpoint.healthy:
+        return False
+    if not (endpoint.foreign_sequences or (in_small_fleet and router.has_foreign_load())):
+        return False
+    was_chosen = time.monotonic() - endpoint.chosen_at < _IN_USE_S
+    return was_chosen or bool(endpoint.in_flight) or router.queue.is_awaited(endpoint)
 
 
 async def _check(replica: Replica) -> Listing:

@@ -14,6 +14,7 @@ from warmroute_gateway.engines.dialect import Dialect
 from warmroute_gateway.engines.registry import DIALECTS, GENERIC
 from warmroute_gateway.fleet.health import Health
 from warmroute_gateway.fleet.live_endpoint import LiveEndpoint
+from warmroute_gateway.fleet.schedule import ProbeSchedule
 from warmroute_gateway.fleet.slots import AdapterSlots
 from warmroute_gateway.routing.endpoint import ReplicaState
 
@@ -25,10 +26,12 @@ _RECENT_S = 30.0
 class Replica(ReplicaState):
     """The one owner of a replica's state. The router's endpoints read it from here."""
 
-    def __init__(self, name: str, control: Control, fleet: "Collection[Replica]") -> None:
+    def __init__(
+        self, name: str, control: Control, fleet: "Collection[Replica]", schedule: ProbeSchedule
+    ) -> None:
         super().__init__(healthy=False, engine=GENERIC.name)
         self.name, self.url, self.control = name, control.url, control
-        self.fleet = fleet
+        self.fleet, self.schedule = fleet, schedule
         self.health = Health()
         self.slots = AdapterSlots(self)
         self.listing: Listing | None = None
@@ -37,6 +40,8 @@ class Replica(ReplicaState):
         self.counts_hits = False
         """Whether its own metrics do. If not, our answers stand in."""
         self.is_removed = self.is_probe_wanted = False
+        self.probed_at = 0.0
+        """When its last probe began."""
         self.next_probe: asyncio.Future[None] = asyncio.Future()
         self.wake_prober = asyncio.Event()
         """Set for a scrape, or with `is_probe_wanted` for a whole probe."""

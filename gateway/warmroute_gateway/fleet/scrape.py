@@ -3,13 +3,14 @@
 import functools
 import itertools
 import math
+import os
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
-from prometheus_client.samples import Sample
 
 from warmroute_core.events import Tier
 from warmroute_gateway.catalog.model import Counts
@@ -26,7 +27,19 @@ _INFO = {name: read for each in _ALL for name, read in each.info_metrics.items()
 _RANK_LABELS = [each.rank_label for each in _ALL if each.rank_label]
 _TIERS = {tier.label: tier for tier in Tier} | {"storage": Tier.DISK}
 """By a label's first word, since `storage` may be followed by the backend's name."""
-_WANTED = re.compile(rf"\n((?:{'|'.join([*_COUNTERS, *_GAUGES, *_BY_TIER, *_INFO])})[{{ ].*)")
+
+
+def _any_of(names: Iterable[str]) -> str:
+    """A pattern in the shape of a trie. `re` tries a flat list's names one by one, on each line."""
+    ordered = sorted(set(names))
+    start = os.path.commonprefix(ordered)
+    if len(ordered) == 1:
+        return re.escape(start)
+    rests = itertools.groupby((name[len(start) :] for name in ordered), key=lambda rest: rest[:1])
+    return f"{re.escape(start)}(?:{'|'.join(_any_of(group) for _, group in rests)})"
+
+
+_WANTED = re.compile(rf"\n({_any_of([*_COUNTERS, *_GAUGES, *_BY_TIER, *_INFO])}[{{ ].*)")
 """An engine's page is nearly all histograms."""
 
 
@@ -61,17 +74,34 @@ class Scrape:
         return Counts(requests, now.queries - then.queries, now.hits - then.hits, tier_hits)
 
 
+class ScrapeReader:
+    """Of one replica. While that is idle, the lines that matter stay as they are."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] | None = None
+        self._scrapes: dict[int, Scrape] = {}
+
+    def read(self, page: str) -> dict[int, Scrape]:
+        """By rank, with at least one. Raises `ValueError` if a line that matters is malformed."""
+        if (lines := _WANTED.findall("\n" + page)) != self._lines:
+            self._scrapes, self._lines = _parse_lines(lines), lines
+        return self._scrapes
+
+
 def parse_scrape(page: str) -> dict[int, Scrape]:
-    """By rank, with at least one. Raises `ValueError` if a line that matters is malformed."""
+    return ScrapeReader().read(page)
+
+
+def _parse_lines(lines: list[str]) -> dict[int, Scrape]:
     ranks: defaultdict[int | None, dict[str, Any]] = defaultdict(dict)
-    lines = _WANTED.findall("\n" + page)
-    for name, labels, value, *_ in itertools.chain.from_iterable(map(_parse_line, lines)):
-        rank = next(filter(None, map(labels.get, _RANK_LABELS)), "")
-        values = ranks[int(rank) if rank.isdecimal() else None]
+    for line in lines:
+        series_end = line.rfind("}") + 1 or line.index(" ")
+        value, *_timestamp = line[series_end:].split()
+        name, labels, rank = _parse_series(line[:series_end])
         if name in _INFO:
-            values.update(_INFO[name](labels))
-        elif math.isfinite(value) and value >= 0:
-            _take_sample(name, labels, value, values)
+            ranks[rank].update(_INFO[name](labels))
+        else:
+            _take_sample(name, labels, float(value), ranks[rank])
     shared = ranks.pop(None, {})
     scrapes = {}
     for rank_number, values in sorted(ranks.items()) or [(0, {})]:
@@ -82,6 +112,8 @@ def parse_scrape(page: str) -> dict[int, Scrape]:
 
 
 def _take_sample(name: str, labels: dict[str, str], value: float, values: dict[str, float]) -> None:
+    if not (math.isfinite(value) and value >= 0):
+        return
     if key := _COUNTERS.get(name):
         values[key] = values.get(key, 0) + value
     elif key := _GAUGES.get(name):  # not added up: each tensor-parallel rank repeats them
@@ -100,10 +132,13 @@ def _by_tier(kind: str, values: dict[str, float]) -> dict[Tier, float]:
     return {tier: values[key] for tier in Tier if (key := f"{kind} {tier}") in values}
 
 
-@functools.lru_cache(4096)
-def _parse_line(line: str) -> list[Sample]:
-    """The parser is slow, and most lines are as they were at the last scrape."""
-    return [each for family in text_string_to_metric_families(line) for each in family.samples]
+@functools.lru_cache(8192)
+def _parse_series(series: str) -> tuple[str, dict[str, str], int | None]:
+    """Its name, labels and rank. The parser is slow, and a model's replicas share their series."""
+    [family] = text_string_to_metric_families(f"{series} 0")
+    [(name, labels, *_)] = family.samples
+    rank = next(filter(None, map(labels.get, _RANK_LABELS)), "")
+    return name, labels, int(rank) if rank.isdecimal() else None
 
 
 def _scrape(values: dict[str, Any]) -> Scrape:

@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 _REPLAY_TIMEOUT_S = 3.0
 _RETRY_S = 1.0
+_LONGEST_RECONNECT_MS = 5000
+"""With no back-off, ZMQ would try each closed port ten times a second."""
 _END_OF_REPLAY = b"\xff" * 8
 
 
@@ -122,7 +124,10 @@ class Subscriber:
 
 
 def _connect(kind: int, host: str, port: int) -> zmq.asyncio.Socket:
-    socket = zmq.asyncio.Context.instance().socket(kind)
+    context = zmq.asyncio.Context.instance()
+    context.set(zmq.MAX_SOCKETS, context.get(zmq.SOCKET_LIMIT))  # from 1,023, before its first
+    socket = context.socket(kind)
+    socket.reconnect_ivl_max = _LONGEST_RECONNECT_MS
     socket.linger, socket.ipv6 = 0, ":" in host
     socket.connect(f"tcp://[{host}]:{port}" if socket.ipv6 else f"tcp://{host}:{port}")
     return socket
