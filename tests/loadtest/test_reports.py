@@ -1,13 +1,27 @@
 """The HTML reports, in a real browser."""
 
 import asyncio
+import itertools
+import random
 
 import pytest
 from playwright.async_api import async_playwright
 
 from tests.support.traces import hashed, invoke, write
+from warmroute_loadtest.reports import units
+from warmroute_loadtest.reports.document import Axis, Bars, Curves
+from warmroute_loadtest.reports.log_scale import LogScale
+from warmroute_loadtest.reports.plots import as_figure
 
 NAME = "<img src=x onerror=alert(1)> $a^$.jsonl"
+ILLEGIBLE_LABELS = """() => {
+  const labels = [...document.querySelectorAll("text")], box = each => each.getBoundingClientRect();
+  const meet = (a, b) =>
+    a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
+  return labels
+    .filter(a => box(a).height < 12 || labels.some(b => a !== b && meet(box(a), box(b))))
+    .map(each => each.textContent);
+}"""
 
 
 @pytest.mark.slow
@@ -19,7 +33,7 @@ async def test_each_report_has_plots_loads_nothing_and_keeps_names_as_text(
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=tool("chromium"))
         page, loaded, complaints = await browser.new_page(), [], []
-        await page.set_viewport_size({"width": 400, "height": 800})
+        await page.set_viewport_size({"width": 360, "height": 800})
         page.on("request", lambda request: loaded.append(request.url))
         page.on("console", complaints.append)
         for command, *options in (
@@ -30,11 +44,12 @@ async def test_each_report_has_plots_loads_nothing_and_keeps_names_as_text(
             report = tmp_path / f"{command}.html"
             result = await asyncio.to_thread(invoke, command, trace, *options, "--report", report)
             await page.goto(report.as_uri())
-            assert await page.locator("figure svg").count() == 2
+            assert await page.locator("figure > svg").count() == 2
             assert NAME in await page.inner_text("header")
             for figure in await page.locator(".tile b").all_inner_texts():
                 assert figure in result.stdout
-            assert await page.evaluate("document.documentElement.scrollWidth") <= 400
+            assert await page.evaluate("document.documentElement.scrollWidth") <= 360
+            assert await page.evaluate(ILLEGIBLE_LABELS) == []
         await browser.close()
     assert (len(loaded), complaints) == (3, [])
 
@@ -43,3 +58,23 @@ def test_report_never_replaces_the_trace_and_its_folder_is_checked_first(tmp_pat
     trace = write(tmp_path / "trace", [hashed(0, [1])])
     assert "would overwrite" in invoke("analyze", trace, "--report", trace).stderr
     assert "does not exist" in invoke("analyze", trace, "--report", tmp_path / "a/b.html").stderr
+
+
+def test_an_axis_of_any_range_has_ticks_that_differ_and_do_not_crowd():
+    rng = random.Random(0)
+    for _ in range(300):
+        least_s, decades = 10 ** rng.uniform(-4, 2), rng.choice([0, 0.01, 0.3, 1, 3, 6])
+        times_s = [least_s * 10 ** rng.uniform(0, decades) for _ in range(rng.choice([1, 5, 101]))]
+        scale = LogScale([0, *times_s])
+        ticks = scale.ticks(units.seconds)
+        assert 2 <= len(set(map(units.seconds, ticks))) == len(ticks) <= 6
+        assert all(0 <= scale.share(each) <= 1 for each in (0, *times_s, *ticks))
+        assert all(b - a > 0.17 for a, b in itertools.pairwise(map(scale.share, ticks)))
+
+
+def test_a_plot_draws_every_run_and_keeps_its_name_as_text():
+    axes = Axis("Time", "seconds"), Axis("Share", "share")
+    curves = as_figure(Curves(*axes, [(NAME, [(0.1, 0), (count, 1)]) for count in range(1, 9)]))
+    bars = as_figure(Bars("Hit rate", [(NAME, 0.5)] * 8))
+    assert curves.count("<polyline") == bars.count("<rect") == 8
+    assert (curves + bars).count("&lt;img") == 16

@@ -5,12 +5,11 @@ from importlib import resources
 import jinja2
 
 from warmroute_loadtest.reports.document import Document
+from warmroute_loadtest.reports.plots import as_figure
 
 
 def as_html(document: Document) -> str:
-    from warmroute_loadtest.reports.plots import as_svg  # matplotlib takes half a second
-
     source = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined)
-    page: str = template.render(document=document, as_svg=as_svg)
+    page: str = template.render(document=document, as_figure=as_figure)
     return page
