@@ -8,11 +8,10 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
-
-from aiohttp import web
+from http import HTTPStatus
 
 from warmroute_core.errors import ApiError, too_busy
+from warmroute_core.web import error_parts, new_request_id
 
 KEEP_ALIVE_TIMEOUT_S = 75.0
 """Longer than a load balancer's usual 60 s, so that it is the one to close an idle connection."""
@@ -24,9 +23,12 @@ EVICTION_GRACE_S = 0.2
 """How long a connection is safe after any sign of life."""
 SWEEP_INTERVAL_S = 1.0
 _ACCEPTS_PER_TURN, _EVICTIONS_PER_TURN = 64, 16
+_SHARING_PAUSE_S = 0.001
 _OWN_FILES = 48
 _FILES_PER_REPLICA = 3
 """A probe, and its events with their replay."""
+
+NewProtocol = Callable[["Acceptor"], asyncio.Protocol]
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,19 +58,66 @@ def _open_files() -> int:
     return 2**20 if soft == resource.RLIM_INFINITY else soft
 
 
-class AcceptedConnection(Protocol):
-    heard_at: float
-    """When it last sent anything, or its last answer ended."""
-    head_began_at: float | None
-    """While it has yet to finish a request's head, or to begin its first."""
-    has_been_served: bool
-    request: web.BaseRequest | None
+class AcceptedConnection:
+    """What `Acceptor` needs to time a connection out. Each protocol keeps it up to date."""
+
+    socket_transport: asyncio.Transport
+
+    def __init__(self, acceptor: "Acceptor") -> None:
+        self.acceptor = acceptor
+        self.heard_at = time.monotonic()
+        """When it last sent anything, or its last answer ended."""
+        self.head_began_at: float | None = self.heard_at
+        """While it has yet to finish a request's head, or to begin its first."""
+        self.has_request = self.has_been_served = False
+        self._unsent_bytes = 0
 
     @property
     def is_busy(self) -> bool:
         """Whether it has sent a whole request, whose answer has not ended."""
+        raise NotImplementedError
 
-    def dismiss(self, reason: ApiError | None) -> None: ...
+    def note_opened(self, transport: asyncio.Transport) -> None:
+        self.socket_transport = transport
+        self.acceptor.connections.add(self)
+
+    def note_closed(self) -> None:
+        self.acceptor.connections.discard(self)
+        self.acceptor.heads.release(self)
+        self.acceptor.resume()
+        del self.socket_transport  # it refers back to this
+
+    def note_answered(self, status: int) -> bool:
+        """True if it is to close after this answer, since others are waiting for its place."""
+        self.has_request, self.heard_at = False, time.monotonic()
+        self.acceptor.heads.release(self)
+        if status < 400:
+            self.has_been_served = True
+            return False
+        return len(self.acceptor.connections) > self.acceptor.limits.requests
+
+    def dismiss(self, reason: ApiError | None) -> None:
+        """Not while it is getting anywhere with reading its last answer."""
+        transport, earlier = self.socket_transport, self._unsent_bytes
+        self._unsent_bytes = transport.get_write_buffer_size()
+        if self._unsent_bytes not in (0, earlier):
+            self.heard_at, self.head_began_at = time.monotonic(), None
+        elif self._unsent_bytes:
+            transport.abort()
+        elif reason and (self.has_request or self.head_began_at is not None):
+            self.refuse(reason)
+        else:
+            transport.close()
+
+    def refuse(self, reason: ApiError) -> None:
+        """Answer a request that has not arrived whole, and close."""
+        if not (transport := self.socket_transport).is_closing():
+            headers, body = error_parts(reason, "", new_request_id())
+            headers |= {"Content-Type": "application/json", "Content-Length": str(len(body))}
+            lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+            start = f"HTTP/1.1 {reason.status} {HTTPStatus(reason.status).phrase}"
+            transport.write(f"{start}\r\n{lines}Connection: close\r\n\r\n".encode() + body)
+            transport.close()
 
 
 class HeadBudget:
@@ -98,16 +147,19 @@ class Acceptor:
     def __init__(
         self,
         claimed: socket.socket,
-        new_protocol: Callable[[], asyncio.Protocol],
+        new_protocol: NewProtocol,
         limits: Callable[[], ConnectionLimits],
         idle_s: float,
+        *,
+        is_shared: bool = False,
     ) -> None:
+        """`is_shared` says that other processes accept from that socket too."""
         self.connections: set[AcceptedConnection] = set()
         """Each adds and removes itself."""
         self.limits, self.heads = limits(), HeadBudget()
         self.is_serving = True
         self._socket, self._new_protocol, self._find_limits = claimed, new_protocol, limits
-        self._idle_s = idle_s
+        self._idle_s, self._is_shared = idle_s, is_shared
         self._loop = asyncio.get_running_loop()
         self._opening: set[asyncio.Task[object]] = set()
         self._evictable: list[tuple[AcceptedConnection, float]] = []
@@ -122,7 +174,7 @@ class Acceptor:
     def close(self) -> None:
         """Those that are open stay so."""
         if self.is_serving:
-            self._accept()
+            self._accept_up_to(_ACCEPTS_PER_TURN)
             self.is_serving = False
             self._sweeping.cancel()
             self._loop.remove_reader(self._socket.fileno())
@@ -136,31 +188,44 @@ class Acceptor:
             self._loop.add_reader(self._socket.fileno(), self._accept)
 
     def _accept(self) -> None:
-        for accepted in range(_ACCEPTS_PER_TURN):
+        """The first process to wake would take a whole burst, so it stands back after a few.
+
+        A few is more for one that has many, and each one that closes ends the pause. So neither
+        a large burst nor a run of brief connections is held up.
+        """
+        if not self._is_shared:
+            self._accept_up_to(_ACCEPTS_PER_TURN)
+        elif self._accept_up_to(min(_ACCEPTS_PER_TURN, 1 + len(self.connections) // 8)):
+            self._pause(_SHARING_PAUSE_S)
+
+    def _accept_up_to(self, count: int) -> bool:
+        """Whether there were so many, and room for them."""
+        for accepted in range(count):
             if len(self.connections) + len(self._opening) >= self.limits.connections:
                 if not accepted:  # only then is one known to be waiting
                     self._evict()
-                    self._pause()
-                return
+                    self._pause(EVICTION_GRACE_S / 4)
+                return False
             try:
                 client, _ = self._socket.accept()
             except BlockingIOError:
-                return
+                return False
             except ConnectionError:
                 continue
             except OSError:  # out of files or memory, for now
-                self._pause()
-                return
+                self._pause(EVICTION_GRACE_S / 4)
+                return False
             self._opening.add(opening := self._loop.create_task(self._open(client)))
             opening.add_done_callback(self._opening.discard)
+        return True
 
     async def _open(self, client: socket.socket) -> None:
         with contextlib.suppress(OSError):
-            await self._loop.connect_accepted_socket(self._new_protocol, client)
+            await self._loop.connect_accepted_socket(lambda: self._new_protocol(self), client)
 
-    def _pause(self) -> None:
+    def _pause(self, pause_s: float) -> None:
         self._loop.remove_reader(self._socket.fileno())
-        self._resumption = self._loop.call_later(EVICTION_GRACE_S / 4, self.resume)
+        self._resumption = self._loop.call_later(pause_s, self.resume)
 
     def _evict(self) -> None:
         """Close a few that have no request: strangers before clients, the longest silent first."""
@@ -186,5 +251,5 @@ class Acceptor:
                 if now_s - began_at > HEAD_TIMEOUT_S:
                     message = f"The request's head did not arrive within {HEAD_TIMEOUT_S:g} s."
                     connection.dismiss(ApiError(message, status=408))
-            elif now_s - connection.heard_at > self._idle_s and connection.request is None:
+            elif now_s - connection.heard_at > self._idle_s and not connection.has_request:
                 connection.dismiss(None)

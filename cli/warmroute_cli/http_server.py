@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import socket
 import time
@@ -15,17 +16,21 @@ from aiohttp.typedefs import Handler
 
 from warmroute_cli.connections import (
     KEEP_ALIVE_TIMEOUT_S,
+    AcceptedConnection,
     Acceptor,
     ConnectionLimits,
+    NewProtocol,
     server_limits,
 )
-from warmroute_core.errors import ApiError, StartupError
-from warmroute_core.web import OVERLOAD, SHUTDOWN, error_response
+from warmroute_cli.http_protocol import HttpConnection, cut_off
+from warmroute_core.errors import StartupError
+from warmroute_core.http1 import parser
+from warmroute_core.http_service import HttpService
+from warmroute_core.overload.manager import OverloadManager
+from warmroute_core.web import OVERLOAD, SHUTDOWN, Shutdown, error_response
 
 log = logging.getLogger(__name__)
 
-MAX_HEADER_BYTES = 32 * 2**10
-MAX_HEADERS = 128
 _BACKLOG = 4096
 _READ_BUFFER_BYTES = 2**16
 _NEVER_S = 10.0**9
@@ -48,12 +53,12 @@ def local_url(host: str, port: int) -> str:
 class HttpServer:
     """An application that is being served."""
 
-    app: web.Application
+    shutdown: Shutdown
     server: Acceptor
 
     async def wind_down(self, delay_s: float, timeout_s: float) -> None:
         """Turn unready, serve on until whoever sends to us has noticed, and finish what is left."""
-        shutdown = self.app[SHUTDOWN]
+        shutdown = self.shutdown
         log.info("Stopping, once %d request(s) under way have ended", len(shutdown.requests))
         shutdown.begin()
         try:
@@ -71,50 +76,67 @@ class HttpServer:
 
 @contextlib.asynccontextmanager
 async def serving(
-    app: web.Application,
+    app: HttpService | web.Application,
     claimed: socket.socket,
     limits: Callable[[], ConnectionLimits] = server_limits,
     keep_alive_s: float = KEEP_ALIVE_TIMEOUT_S,
+    *,
+    is_shared: bool = False,
 ) -> AsyncIterator[HttpServer]:
-    app.middlewares.insert(0, _note_request)
-    # Without `handler_cancellation`, work would go on for a client that has left.
-    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=_CUT_OFF_S)
-    await runner.setup()
+    """Serve on that socket. Leaving cuts off whatever `wind_down` has not seen to its end.
 
-    def connect() -> _TimedConnection:
-        assert runner.server
-        return _TimedConnection(runner.server, acceptor)
-
+    `is_shared` says that other processes serve on it too, and should get their part of a burst.
+    """
+    overload: OverloadManager | None
+    connect: NewProtocol
     async with contextlib.AsyncExitStack() as stack:
-        stack.push_async_callback(runner.cleanup)
+        if isinstance(app, HttpService):
+            overload, shutdown = app.overload, app.shutdown
+            connect = functools.partial(HttpConnection, app)
+        else:
+            overload, shutdown = app.get(OVERLOAD), app.get(SHUTDOWN, Shutdown())
+            connect = await stack.enter_async_context(_aiohttp_protocol(app))
         try:
             claimed.listen(_BACKLOG)
         except OSError as error:  # another process claimed it too, and was ready first
             raise StartupError(f"Cannot listen at {url_of(claimed)}: {error.strerror}.") from error
-        acceptor = Acceptor(claimed, connect, limits, keep_alive_s)
+        acceptor = Acceptor(claimed, connect, limits, keep_alive_s, is_shared=is_shared)
+        if isinstance(app, HttpService):
+            stack.push_async_callback(cut_off, acceptor, _CUT_OFF_S)
         stack.callback(acceptor.close)
-        if overload := app.get(OVERLOAD):
+        if overload:
             overload.max_requests = lambda: acceptor.limits.requests
-        yield HttpServer(app, acceptor)
+        yield HttpServer(shutdown, acceptor)
+
+
+@contextlib.asynccontextmanager
+async def _aiohttp_protocol(app: web.Application) -> AsyncIterator[NewProtocol]:
+    app.middlewares.insert(0, _note_request)
+    # Without `handler_cancellation`, work would go on for a client that has left.
+    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=_CUT_OFF_S)
+    await runner.setup()
+    try:
+        assert runner.server
+        yield functools.partial(_TimedConnection, runner.server)
+    finally:
+        await runner.cleanup()
 
 
 @web.middleware
 async def _note_request(request: web.Request, handler: Handler) -> web.StreamResponse:
-    connection = cast("_TimedConnection", request.protocol)
-    connection.request, connection.head_began_at = request, None
+    connection, status = cast("_TimedConnection", request.protocol), 500
+    connection.request, connection.has_request, connection.head_began_at = request, True, None
     try:
         response = await handler(request)
+        status = response.status
     finally:
-        connection.request, connection.heard_at = None, time.monotonic()
-        connection.acceptor.heads.release(connection)
-    if response.status < 400:
-        connection.has_been_served = True
-    elif len(connection.acceptor.connections) > connection.acceptor.limits.requests:
-        response.force_close()  # others are waiting for it
+        connection.request, must_close = None, connection.note_answered(status)
+    if must_close:
+        response.force_close()
     return response
 
 
-class _TimedConnection(web.RequestHandler):
+class _TimedConnection(web.RequestHandler, AcceptedConnection):
     """aiohttp's, with what `Acceptor` needs to time it out."""
 
     def __init__(self, server: web.Server, acceptor: Acceptor) -> None:
@@ -122,19 +144,15 @@ class _TimedConnection(web.RequestHandler):
             server,
             loop=asyncio.get_running_loop(),
             access_log=None,  # type: ignore[arg-type]
-            max_line_size=MAX_HEADER_BYTES,
-            max_field_size=MAX_HEADER_BYTES,
-            max_headers=MAX_HEADERS,
+            max_line_size=parser.MAX_HEADER_BYTES,
+            max_field_size=parser.MAX_HEADER_BYTES,
+            max_headers=parser.MAX_HEADERS,
             keepalive_timeout=_NEVER_S,
             read_bufsize=_READ_BUFFER_BYTES,
             auto_decompress=False,
         )
-        self.acceptor = acceptor
+        AcceptedConnection.__init__(self, acceptor)
         self.request: web.BaseRequest | None = None
-        self.heard_at = time.monotonic()
-        self.head_began_at: float | None = self.heard_at
-        self.has_been_served = False
-        self._unsent_bytes = 0
         self._last_body: StreamReader = EMPTY_PAYLOAD
 
     @property
@@ -143,15 +161,12 @@ class _TimedConnection(web.RequestHandler):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self._own_transport = cast("asyncio.Transport", transport)  # aiohttp drops it on closing
-        self.acceptor.connections.add(self)
+        self.note_opened(cast("asyncio.Transport", transport))
 
     def connection_lost(self, exc: BaseException | None) -> None:
         super().connection_lost(exc)
-        self.acceptor.connections.discard(self)
-        self.acceptor.heads.release(self)
-        self.acceptor.resume()
-        del self._own_transport, self._last_body  # each refers back to this
+        self.note_closed()
+        del self._last_body  # it refers back to this
 
     def data_received(self, data: bytes) -> None:
         if self.transport is None:  # aiohttp calls this too, to parse what it has put by
@@ -170,23 +185,6 @@ class _TimedConnection(web.RequestHandler):
         elif is_head and data:
             self.acceptor.heads.add(self, len(data))
 
-    def dismiss(self, reason: ApiError | None) -> None:
-        """Not while it is getting anywhere with reading its last answer."""
-        transport, earlier = self._own_transport, self._unsent_bytes
-        self._unsent_bytes = transport.get_write_buffer_size()
-        if self._unsent_bytes not in (0, earlier):
-            self.heard_at, self.head_began_at = time.monotonic(), None
-            return
-        is_owed_answer = self.request is not None or self.head_began_at is not None
-        if reason and is_owed_answer and not transport.is_closing():
-            head = b"HTTP/1.1 %d \r\nConnection: close\r\nContent-Type: application/json\r\n"
-            body = reason.body()
-            transport.write(head % reason.status + b"Content-Length: %d\r\n\r\n" % len(body) + body)
-        if self._unsent_bytes:
-            transport.abort()
-        else:
-            transport.close()
-
     def handle_error(
         self,
         request: web.BaseRequest,
@@ -198,12 +196,11 @@ class _TimedConnection(web.RequestHandler):
         if not isinstance(exc, HttpProcessingError):
             return super().handle_error(request, status, exc, message)
         if isinstance(exc, LineTooLong):
-            error = ApiError(f"A header or the URL is over {MAX_HEADER_BYTES:,} bytes.", status=431)
+            error = parser.header_too_long()
         elif exc.message.startswith("Too many headers"):
-            error = ApiError(f"The request has over {MAX_HEADERS} headers.", status=431)
+            error = parser.too_many_headers()
         else:
-            reason = exc.message.partition("\n")[0].partition(": b")[0].rstrip(":.")
-            error = ApiError(f"The request is not valid HTTP: {reason}.")
+            error = parser.not_http(exc.message.partition("\n")[0].partition(": b")[0].rstrip(":."))
         response = error_response(error)
         response.force_close()
         return response

@@ -9,6 +9,7 @@ from aiohttp import compression_utils, web
 
 from warmroute_core.bodies import MAX_BODY_BYTES
 from warmroute_core.errors import ApiError
+from warmroute_core.http1.messages import HttpRequest
 from warmroute_core.overload.manager import Allowance, current_allowance
 
 ENCODINGS = ("br", "deflate", "gzip", "zstd")
@@ -24,7 +25,7 @@ _SLICE_BYTES = 2**16
 """An inflater copies what is left of its input at each call, and limits the members in it."""
 
 
-async def read_body(request: web.Request) -> bytes:
+async def read_body(request: web.Request | HttpRequest) -> bytes:
     """The server must not inflate it: aiohttp would do so on the loop, even after a refusal."""
     allowance = current_allowance.get()
     try:
@@ -32,14 +33,14 @@ async def read_body(request: web.Request) -> bytes:
     except web.RequestPayloadError:
         raise _unreadable() from None
     allowance.admit()  # only now, so that no slow upload keeps another request out
-    if (encoding := request.headers.get("Content-Encoding", "").lower()) in ENCODINGS:
+    if (encoding := request.headers.get("content-encoding", "").lower()) in ENCODINGS:
         body = await _inflate(body, encoding, allowance)
     if len(body) != request.content_length:
         allowance.hold(len(body))
     return body
 
 
-async def _receive(request: web.Request, allowance: Allowance) -> bytes:
+async def _receive(request: web.Request | HttpRequest, allowance: Allowance) -> bytes:
     content, declared = request.content, request.content_length
     if (room := _SIZE_STEPS[0] if declared is None else declared) > MAX_BODY_BYTES:
         raise _too_large()

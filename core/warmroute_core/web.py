@@ -20,6 +20,7 @@ from prometheus_client.registry import Collector
 
 from warmroute_core.bodies import Json
 from warmroute_core.errors import ApiError, quote
+from warmroute_core.http1.messages import HttpRequest
 from warmroute_core.overload.manager import Allowance, OverloadManager, current_allowance
 from warmroute_core.uploads import read_body
 
@@ -44,12 +45,16 @@ class Shutdown:
         self.has_begun = False
         self.on_begin: list[Callable[[], None]] = []
         self.requests: set[object] = set()
-        """The tasks of unfinished POSTs. No GET is worth waiting for, and one never ends."""
+        """Unfinished POSTs. No GET is worth waiting for, and one never ends."""
 
     def begin(self) -> None:
         self.has_begun = True
         for callback in self.on_begin:
             callback()
+
+    def refuse_if_begun(self) -> None:
+        if self.has_begun:
+            raise ApiError("This server is shutting down.", status=503)
 
 
 SHUTDOWN = web.AppKey("shutdown", Shutdown)
@@ -61,8 +66,7 @@ def new_application(overload: OverloadManager | None = None) -> web.Application:
 
     @web.middleware
     async def conventions(request: web.Request, handler: Handler) -> web.StreamResponse:
-        given = request.headers.get("x-request-id", "")
-        request_id.set(given if _REQUEST_ID.fullmatch(given) else _ids.randbytes(16).hex())
+        set_request_id(request.headers.get("x-request-id"))
         if request.method == "POST" and (task := asyncio.current_task()):
             shutdown.requests.add(task)
             task.add_done_callback(shutdown.requests.discard)
@@ -83,6 +87,14 @@ def new_application(overload: OverloadManager | None = None) -> web.Application:
     return app
 
 
+def new_request_id() -> str:
+    return f"{_ids.getrandbits(128):032x}"
+
+
+def set_request_id(given: str | None) -> None:
+    request_id.set(given if given and _REQUEST_ID.fullmatch(given) else new_request_id())
+
+
 async def read_object(request: web.Request) -> Json:
     raw, allowance = await read_body(request), current_allowance.get()
     try:
@@ -92,8 +104,7 @@ async def read_object(request: web.Request) -> Json:
 
 
 def refuse_if_stopping(request: web.Request) -> None:
-    if request.app[SHUTDOWN].has_begun:
-        raise ApiError("This server is shutting down.", status=503)
+    request.app[SHUTDOWN].refuse_if_begun()
 
 
 def resets_external(request: web.Request) -> bool:
@@ -114,16 +125,21 @@ def metrics_response(registry: Collector) -> web.Response:
 
 
 def error_response(error: ApiError, path: str = "") -> web.Response:
-    identifier = request_id.get() or _ids.randbytes(16).hex()
-    headers, body = {"x-request-id": identifier, **(error.headers or {})}, error.body()
-    if path.startswith("/v1/messages"):
-        headers["request-id"], body = identifier, error.anthropic_body(identifier)
+    headers, body = error_parts(error, path, request_id.get() or new_request_id())
     return web.Response(
         status=error.status, body=body, content_type="application/json", headers=headers
     )
 
 
-def as_api_error(raised: Exception, request: web.Request) -> ApiError:
+def error_parts(error: ApiError, path: str, identifier: str) -> tuple[dict[str, str], bytes]:
+    """The headers and the JSON body of its answer, in the shape of that path's API."""
+    headers = {"x-request-id": identifier, **(error.headers or {})}
+    if path.startswith("/v1/messages"):
+        return headers | {"request-id": identifier}, error.anthropic_body(identifier)
+    return headers, error.body()
+
+
+def as_api_error(raised: Exception, request: web.Request | HttpRequest) -> ApiError:
     if isinstance(raised, ApiError):
         return raised
     if isinstance(raised, web.HTTPClientError):
@@ -136,8 +152,8 @@ def as_api_error(raised: Exception, request: web.Request) -> ApiError:
     return ApiError("Internal error. The server's log has the cause.", status=500)
 
 
-def bearer_token(request: web.BaseRequest) -> str:
-    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+def bearer_token(request: web.BaseRequest | HttpRequest) -> str:
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
     return token.strip() if scheme.lower() == "bearer" else ""
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import aiohttp
 from aiohttp import web
 
+from warmroute_core.http_service import HttpService
 from warmroute_core.overload.heap import keep_trimming
 from warmroute_core.overload.manager import OverloadManager
 from warmroute_gateway.catalog.tokenizers import TokenizerFinder
@@ -33,7 +34,7 @@ UPKEEP_INTERVAL_S = 0.5
 
 
 class Gateway(NamedTuple):
-    client_app: web.Application
+    client_app: HttpService
     admin_app: web.Application
     fleet: Fleet
     file: SettingsFile

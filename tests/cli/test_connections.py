@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import resource
+import socket
 
 import aiohttp
 import pytest
@@ -10,14 +11,18 @@ from tests.support.servers import eventually
 from warmroute_cli import connections
 from warmroute_cli.connections import ConnectionLimits
 from warmroute_cli.http_server import serving
+from warmroute_core.errors import ApiError
+from warmroute_core.http1.messages import HttpResponse
+from warmroute_core.http_service import HttpService
+from warmroute_core.overload.manager import OverloadManager
 from warmroute_core.ports import bind
-from warmroute_core.web import new_application, read_object
+from warmroute_core.web import Shutdown, new_application, read_object
 
 HEAD = b"POST / HTTP/1.1\r\nHost: x\r\nContent-Length: 2\r\n\r\n"
 
 
-@pytest.fixture
-async def start(monkeypatch):
+@pytest.fixture(params=["aiohttp", "own"])
+async def start(monkeypatch, request):
     """A server with files for four requests, whose POSTs last until `may_end` is set."""
     monkeypatch.setattr(connections, "SWEEP_INTERVAL_S", 0.02)
     may_end, app = asyncio.Event(), new_application()
@@ -28,6 +33,11 @@ async def start(monkeypatch):
             await may_end.wait()
         return web.Response(text="done")
 
+    async def handle(request):
+        if request.path != "/":
+            raise ApiError("Not here.", status=404)
+        return HttpResponse(body=(await answer(request)).body)
+
     async def echo(request):
         await (socket := web.WebSocketResponse()).prepare(request)
         async for message in socket:
@@ -36,6 +46,8 @@ async def start(monkeypatch):
 
     app.router.add_route("*", "/", answer)
     app.router.add_get("/echo", echo)
+    if request.param == "own":
+        app = HttpService(handle, OverloadManager(), Shutdown())
     async with contextlib.AsyncExitStack() as stack:
 
         async def start(**options):
@@ -100,6 +112,7 @@ async def test_large_heads_share_a_budget_in_which_no_body_counts(start, monkeyp
     assert all(isinstance(each, OSError) or b"no room for headers" in each for each in ends)
 
 
+@pytest.mark.parametrize("start", ["aiohttp"], indirect=True)
 async def test_websocket_is_not_timed_out_or_evicted_or_taken_for_a_head(start, monkeypatch):
     monkeypatch.setattr(connections, "HEAD_BUDGET_BYTES", 2**16)
     monkeypatch.setattr(connections, "HEAD_TIMEOUT_S", 0.2)
@@ -134,6 +147,19 @@ async def test_requests_past_the_files_are_refused_and_a_probe_is_answered(start
     heads = await asyncio.gather(*statuses)
     assert sorted(each[9:12] for each in heads) == [b"200"] * 4 + [b"429"] * 26
     assert sum(b"Retry-After: 1" in each for each in heads) == 26
+
+
+async def test_those_that_share_a_socket_share_a_burst_of_connections():
+    claimed, app = bind("127.0.0.1", 0, "--port"), HttpService(None, OverloadManager(), Shutdown())
+    async with contextlib.AsyncExitStack() as stack:
+        servers = [
+            await stack.enter_async_context(serving(app, each, is_shared=True))
+            for each in (claimed, claimed.dup())
+        ]
+        for _ in range(32):
+            stack.enter_context(socket.create_connection(claimed.getsockname())).send(b"P")
+        await eventually(lambda: sum(len(each.server.connections) for each in servers) == 32)
+        assert min(len(each.server.connections) for each in servers) >= 12
 
 
 @pytest.mark.parametrize(("files", "replicas"), [(1024, 2), (1024, 30), (65536, 1000)])

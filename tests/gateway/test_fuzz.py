@@ -11,12 +11,11 @@ from msgspec.structs import astuple
 from tests.support.bench import Bench
 from tests.support.stand_ins import CHUNKED_HEAD, EVENTS, STREAM_HEAD, chunk
 from warmroute_core import events
-from warmroute_core.overload.loop_lag import LoopLag
 from warmroute_gateway.pipeline.apis import APIS
 from warmroute_gateway.relay.scanner import AnswerScanner
 from warmroute_gateway.relay.sse import EventSplitter
 from warmroute_gateway.relay.transcript import Transcript
-from warmroute_gateway.relay.upstream import Connection
+from warmroute_gateway.relay.upstream import Connection, ConnectionPool
 
 _AWKWARD = b"\n", b"\r", b"\r\n", b"\n\n", b"\0", b"\xff", b"-1", b"0", b"9" * 25, b"null", b'"'
 _AWKWARD += b"[" * 2000, b"{", b"}", b",", b":", b" ", b"1e999", b"data:", b"HTTP/1.1 101 x\r\n"
@@ -109,6 +108,10 @@ class Recorder:
     def on_data(self, data):
         self.calls, self.body = self.calls + "d", self.body + data
 
+    def on_chunk(self, data, framed):
+        assert framed == chunk(data)
+        self.on_data(data)
+
     def on_end(self, data):
         self.calls, self.body = self.calls + "e", self.body + data
 
@@ -117,8 +120,8 @@ class Recorder:
 
 
 def read_answer(pieces, transport):
-    recorder, idle = Recorder(), []
-    connection = Connection(idle, set(), LoopLag())
+    recorder, idle = Recorder(), {}
+    connection = Connection(ConnectionPool(idle))
     connection.connection_made(transport)
     connection.send([b""], recorder)
     for data in pieces:

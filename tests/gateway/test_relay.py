@@ -238,7 +238,7 @@ async def test_replica_behind_tls_is_verified(servers, monkeypatch):
     url = f"https://localhost:{runner.addresses[0][1]}/base"
 
     with pytest.raises(upstream.UnreachableError, match="certificate"):
-        await upstream.Upstream(url, None, LoopLag()).connect()
+        await upstream.Upstream(url, None, LoopLag(), {}).connect()
     client_side = ssl.create_default_context()
     authority.configure_trust(client_side)
     monkeypatch.setattr(upstream, "_tls_context", lambda: client_side)
@@ -258,7 +258,7 @@ async def test_replica_at_an_ipv6_address():
 
 
 async def relay_once(url):
-    replica = upstream.Upstream(url, None, LoopLag())
+    replica = upstream.Upstream(url, None, LoopLag(), {})
     outgoing = Outgoing([replica.request_head("/x", "", 2), b"{}"], {}, 60, 60)
     response = await exchange(outgoing, replica, None, AnswerScanner(None, StreamMarkers()))
     replica.close()

@@ -3,21 +3,15 @@
 import re
 import time
 
-from aiohttp import web
+import msgspec
 
 from warmroute_core.bodies import Json
-from warmroute_core.errors import unavailable, unknown_model
+from warmroute_core.errors import ApiError, quote, unavailable, unknown_model
+from warmroute_core.http1.messages import JSON_TYPE, HttpRequest, HttpResponse
+from warmroute_core.http_service import HttpService
 from warmroute_core.overload.manager import OverloadManager
 from warmroute_core.uploads import ENCODINGS
-from warmroute_core.web import (
-    SHUTDOWN,
-    as_api_error,
-    bearer_token,
-    json_response,
-    new_application,
-    refuse_if_stopping,
-    request_id,
-)
+from warmroute_core.web import Shutdown, as_api_error, bearer_token, request_id
 from warmroute_gateway.pipeline.apis import APIS, BY_LOAD
 from warmroute_gateway.pipeline.pipeline import Pipeline
 from warmroute_gateway.pipeline.read import Incoming
@@ -25,68 +19,61 @@ from warmroute_gateway.relay.relay import Relay, Upstreams
 
 _JSON_TYPES = re.compile("json|text/plain|octet-stream|urlencoded")
 """Clients send JSON under the last three when they are not told to give a type."""
+_MODEL_PATH = re.compile("/v1/models/(.+)")
 
 
 def client_application(
     pipeline: Pipeline, upstreams: Upstreams, overload: OverloadManager
-) -> web.Application:
-    fleet = pipeline.fleet
+) -> HttpService:
+    fleet, shutdown = pipeline.fleet, Shutdown()
 
-    async def forward(request: web.Request) -> web.StreamResponse:
-        path, settings = request.path, pipeline.file.settings
-        if path not in APIS and path not in settings.load_routed_paths:
-            raise web.HTTPNotFound
-        if request.method != "POST":
-            raise web.HTTPMethodNotAllowed(request.method, ["POST"])
-        api, session = APIS.get(path, BY_LOAD), request.headers.get("x-session-id")
-        keys, is_opaque = _keys(request), _may_not_be_json(request)
-        now_s, size = time.monotonic(), request.content_length or 0
-        incoming = Incoming(request_id.get(), path, api, now_s, keys, session, is_opaque, size)
-        relay = Relay(request, upstreams, pipeline.file)
+    async def handle(request: HttpRequest) -> HttpResponse | None:
+        method, path = request.method, request.path
+        if method in ("GET", "HEAD") and (response := page(request)):
+            return response
+        if path not in APIS and path not in pipeline.file.settings.load_routed_paths:
+            raise ApiError(f"Not Found: {method} {quote(path)}", status=404)
+        if method != "POST":
+            message = f"Method Not Allowed: {method} {quote(path)}"
+            raise ApiError(message, status=405, headers={"Allow": "POST"})
+        incoming, relay = _incoming(request), Relay(request, shutdown, upstreams, pipeline.file)
         try:
             if reply := await pipeline.serve(incoming, relay):
-                return web.Response(status=reply.status, headers=reply.headers, body=reply.body)
+                return HttpResponse(reply.status, reply.headers, reply.body)
         except Exception as raised:
             if not relay.has_begun or isinstance(raised, ConnectionError):
                 raise
-            await relay.fail(api.error_event(as_api_error(raised, request), incoming.id))
-        assert relay.response is not None
-        return relay.response
+            await relay.fail(incoming.api.error_event(as_api_error(raised, request), incoming.id))
+        return None
 
-    def entries_for(request: web.Request) -> dict[str, Json]:
+    def page(request: HttpRequest) -> HttpResponse | None:
+        if request.path == "/health":
+            return HttpResponse()
+        if request.path == "/ready":
+            shutdown.refuse_if_begun()
+            if not fleet.ready:
+                raise unavailable("No replica is healthy.")
+            return HttpResponse()
+        if request.path == "/v1/models":
+            return _json({"object": "list", "data": list(entries_for(request).values())})
+        if match := _MODEL_PATH.fullmatch(request.path):
+            if (name := match[1]) not in (entries := entries_for(request)):
+                raise unknown_model(name, entries)
+            return _json(entries[name])
+        return None
+
+    def entries_for(request: HttpRequest) -> dict[str, Json]:
         tenant, entries = pipeline.tenants.authenticate(_keys(request)), fleet.entries()
         if tenant is None:
             return entries
         return {name: _public(each) for name, each in entries.items() if tenant.may_use(name)}
 
-    async def models(request: web.Request) -> web.Response:
-        return json_response({"object": "list", "data": list(entries_for(request).values())})
+    shutdown.on_begin.append(pipeline.state.stop_holding)
+    return HttpService(handle, overload, shutdown)
 
-    async def model(request: web.Request) -> web.Response:
-        name, entries = request.match_info["name"], entries_for(request)
-        if name not in entries:
-            raise unknown_model(name, entries)
-        return json_response(entries[name])
 
-    async def health(_: web.Request) -> web.Response:
-        return web.Response()
-
-    async def ready(request: web.Request) -> web.Response:
-        refuse_if_stopping(request)
-        if not fleet.ready:
-            raise unavailable("No replica is healthy.")
-        return web.Response()
-
-    app = new_application(overload)
-    app[SHUTDOWN].on_begin.append(pipeline.state.stop_holding)
-    for path in APIS:
-        app.router.add_post(path, forward)
-    app.router.add_get("/v1/models", models)
-    app.router.add_get("/v1/models/{name:.+}", model)
-    app.router.add_get("/health", health)
-    app.router.add_get("/ready", ready)
-    app.router.add_route("*", "/{path:.*}", forward)  # the config file can add paths
-    return app
+def _json(value: object) -> HttpResponse:
+    return HttpResponse(200, [JSON_TYPE], msgspec.json.encode(value))
 
 
 def _public(entry: Json) -> Json:
@@ -96,14 +83,16 @@ def _public(entry: Json) -> Json:
     return entry | {"root": entry["id"]} if is_private else entry
 
 
-def _may_not_be_json(request: web.Request) -> bool:
-    kind = request.headers.get("Content-Type", "json").lower()
-    encoding = request.headers.get("Content-Encoding")
-    return (encoding is not None and encoding.lower() not in ENCODINGS) or not _JSON_TYPES.search(
-        kind
-    )
+def _incoming(request: HttpRequest) -> Incoming:
+    path, headers = request.path, request.headers
+    is_json = _JSON_TYPES.search(headers.get("content-type", "json").lower())
+    encoding = headers.get("content-encoding")
+    is_opaque = not is_json or (encoding is not None and encoding.lower() not in ENCODINGS)
+    api, session = APIS.get(path, BY_LOAD), headers.get("x-session-id")
+    keys, size = _keys(request), request.content_length or 0
+    return Incoming(request_id.get(), path, api, time.monotonic(), keys, session, is_opaque, size)
 
 
-def _keys(request: web.Request) -> list[str]:
+def _keys(request: HttpRequest) -> list[str]:
     """Anthropic's SDK sends `x-api-key`, and may send both."""
     return list(filter(None, (bearer_token(request), request.headers.get("x-api-key"))))

@@ -1,7 +1,7 @@
 """Attempt: one try at a request, on the endpoint that its plan names."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 from urllib.parse import urlsplit
 
@@ -38,7 +38,7 @@ class Reply(NamedTuple):
     """A replica's whole answer, which the client has not been sent."""
 
     status: int
-    headers: Mapping[str, str]
+    headers: Sequence[tuple[str, str]]
     body: bytes
 
 

@@ -2,81 +2,77 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable
 
-from aiohttp import web
-from aiohttp.abc import AbstractStreamWriter
-from multidict import CIMultiDict
-
-from warmroute_core.web import SHUTDOWN
+from warmroute_core.http1.messages import HeaderLines, HttpRequest
+from warmroute_core.web import Shutdown
 
 log = logging.getLogger(__name__)
 
 
 class Downstream:
-    def __init__(self, request: web.Request, patience_s: float) -> None:
+    def __init__(self, request: HttpRequest, shutdown: Shutdown, patience_s: float) -> None:
         """A client that reads nothing for `patience_s` is cut off."""
         self.request = request
-        self.response: web.StreamResponse | None = None
-        """Set once the stream's headers have been sent."""
         self.has_output = False
         """Whether the client has had any of an answer. Comments may have gone before that."""
         self.has_whole_events = True
         """If not, as when it is compressed, nothing can be added to it."""
+        self._shutdown = shutdown
         self._patience_s = patience_s
-        self._writer: AbstractStreamWriter | None = None
-        self._transport: asyncio.Transport | None = None
-        self._is_chunked = False
 
     @property
     def has_begun(self) -> bool:
-        return self.response is not None
+        return self.request.has_answer
 
-    async def start(self, headers: CIMultiDict[str]) -> None:
-        """Does nothing the second time."""
-        if self.response is None:
-            response = self.response = web.StreamResponse(headers=headers)
-            if self.request.app[SHUTDOWN].has_begun:
-                response.force_close()
-            self._writer = await response.prepare(self.request)
-            self._is_chunked = "Transfer-Encoding" in response.headers
-            await response.write(b"")  # makes sure that the headers have gone
-            self._transport = self.request.transport
+    @property
+    def chunk_transport(self) -> asyncio.Transport | None:
+        """Where a whole chunk can be written as it came, if this client takes chunks."""
+        return self.request.transport if self.request.is_http_1_1 else None
 
-    async def keep_alive(self, headers: CIMultiDict[str]) -> None:
+    def start(self, headers: HeaderLines, data: bytes) -> None:
+        """As `write`, with the headers first if they have not gone."""
+        request, head = self.request, b""
+        if not request.has_answer:
+            request.keeps_alive &= not self._shutdown.has_begun
+            head = request.stream_head(headers)
+        self._send(head + self._framed(data))
+
+    def keep_alive(self, headers: HeaderLines) -> None:
         """So that no proxy gives up on a stream whose first token is slow to come."""
-        await self.start(headers)
-        self.write(b":\n\n")
+        self.start(headers, b":\n\n")
 
     def write(self, data: bytes) -> bool:
         """False if the client has fallen behind, and `catch_up` is due."""
-        transport = self._transport
-        if not data or transport is None or transport.is_closing():
-            return True
-        transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)
-        return not self.request.protocol.writing_paused
+        self._send(self._framed(data))
+        return self.request.writable.is_set()
 
     async def catch_up(self) -> None:
-        if self._writer and self.request.protocol.writing_paused:
-            await self._patiently(self._writer.drain())
+        if self.request.writable.is_set():
+            return
+        try:
+            async with asyncio.timeout(self._patience_s):
+                await self.request.writable.wait()
+        except TimeoutError:
+            self.request.transport.abort()
+            log.warning("The client was cut off: it read nothing for `limits.slow_reader_s`")
+            raise ConnectionError from None
 
     async def finish(self, data: bytes) -> None:
-        assert self.response is not None
-        await self._patiently(self.response.write_eof(data))
+        if self.request.transport.is_closing():
+            raise ConnectionResetError
+        self._send(self._framed(data) + (b"0\r\n\r\n" if self.request.is_http_1_1 else b""))
+        await self.catch_up()
 
     async def fail(self, event: bytes) -> None:
         """End with an error event, or else in a way that cannot pass for a whole answer."""
         if self.has_whole_events:
             await self.finish(event)
-        elif self._transport:
-            self._transport.close()
+        else:
+            self.request.transport.close()
 
-    async def _patiently(self, writing: Awaitable[None]) -> None:
-        try:
-            async with asyncio.timeout(self._patience_s):
-                await writing
-        except TimeoutError:
-            if self._transport:
-                self._transport.abort()
-            log.warning("The client was cut off: it read nothing for `limits.slow_reader_s`")
-            raise ConnectionError from None
+    def _framed(self, data: bytes) -> bytes:
+        return b"%x\r\n%b\r\n" % (len(data), data) if data and self.request.is_http_1_1 else data
+
+    def _send(self, wire: bytes) -> None:
+        if not self.request.transport.is_closing():
+            self.request.transport.write(wire)

@@ -1,19 +1,20 @@
 """One request to one replica, and its answer on the way to the client.
 
 An event stream is written to the client's transport from the upstream's callback, with no task
-woken in between. Any other answer is collected and sent whole.
+woken in between, and an ordinary event in the very chunk that it came in. Any other answer is
+collected and sent whole.
 """
 
 import asyncio
 import time
 
 import msgspec
-from multidict import CIMultiDict
 
+from warmroute_core.http1.messages import HeaderLines
 from warmroute_gateway.pipeline.attempt import Reply, UnreachableError, UpstreamError
 from warmroute_gateway.pipeline.body import Pieces
-from warmroute_gateway.relay import headers as header_rules
 from warmroute_gateway.relay.downstream import Downstream
+from warmroute_gateway.relay.headers import to_client
 from warmroute_gateway.relay.scanner import AnswerScanner
 from warmroute_gateway.relay.sse import EventSplitter
 from warmroute_gateway.relay.upstream import Connection, StaleConnectionError, Upstream
@@ -42,7 +43,7 @@ async def exchange(
     Gives None if it has been streamed to the client, or else the answer to send. Raises
     `UpstreamError` if there was no whole answer, and leaves any stream that has begun open.
     """
-    connection = upstream.take_idle() or await upstream.connect()
+    connection = upstream.pool.take_idle() or await upstream.connect()
     while True:
         current = _Exchange(outgoing, connection, client, scanner)
         try:
@@ -61,19 +62,21 @@ class _Exchange:
     def __init__(
         self, outgoing: Outgoing, connection: Connection, client: Downstream, scanner: AnswerScanner
     ) -> None:
+        self._scanner = scanner
+        self._direct: asyncio.Transport | None = None
+        """The client's, while its stream is flowing in chunks and stands between two events."""
         self.patience_s = outgoing.first_data_s
         self._outgoing = outgoing
         self._connection = connection
         self._client = client
-        self._scanner = scanner
         self._failure: UpstreamError | None = None
         self._status = self._received_bytes = 0
         self._keep_alive_at = time.monotonic() + KEEP_ALIVE_AFTER_S
-        self._headers: CIMultiDict[str] = CIMultiDict()
+        self._headers: HeaderLines = ()
         self._splitter: EventSplitter | None = None
         self._is_stream = self._is_flowing = self._ended = False
         self._pending: list[bytes] = []
-        self._changed = asyncio.Event()
+        self._change: asyncio.Future[None] | None = None
 
     @property
     def progress(self) -> int:
@@ -81,13 +84,10 @@ class _Exchange:
         return self._scanner.events if self._splitter else self._received_bytes
 
     async def run(self) -> Reply | None:
-        await self._changed.wait()
-        while not (
-            self._ended or (self._is_stream and self._pending)
-        ):  # it has only said that it is still there
-            self._changed.clear()
-            await self._client.keep_alive(self._headers)
-            await self._changed.wait()
+        await self._next_change()
+        while not (self._ended or (self._is_stream and self._pending)):
+            self._client.keep_alive(self._headers)  # it has only said that it is still there
+            await self._next_change()
         if self._failure and not (self._is_stream and self._pending):
             raise self._failure
         if self._is_stream:
@@ -106,15 +106,15 @@ class _Exchange:
         client, splitter, scanner = self._client, self._splitter, self._scanner
         client.has_whole_events = splitter is not None
         client.has_output = True
-        await client.start(self._headers)
-        self._is_flowing, self.patience_s = True, self._outgoing.next_data_s
-        client.write(b"".join(self._pending))
+        client.start(self._headers, b"".join(self._pending))
         self._pending.clear()
-        while not self._ended:
-            self._changed.clear()
+        self._is_flowing, self.patience_s = True, self._outgoing.next_data_s
+        while True:
             await client.catch_up()
+            if self._ended:
+                break
             self._connection.resume(self)
-            await self._changed.wait()
+            await self._next_change()
         rest = splitter.unfinished if splitter and not self._failure else b""
         if self._failure and not scanner.saw_end():
             raise self._failure
@@ -122,23 +122,46 @@ class _Exchange:
             raise UpstreamError("its stream stopped before the answer had ended")
         await client.finish(rest)
 
+    def _next_change(self) -> asyncio.Future[None]:
+        self._change = asyncio.get_running_loop().create_future()
+        return self._change
+
+    def _wake(self) -> None:
+        if self._change and not self._change.done():
+            self._change.set_result(None)
+
     # The upstream's callbacks
 
-    def on_head(self, status: int, headers: list[tuple[str, str]]) -> None:
-        self._status = status
-        self._headers.extend(header_rules.to_client(headers, self._outgoing.private_address))
-        self._headers.update(self._outgoing.answer_headers)
-        content_type = self._headers.get("content-type", "").lower()
+    def on_head(self, status: int, headers: HeaderLines) -> None:
+        outgoing, self._status = self._outgoing, status
+        self._headers = to_client(headers, outgoing.answer_headers, outgoing.private_address)
+        first = dict(reversed(headers))
+        content_type = first.get("content-type", "").lower()
         self._is_stream = status == 200 and content_type.startswith("text/event-stream")
-        if self._is_stream and self._headers.get("content-encoding", "identity") == "identity":
+        if self._is_stream and first.get("content-encoding", "identity") == "identity":
             self._splitter = EventSplitter()
+
+    def on_chunk(self, data: bytes, chunk: bytes) -> None:
+        """This runs for nearly every token."""
+        if (
+            (client := self._direct) is not None
+            and data.endswith(b"\n\n")
+            and not (client.is_closing() or client.get_write_buffer_size())
+            and self._scanner.see_if_ordinary(data)
+        ):
+            client.write(chunk)
+        else:
+            self.on_data(data)
 
     def on_data(self, data: bytes) -> None:
         self._received_bytes += len(data)
-        if self._splitter and (data := self._splitter.feed(data)):
-            data = self._scanner.see_events(data)
-            if self._scanner.is_opening and time.monotonic() > self._keep_alive_at:
-                self._changed.set()
+        if splitter := self._splitter:
+            if data := splitter.feed(data):
+                data = self._scanner.see_events(data)
+                if self._scanner.is_opening and time.monotonic() > self._keep_alive_at:
+                    self._wake()
+            is_between_events = self._is_flowing and not splitter.unfinished
+            self._direct = self._client.chunk_transport if is_between_events else None
         self._pass_on(data)
 
     def on_end(self, data: bytes) -> None:
@@ -148,25 +171,25 @@ class _Exchange:
             if self._scanner.is_opening and (self._received_bytes or self._connection.has_closed):
                 self._failure = UpstreamError("its stream ended before any output")
         self._ended = True
-        self._changed.set()
+        self._wake()
 
     def on_failure(self, error: UpstreamError) -> None:
         if self._splitter and not self._scanner.is_opening:
             self._pass_on(self._scanner.flush(b""))
         self._failure, self._ended = error, True
-        self._changed.set()
+        self._wake()
 
     def _pass_on(self, data: bytes) -> None:
         if self._is_flowing:
             if not self._client.write(data):
                 self._connection.pause(self)
-                self._changed.set()
+                self._wake()
         elif data:
             self._pending.append(data)
             # A stream that opens with an error is kept back whole, as any other error is.
             self._is_stream &= self._scanner.error_status is None
             if self._is_stream:
-                self._changed.set()
+                self._wake()
             elif self._received_bytes > MAX_ANSWER_BYTES:
                 self._connection.abandon(self)
                 self.on_failure(UpstreamError(f"its answer is over {MAX_ANSWER_BYTES >> 20} MiB"))

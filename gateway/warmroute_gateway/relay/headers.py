@@ -1,7 +1,6 @@
 """Which headers cross the gateway."""
 
-from collections.abc import Iterable
-
+from warmroute_core.http1.messages import HeaderLines
 from warmroute_core.uploads import ENCODINGS
 from warmroute_core.web import SECRET_HEADER
 from warmroute_gateway.engines.control import RANK_HEADER
@@ -29,30 +28,37 @@ _STEERING = tuple(start for each in DIALECTS.values() for start in each.steering
 
 
 def lines_to_replica(
-    headers: Iterable[tuple[str, str]], request_id: str, rank: int | None, *, is_tenant: bool
+    headers: HeaderLines, request_id: str, rank: int | None, *, is_tenant: bool
 ) -> str:
+    dropped = _with_this_hops(_NOT_TO_REPLICA, headers)
+    own = f"accept-encoding: identity\r\nx-request-id: {request_id}\r\n"
+    if rank is not None:
+        dropped, own = dropped | {RANK_HEADER}, f"{own}{RANK_HEADER}: {rank}\r\n"
     kept = [
-        (name, value)
-        for name, value in _without(_NOT_TO_REPLICA, [(n.lower(), value) for n, value in headers])
-        if not (name == "content-encoding" and value.lower() in ENCODINGS)
+        f"{name}: {value}\r\n"
+        for name, value in headers
+        if name not in dropped
+        and not (name == "content-encoding" and value.lower() in ENCODINGS)
         and not (is_tenant and name.startswith(_STEERING))
     ]
-    kept += [("accept-encoding", "identity"), ("x-request-id", request_id)]
-    if rank is not None:
-        kept = [*(each for each in kept if each[0] != RANK_HEADER), (RANK_HEADER, str(rank))]
-    return "".join([f"{name}: {value}\r\n" for name, value in kept])
+    return "".join(kept) + own
 
 
-def to_client(headers: list[tuple[str, str]], private_address: str | None) -> list[tuple[str, str]]:
-    """`headers` have their names in lower case."""
-    kept = _without(_HOP_BY_HOP, headers)
-    if private_address is None:
-        return kept
-    return [(n, v) for n, v in kept if private_address not in v and not n.startswith(_STEERING)]
+def to_client(
+    headers: HeaderLines, own: dict[str, str], private_address: str | None
+) -> HeaderLines:
+    """`own` are the gateway's, which replace any of the same names."""
+    dropped = _with_this_hops(_HOP_BY_HOP, headers)
+    kept = [each for each in headers if each[0] not in dropped and each[0] not in own]
+    if private_address is not None:
+        kept = [(n, v) for n, v in kept if private_address not in v and not n.startswith(_STEERING)]
+    kept += own.items()
+    return kept
 
 
-def _without(dropped: frozenset[str], headers: list[tuple[str, str]]) -> list[tuple[str, str]]:
+def _with_this_hops(dropped: frozenset[str], headers: HeaderLines) -> frozenset[str]:
+    """`Connection` can name further headers that are for this hop alone."""
     for name, value in headers:
-        if name == "connection":  # it can name further headers that are for this hop alone
+        if name == "connection" and value != "keep-alive":
             dropped = dropped.union(option.strip() for option in value.lower().split(","))
-    return [header for header in headers if header[0] not in dropped]
+    return dropped

@@ -1,11 +1,12 @@
 """The pipeline's transport for a client that speaks HTTP to the gateway."""
 
-from aiohttp import web
+from collections import OrderedDict
 
+from warmroute_core.http1.messages import HttpRequest
 from warmroute_core.overload.manager import OverloadManager
 from warmroute_core.resume import Resume
 from warmroute_core.uploads import read_body
-from warmroute_core.web import request_id
+from warmroute_core.web import Shutdown, request_id
 from warmroute_gateway.fleet.replica import Replica
 from warmroute_gateway.pipeline.apis import MESSAGES
 from warmroute_gateway.pipeline.attempt import Attempt, Reply
@@ -15,7 +16,7 @@ from warmroute_gateway.relay.exchange import Outgoing, exchange
 from warmroute_gateway.relay.headers import lines_to_replica
 from warmroute_gateway.relay.scanner import AnswerScanner
 from warmroute_gateway.relay.transcript import Transcript
-from warmroute_gateway.relay.upstream import Upstream
+from warmroute_gateway.relay.upstream import IdleConnections, Upstream
 from warmroute_gateway.settings.file import LiveSettings
 
 
@@ -26,27 +27,32 @@ class Upstreams:
         self._key = key
         self._overload = overload
         self._by_replica: dict[Replica, Upstream] = {}
+        self._idle: IdleConnections = OrderedDict()
 
     def of(self, replica: Replica) -> Upstream:
-        if replica not in self._by_replica:
-            self._by_replica[replica] = Upstream(replica.url, self._key, self._overload.lag)
-        if not (upstream := self._by_replica[replica]).idle:
+        if (upstream := self._by_replica.get(replica)) is None:
+            upstream = Upstream(replica.url, self._key, self._overload.lag, self._idle)
+            self._by_replica[replica] = upstream
+        if not upstream.pool.idle:
             self._free_a_file()
         return upstream
 
     def _free_a_file(self) -> None:
         """There is one for each request that may be under way, and idle connections count too."""
-        pools, overload = self._by_replica.values(), self._overload
-        is_short = (
-            sum(len(each.idle) for each in pools) + overload.requests > overload.max_requests()
-        )
-        if is_short and (connection := max(pools, key=lambda each: len(each.idle)).take_idle()):
-            connection.abandon(None)
+        idle, overload = self._idle, self._overload
+        if idle and len(idle) + overload.requests > overload.max_requests():
+            next(iter(idle)).close()
 
     def sweep(self) -> None:
-        for replica, upstream in list(self._by_replica.items()):
-            upstream.fail_silent(is_hung=replica.health.is_hung)
-            if replica.is_removed and not replica.requests_in_flight:
+        """End the exchanges that have waited too long. That is cheaper than a timer for each."""
+        now_s = self._overload.lag.attentive_s()
+        for replica, upstream in self._by_replica.items():
+            if busy := upstream.pool.busy:
+                is_hung = replica.health.is_hung
+                for connection in list(busy):
+                    connection.fail_if_silent(now_s, is_hung=is_hung)
+        for replica in [each for each in self._by_replica if each.is_removed]:
+            if not replica.requests_in_flight:
                 self._by_replica.pop(replica).close()
 
     def close(self) -> None:
@@ -57,8 +63,10 @@ class Upstreams:
 class Relay(Downstream):
     """For one request: it feeds the client's stream from as many replicas as that takes."""
 
-    def __init__(self, request: web.Request, upstreams: Upstreams, file: LiveSettings) -> None:
-        super().__init__(request, file.settings.limits.slow_reader_s)
+    def __init__(
+        self, request: HttpRequest, shutdown: Shutdown, upstreams: Upstreams, file: LiveSettings
+    ) -> None:
+        super().__init__(request, shutdown, file.settings.limits.slow_reader_s)
         self._upstreams = upstreams
         self._file = file
         self._transcript = Transcript()
@@ -68,9 +76,9 @@ class Relay(Downstream):
 
     async def send(self, attempt: Attempt, body: Pieces) -> Reply | None:
         upstream, endpoint = self._upstreams.of(attempt.replica), attempt.endpoint
-        given, is_tenant = self.request.headers.items(), attempt.request.tenant is not None
+        given, is_tenant = self.request.header_lines, attempt.request.tenant is not None
         lines = lines_to_replica(given, attempt.upstream_id, endpoint.rank, is_tenant=is_tenant)
-        head = upstream.request_head(self.request.rel_url.raw_path_qs, lines, sum(map(len, body)))
+        head = upstream.request_head(self.request.target, lines, sum(map(len, body)))
         headers = {
             "x-request-id": request_id.get(),
             "x-warmroute-replica": endpoint.name,

@@ -14,6 +14,8 @@ from warmroute_gateway.routing.prompt import Usage
 _USAGE_MARK = b'_tokens"'
 """In every API's usage. A text can hold it only at its very end, since its quotes are escaped."""
 _FINISH_MARK = re.compile(rb'"finish_reason": ?"')
+_LATE_MARK = re.compile(rb'_(?:tokens"|reason": ?")')
+"""Either of those, in one quick search."""
 _MAX_OPENING_BYTES = 2**24
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**32)] | None
@@ -56,6 +58,11 @@ class AnswerScanner:
     fields that the engine puts on whichever event comes last.
     """
 
+    __slots__ = (  # they lie together in memory, which counts for code that runs for each token
+        *("usage", "answer_id", "events", "error_status", "is_opening", "_on_first_token"),
+        *("_markers", "_hides_usage", "_keep", "_opening", "_latest", "_finish"),
+    )
+
     def __init__(
         self,
         on_first_token: Callable[[], None],
@@ -94,6 +101,16 @@ class AnswerScanner:
         if is_ending or _USAGE_MARK in events:
             return b"".join(map(self._see_late_event, sse.each_event(events)))
         return events
+
+    def see_if_ordinary(self, events: bytes) -> bool:
+        """After the opening, the quick way for events that go on unchanged. False for any other."""
+        if self._finish or _LATE_MARK.search(events) or not (count := events.count(b"data:")):
+            return False
+        self.events += count
+        self._latest = events
+        if self._keep:
+            self._keep(events)
+        return True
 
     def flush(self, rest: bytes) -> bytes:
         """What was kept back, once no more will come. `rest` follows the last whole event.

@@ -7,12 +7,14 @@ straight on, which halves the cost of a stream.
 import asyncio
 import functools
 import ssl
+from collections import OrderedDict
 from typing import Protocol, cast
 from urllib.parse import urlsplit
 
 import httptools
 
 from warmroute_core.errors import unavailable
+from warmroute_core.http1.messages import HeaderLines
 from warmroute_core.overload.loop_lag import LoopLag
 from warmroute_gateway.engines.control import is_own_shortage
 from warmroute_gateway.pipeline.attempt import (
@@ -27,6 +29,11 @@ _CONNECT_TIMEOUT_S = 5.0
 _MAX_IDLE_CONNECTIONS = 256
 _MAX_HEAD_BYTES = 2**16
 HUNG_PATIENCE_S = 2.0
+_SIZE_LINES = {len(b"%x\r\n\r\n" % size) + size: b"%x\r\n" % size for size in range(1, 2048)}
+"""How a read of each length begins, if it is one whole chunk."""
+
+IdleConnections = OrderedDict["Connection", None]
+"""To all replicas, the longest idle first."""
 
 
 class Receiver(Protocol):
@@ -39,8 +46,11 @@ class Receiver(Protocol):
     def progress(self) -> int:
         """A count that rises while the answer is getting anywhere."""
 
-    def on_head(self, status: int, headers: list[tuple[str, str]]) -> None: ...
+    def on_head(self, status: int, headers: HeaderLines) -> None: ...
     def on_data(self, data: bytes) -> None: ...
+    def on_chunk(self, data: bytes, chunk: bytes) -> None:
+        """In place of `on_data`, for a read that was just this chunk."""
+
     def on_end(self, data: bytes) -> None: ...
     def on_failure(self, error: UpstreamError) -> None: ...
 
@@ -49,22 +59,46 @@ class StaleConnectionError(UpstreamError):
     """A kept-alive connection closed before any byte of the answer. That is nobody's fault."""
 
 
+class ConnectionPool:
+    """One replica's connections. Each moves itself in and out."""
+
+    def __init__(self, all_idle: IdleConnections) -> None:
+        self.busy: set[Connection] = set()
+        self.idle: dict[Connection, None] = {}
+        """The last was used last."""
+        self._all_idle = all_idle
+
+    def keep(self, connection: "Connection") -> None:
+        self.idle[connection] = self._all_idle[connection] = None
+
+    def forget(self, connection: "Connection") -> None:
+        self.busy.discard(connection)
+        if connection in self.idle:
+            del self.idle[connection], self._all_idle[connection]
+
+    def take_idle(self) -> "Connection | None":
+        while self.idle:
+            connection, _ = self.idle.popitem()
+            del self._all_idle[connection]
+            if connection.is_open:
+                return connection
+        return None
+
+
 class Connection(asyncio.Protocol):
-    def __init__(
-        self, idle: "list[Connection]", connected: "set[Connection]", lag: LoopLag
-    ) -> None:
-        self._idle = idle
-        self._clock = lag.attentive_s
-        self._connected = connected
-        self._heard_at: float | None = None
-        """None while we are not reading."""
-        self._reads = self._reads_swept = 0
-        self._progress, self._progress_at = 0, 0.0
+    def __init__(self, pool: ConnectionPool) -> None:
+        self._receiver: Receiver | None = None
+        self._was_heard = False
+        """Since the last sweep."""
+        self._is_between_chunks = False
+        self._pool = pool
+        self._is_paused = False
+        self._heard_at = self._progress_at = 0.0
+        self._progress: int | None = None
+        """At the last sweep. None if the wait has begun since."""
         self._transport: asyncio.Transport
         self._parser = httptools.HttpResponseParser(self)
-        self._receiver: Receiver | None = None
-        self._answers = 0
-        self.has_closed = False
+        self._has_answered = self.has_closed = False
         self._reset()
 
     def _reset(self) -> None:
@@ -72,6 +106,7 @@ class Connection(asyncio.Protocol):
         self._headers: list[tuple[str, str]] = []
         self._pieces: list[bytes] = []
         self._in_body = self._complete = self._ends_at_close = self._reusable = False
+        self._is_between_chunks = self._is_paused = False
 
     @property
     def is_open(self) -> bool:
@@ -79,8 +114,8 @@ class Connection(asyncio.Protocol):
 
     def send(self, request: Pieces, receiver: Receiver) -> None:
         """After the loop's other new requests have been routed: in runs, both take less CPU."""
-        self._receiver, self._progress = receiver, 0
-        self._heard_at = self._progress_at = self._clock()
+        self._receiver, self._progress, self._was_heard = receiver, None, True
+        self._pool.busy.add(self)
         asyncio.get_running_loop().call_soon(self._write, request, receiver)
 
     def _write(self, request: Pieces, receiver: Receiver) -> None:
@@ -90,18 +125,18 @@ class Connection(asyncio.Protocol):
     def pause(self, receiver: Receiver) -> None:
         if self._receiver is receiver and self.is_open:
             self._transport.pause_reading()
-            self._heard_at = None
+            self._is_paused = True
 
     def resume(self, receiver: Receiver) -> None:
         if self._receiver is receiver and self.is_open:
             self._transport.resume_reading()
-            self._heard_at = self._progress_at = self._clock()
+            self._is_paused, self._progress, self._was_heard = False, None, True
 
     def fail_if_silent(self, now_s: float, *, is_hung: bool) -> None:
-        if (receiver := self._receiver) is None or self._heard_at is None:
+        if (receiver := self._receiver) is None or self._is_paused:
             return
-        if self._reads != self._reads_swept:
-            self._reads_swept, self._heard_at = self._reads, now_s
+        if self._was_heard:
+            self._was_heard, self._heard_at = False, now_s
         if receiver.progress != self._progress:
             self._progress, self._progress_at = receiver.progress, now_s
         if is_hung and now_s - self._heard_at > HUNG_PATIENCE_S:
@@ -112,29 +147,40 @@ class Connection(asyncio.Protocol):
             sent = "nothing" if now_s - self._heard_at > receiver.patience_s else "no output"
             receiver.on_failure(SilenceError(f"it sent {sent} for {receiver.patience_s:g} s"))
 
-    def abandon(self, receiver: Receiver | None) -> None:
+    def abandon(self, receiver: Receiver) -> None:
         """Hang up, which makes the engine stop. Does nothing once the receiver's answer is over."""
         if self._receiver is receiver:
-            self._receiver = None
-            self._transport.abort()
+            self.close()
+
+    def close(self) -> None:
+        self._receiver = None
+        self._pool.forget(self)
+        self._transport.abort()
 
     # asyncio's callbacks
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._connected.add(self)
 
     def data_received(self, data: bytes) -> None:
         receiver = self._receiver
         if receiver is None:
-            self._transport.abort()
+            self.close()
             return
+        self._was_heard = True
+        size_line = _SIZE_LINES.get(len(data)) if self._is_between_chunks else None
+        if size_line and data.startswith(size_line) and data.endswith(b"\r\n"):
+            receiver.on_chunk(data[len(size_line) : -2], data)  # the parser would end where it is
+        else:
+            self._parse(data, receiver)
+
+    def _parse(self, data: bytes, receiver: Receiver) -> None:
         problem = None
-        self._reads += 1
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             problem, self._reusable = f"its answer is not valid HTTP ({error})", False
+        self._is_between_chunks &= data.endswith(b"\n")  # or the next one's size has begun
         body, self._pieces = b"".join(self._pieces), []
         if self._complete:
             self._finish(receiver, body)
@@ -151,27 +197,25 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.has_closed = True
-        self._connected.discard(self)
+        self._pool.forget(self)
         del self._parser, self._transport  # each refers back to this
-        if self in self._idle:
-            self._idle.remove(self)
         receiver, self._receiver = self._receiver, None
         if receiver is None:
             return
         if self._ends_at_close and exc is None:
             receiver.on_end(b"")
-        elif self._answers and not self._head_bytes and not self._in_body:
+        elif self._has_answered and not self._head_bytes and not self._in_body:
             receiver.on_failure(StaleConnectionError())
         else:
             receiver.on_failure(UpstreamError("it closed the connection"))
 
     def _finish(self, receiver: Receiver, body: bytes) -> None:
         reusable = self._reusable and not self._transport.get_write_buffer_size()
-        self._receiver = None
-        self._answers += 1
+        self._receiver, self._has_answered = None, True
         self._reset()
-        if reusable and len(self._idle) < _MAX_IDLE_CONNECTIONS:
-            self._idle.append(self)
+        self._pool.busy.discard(self)
+        if reusable and len(self._pool.idle) < _MAX_IDLE_CONNECTIONS:
+            self._pool.keep(self)
         else:
             self._transport.abort()
         receiver.on_end(body)
@@ -184,16 +228,14 @@ class Connection(asyncio.Protocol):
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if not self._in_body:  # trailers are dropped
-            self._headers.append((name.decode().lower(), value.decode(errors="replace")))
+            self._headers.append((name.lower().decode(), value.decode("utf-8", "replace")))
 
     def on_headers_complete(self) -> None:
         status, headers, self._headers = self._parser.get_status_code(), self._headers, []
         if status < 200 or self._receiver is None:  # an interim answer
             return
-        framed = any(
-            name == "content-length" or (name == "transfer-encoding" and "chunked" in value.lower())
-            for name, value in headers
-        )
+        last = dict(headers)
+        framed = "content-length" in last or "chunked" in last.get("transfer-encoding", "").lower()
         self._in_body, self._ends_at_close = True, not framed
         self._receiver.on_head(status, headers)
 
@@ -202,13 +244,19 @@ class Connection(asyncio.Protocol):
             raise UpstreamError("a body with an interim status")
         self._pieces.append(body)
 
+    def on_chunk_header(self) -> None:
+        self._is_between_chunks = False
+
+    def on_chunk_complete(self) -> None:
+        self._is_between_chunks = self._in_body
+
     def on_message_complete(self) -> None:
         if self._in_body:
             self._complete, self._reusable = True, self._parser.should_keep_alive()
 
 
 class Upstream:
-    def __init__(self, url: str, key: str | None, lag: LoopLag) -> None:
+    def __init__(self, url: str, key: str | None, lag: LoopLag, all_idle: IdleConnections) -> None:
         self._lag = lag
         parts = urlsplit(url)
         self._tls = _tls_context() if parts.scheme == "https" else None
@@ -217,26 +265,19 @@ class Upstream:
         self._prefix = parts.path
         self.authority = parts.netloc
         self._key_line = f"Authorization: Bearer {key}\r\n" if key else ""
-        self.idle: list[Connection] = []
-        self._connected: set[Connection] = set()
+        self.pool = ConnectionPool(all_idle)
 
     def request_head(self, path: str, header_lines: str, body_bytes: int) -> bytes:
         return (
             f"POST {self._prefix}{path} HTTP/1.1\r\nHost: {self.authority}\r\n"
             f"Content-Length: {body_bytes}\r\n{self._key_line}{header_lines}\r\n"
-        ).encode(errors="surrogateescape")
-
-    def take_idle(self) -> Connection | None:
-        while self.idle:
-            if (connection := self.idle.pop()).is_open:
-                return connection
-        return None
+        ).encode("utf-8", "surrogateescape")
 
     async def connect(self) -> Connection:
         try:
             async with self._lag.timeout(_CONNECT_TIMEOUT_S):
                 _, connection = await asyncio.get_running_loop().create_connection(
-                    lambda: Connection(self.idle, self._connected, self._lag),
+                    lambda: Connection(self.pool),
                     self._host,
                     self._port,
                     ssl=self._tls,
@@ -250,15 +291,9 @@ class Upstream:
             raise UpstreamError("it closed the connection")
         return connection
 
-    def fail_silent(self, *, is_hung: bool) -> None:
-        """End the exchanges that have waited too long. One sweep is cheaper than a timer each."""
-        now_s = self._lag.attentive_s()
-        for connection in list(self._connected):
-            connection.fail_if_silent(now_s, is_hung=is_hung)
-
     def close(self) -> None:
-        while connection := self.take_idle():
-            connection.abandon(None)
+        while connection := self.pool.take_idle():
+            connection.close()
 
 
 @functools.cache
