@@ -43,6 +43,7 @@ def up(**values: Any) -> None:
 
     MODEL is a Hugging Face name or a folder. Without one, a small chat model runs on the CPU.
     """
+    _check_sharing(values)
     if not values["model"]:
         values["model"] = DEMO_MODEL
         values["device"] = "cpu" if values["device"] == "auto" else values["device"]
@@ -66,6 +67,7 @@ def gateway(**values: Any) -> None:
     """Route requests over the replicas at URLS."""
     if not (values["urls"] or values["k8s_service"] or values["config"]):
         raise click.UsageError("Give the replicas' URLS, a --k8s-service, or a --config file.")
+    _check_sharing(values)
     replicas = {replica_name(url): url for url in values["urls"]}
     config = options.make_config(GatewayConfig, values | {"replicas": replicas})
     process.set_up("gateway", values["log_format"])
@@ -136,6 +138,12 @@ for command in (planning.analyze, planning.simulate, planning.replay):
 
 def _admin(values: dict[str, Any]) -> AdminClient:
     return AdminClient(local_url(values["host"], values["admin_port"]), values["admin_token"])
+
+
+def _check_sharing(values: dict[str, Any]) -> None:
+    is_local = values["host"] in ("127.0.0.1", "::1", "localhost")
+    if values["state"] and not (values["secret"] or is_local):
+        raise click.UsageError("--state needs a --secret, by which gateways know each other.")
 
 
 def _replica_config(values: dict[str, Any]) -> ReplicaConfig:

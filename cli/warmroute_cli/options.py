@@ -8,7 +8,17 @@ from typing import Any, TypeVar
 import click
 
 from warmroute_cli.logs import FORMATS
-from warmroute_cli.params import ADAPTER, CREDENTIAL, PORT, POSITIVE, SERVICE, URL, Number, Options
+from warmroute_cli.params import (
+    ADAPTER,
+    CREDENTIAL,
+    PORT,
+    POSITIVE,
+    SERVICE,
+    STORE,
+    URL,
+    Number,
+    Options,
+)
 from warmroute_cli.servers import ServerConfig
 from warmroute_core.chain import BLOCK_HASHES
 from warmroute_gateway.config import GatewayConfig
@@ -89,6 +99,11 @@ GATEWAY = [
     ),
     option("--policy", "How a replica is chosen.", type=click.Choice(POLICIES)),
     option("--rolling-window", "Requests that the rolling hit rate covers.", type=POSITIVE),
+    option(
+        "--state",
+        "A Valkey or Redis, as redis://HOST:PORT, through which gateways act as one.",
+        type=STORE,
+    ),
 ]
 
 REPLICA = [

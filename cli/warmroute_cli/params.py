@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from warmroute_gateway.config import replica_url, service_name
+from warmroute_gateway.config import replica_url, service_name, store_url
 
 POSITIVE = click.IntRange(min=1)
 COUNT = click.IntRange(min=0)
@@ -75,4 +75,5 @@ def _credential(value: str) -> str:
 ADAPTER = Parsed("NAME=PATH", _name_and_path)
 CREDENTIAL = Parsed("TOKEN", _credential)
 SERVICE = Parsed("[NS/]NAME[:PORT]", service_name)
+STORE = Parsed("URL", store_url)
 URL = Parsed("URL", replica_url)

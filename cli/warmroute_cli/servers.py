@@ -53,14 +53,15 @@ async def serving_gateway(
     config: GatewayConfig, ports: GatewayPorts, keep_alive_s: float = KEEP_ALIVE_TIMEOUT_S
 ) -> AsyncIterator[tuple[Gateway, HttpServer]]:
     def client_limits() -> ConnectionLimits:
-        return server_limits(relays_to=len(gateway.fleet.replicas))
+        return server_limits(relays_to=len(gateway.state.fleet.replicas))
 
     async with (
-        open_gateway(config) as gateway,
+        open_gateway(config, ports.admin.getsockname()[:2]) as gateway,
         serving(gateway.admin_app, ports.admin, admin_limits, keep_alive_s),
-        serving(gateway.client_app, ports.client, client_limits, keep_alive_s) as http_server,
     ):
-        yield gateway, http_server
+        await gateway.state.join()
+        async with serving(gateway.client_app, ports.client, client_limits, keep_alive_s) as server:
+            yield gateway, server
 
 
 async def run_gateway(config: GatewayConfig, server: ServerConfig, admin_port: int) -> None:

@@ -48,9 +48,9 @@ async def run_up(values: dict[str, Any], replica: ReplicaConfig) -> None:
             gateway,
             http_server,
         ):
-            hasher = gateway.fleet.catalog.models[replica.name].reader.hasher
+            hasher = gateway.state.fleet.catalog.models[replica.name].reader.hasher
             can_chat = hasher is None or hasher.tokenizer.has_chat_template
-            needs_key = gateway.file.settings.tenants is not None
+            needs_key = gateway.state.file.settings.tenants is not None
             welcome = _welcome(ports, urls, replica.name, can_chat=can_chat, needs_key=needs_key)
             print(welcome, flush=True)
             await until_terminated()

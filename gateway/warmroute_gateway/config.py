@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -38,6 +38,9 @@ class GatewayConfig:
     """The path of the config file, which has what can change while the gateway runs."""
     enable_log_requests: bool = False
     record: str | None = None
+    workers: int = 1
+    state: str | None = field(default=None, repr=False)
+    """The store's URL, which may hold a password."""
 
 
 def replica_name(url: str) -> str:
@@ -58,6 +61,23 @@ def replica_url(text: str) -> str:
         raise ValueError(f"{text!r} is not one URL like http://HOST:PORT")
     path = parts.path.rstrip("/").removesuffix("/v1")
     return f"{parts.scheme}://{parts.netloc.lower()}{path}"
+
+
+def store_url(text: str) -> str:
+    """Its errors do not repeat it, since it may hold a password."""
+    scheme, _, rest = text.strip().partition("://")
+    scheme = scheme.lower().replace("valkey", "redis")
+    try:
+        parts = urlsplit(url := f"{scheme}://{rest}")
+        is_valid = scheme in ("redis", "rediss") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not (is_valid and re.fullmatch(r"/?|/\d+", parts.path) and not parts.fragment):
+        raise ValueError(
+            "it is not like redis://[USER:PASSWORD@]HOST[:PORT][/DB], or rediss:// for TLS. "
+            "In a password, write / ? # and % as %2F %3F %23 and %25"
+        )
+    return url
 
 
 def service_name(text: str) -> ServiceName:

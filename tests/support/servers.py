@@ -158,14 +158,14 @@ class Servers(contextlib.AsyncExitStack):
         )
         client = Client(self.http, url_of(ports.client))
         client.admin_port = ports.admin.getsockname()[1]
-        client.stop, client.listener, client.fleet = stack.aclose, listener, gateway.fleet
-        client.model = next(iter(gateway.fleet.catalog.models), client.model)
+        client.stop, client.listener, client.fleet = stack.aclose, listener, gateway.state.fleet
+        client.model = next(iter(gateway.state.fleet.catalog.models), client.model)
         client.admin = Client(self.http, url_of(ports.admin))
-        client.replicas = list(gateway.fleet.replicas.values())
-        client.file = gateway.file
+        client.replicas = list(gateway.state.fleet.replicas.values())
+        client.file, client.state = gateway.state.file, gateway.state
         client.endpoints = [each for own in client.replicas for each in own.endpoints.values()]
         # Ties go to the first endpoint, which would be the one that answered its probe first.
-        for model in gateway.fleet.catalog.models.values():
+        for model in gateway.state.fleet.catalog.models.values():
             model.router.endpoints.sort(key=client.endpoints.index)
         ours = [each for each in client.endpoints if each.replica.dialect.streams_events]
         await eventually(

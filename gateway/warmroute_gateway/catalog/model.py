@@ -12,11 +12,12 @@ from warmroute_core.window import RollingWindow
 from warmroute_gateway.config import GatewayConfig
 from warmroute_gateway.engines.registry import DIALECTS
 from warmroute_gateway.prompts.reader import UNKNOWN_LIMIT_TOKENS, PromptReader
+from warmroute_gateway.routing.endpoint import Endpoint
 from warmroute_gateway.routing.router import Router
 
 _DEFAULT_BLOCK_SIZE = 16
 _MIN_BLOCK_SIZE = 4
-_MAX_RESPONSES = 200_000
+MAX_RESPONSES = 200_000
 _MAX_DEPARTED = 1000
 
 
@@ -47,6 +48,8 @@ class ServedModel:
         suits = block_size >= _MIN_BLOCK_SIZE
         self.chain = HashChain(block_size if suits else _DEFAULT_BLOCK_SIZE, seed=seed)
         self.router = Router(name, self.chain, config.policy)
+        self.by_address: dict[str, Endpoint] = {}
+        """Its router's endpoints."""
         self.is_routed_elsewhere = False
         """Whether another process routes its requests, so that all of its load looks foreign."""
         self.rules = DEFAULT_RULES
@@ -84,5 +87,5 @@ class ServedModel:
 
     def remember_response(self, response_id: str, endpoint: str, tenant: str | None) -> None:
         self.responses[response_id] = endpoint, tenant
-        if len(self.responses) > _MAX_RESPONSES:
+        if len(self.responses) > MAX_RESPONSES:
             self.responses.popitem(last=False)

@@ -50,9 +50,13 @@ class Adapters:
         """Of the weights that a request would meet now. None if the adapter is not ours."""
         if name is None or not (adapter := self.declared.get(name)):
             return None
-        self._used_at[name] = time.monotonic()
+        self.note_use(name)
         versions = [each.slots.versions.get(name, "") for each in self._holders(name)]
         return versions[0] if versions and adapter.version not in versions else adapter.version
+
+    def note_use(self, name: str | None) -> None:
+        if name in self.declared:
+            self._used_at[name] = time.monotonic()
 
     def is_loaded(self, name: str) -> bool:
         return bool(self._holders(name))

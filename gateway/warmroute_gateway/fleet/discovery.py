@@ -69,16 +69,13 @@ class Discovery:
     def _add(self, name: str, url: str) -> None:
         fleet = self._fleet
         control = ControlClient(url, fleet.config, self._lag)
-        replica = Replica(name, control, fleet.replicas.values(), fleet.schedule)
-        fleet.replicas[name], prober = replica, Prober(replica, fleet.catalog, self._tasks)
+        fleet.add(replica := Replica(name, control, fleet.replicas.values(), fleet.schedule))
+        prober = Prober(replica, fleet.catalog, self._tasks)
         self._probers[replica] = self._tasks.start(f"Probing {name}", prober.run)
         self._probers[replica].add_done_callback(lambda _: control.close())
 
     def _remove(self, replica: Replica) -> None:
-        """It gets no more requests, and finishes those that it has."""
         log.info("%s (%s) has been removed", replica.name, replica.url)
-        del self._fleet.replicas[replica.name]
         self._probers.pop(replica).cancel()
-        replica.remove()
-        self._fleet.catalog.note_change()
+        self._fleet.remove(replica)
         self._tasks.start(f"Probing {replica.name}", lambda: probe_until_idle(replica))

@@ -24,10 +24,27 @@ class Fleet:
     ) -> None:
         self.config = config
         self.replicas: dict[str, Replica] = {}
-        """By name. Only `Discovery` adds and removes them."""
+        """By name."""
         self.schedule = ProbeSchedule(self.replicas)
         self.catalog = Catalog(config, tokenizers, self._listings)
         self.adapters = Adapters(self.replicas.values(), tasks)
+        self.observers: list[Callable[[Replica], None]] = []
+        """Each is called when a replica has come or gone, or may have changed."""
+
+    def add(self, replica: Replica) -> None:
+        self.replicas[replica.name], replica.on_change = replica, self._tell_observers
+        self._tell_observers(replica)
+
+    def remove(self, replica: Replica) -> None:
+        """It gets no more requests, and finishes those that it has."""
+        del self.replicas[replica.name]
+        replica.remove()
+        replica.on_change = lambda _: None
+        self.catalog.note_change()
+
+    def _tell_observers(self, replica: Replica) -> None:
+        for observe in self.observers:
+            observe(replica)
 
     @property
     def ready(self) -> bool:

@@ -26,6 +26,11 @@ class LiveEndpoint(Endpoint):
         self.model = model
         self.rank = rank
         """None unless the replica has several."""
+        self.address = replica.url if rank is None else f"{replica.url}#{rank}"
+        """By which other processes know it."""
+        model.by_address[self.address] = self
+        self.legs_for_peers = 0
+        """Of those in flight, the ones that were routed for other gateways."""
         self.totals = model.departed_totals.pop(name, None)
         """Since the gateway's first scrape. They never fall. None while nothing is counted."""
         self.window = RollingWindow(model.window.max_requests)
@@ -47,6 +52,11 @@ class LiveEndpoint(Endpoint):
         self._is_clearing_due = self._is_scraping_after_reset = False
 
     @property
+    def requests_in_flight(self) -> int:
+        """This gateway's own."""
+        return len(self.in_flight) - self.legs_for_peers
+
+    @property
     def has_lost_events(self) -> bool:
         return (self.are_events_due or self.index.is_subscribed) and not self.index.trusts_events
 
@@ -62,6 +72,7 @@ class LiveEndpoint(Endpoint):
 
     def leave(self) -> None:
         self.has_left = True
+        del self.model.by_address[self.address]
         self.model.router.endpoints.remove(self)
         self.model.note_departure(self.name, self.totals)
         self.model.router.wake()

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from warmroute_core.errors import quote
 from warmroute_gateway.catalog.listing import Listing
@@ -32,6 +32,8 @@ class Replica(ReplicaState):
         super().__init__(healthy=False, engine=GENERIC.name)
         self.name, self.url, self.control = name, control.url, control
         self.fleet, self.schedule = fleet, schedule
+        self.on_change: Callable[[Replica], None] = lambda _: None
+        """Called whenever its listing, its health or its adapters may have changed."""
         self.health = Health()
         self.slots = AdapterSlots(self)
         self.listing: Listing | None = None
@@ -54,7 +56,7 @@ class Replica(ReplicaState):
 
     @property
     def requests_in_flight(self) -> int:
-        return sum(len(endpoint.in_flight) for endpoint in self.endpoints.values())
+        return sum(endpoint.requests_in_flight for endpoint in self.endpoints.values())
 
     def sole_names(self) -> list[str]:
         """The base models' names that no other replica in service lists."""
@@ -121,8 +123,11 @@ class Replica(ReplicaState):
         if self.event_feed and not self.health.answers_probes:
             self.event_feed.cancel()
             self.event_feed = None
-        if self.healthy == self.health.in_service or not self.endpoints:
-            return
+        if self.healthy != self.health.in_service and self.endpoints:
+            self._change_service(reason)
+        self.on_change(self)
+
+    def _change_service(self, reason: str) -> None:
         self.healthy = self.health.in_service
         if self.healthy:
             models = ", ".join(dict.fromkeys(quote(model.name) for model, _ in self.endpoints))

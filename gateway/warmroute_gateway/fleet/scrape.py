@@ -32,7 +32,7 @@ _TIERS = {tier.label: tier for tier in Tier} | {"storage": Tier.DISK}
 def _any_of(names: Iterable[str]) -> str:
     """A pattern in the shape of a trie. `re` tries a flat list's names one by one, on each line."""
     ordered = sorted(set(names))
-    start = os.path.commonprefix(ordered)
+    start = os.path.commonprefix(ordered)  # noqa: RUF071 (they are not paths)
     if len(ordered) == 1:
         return re.escape(start)
     rests = itertools.groupby((name[len(start) :] for name in ordered), key=lambda rest: rest[:1])

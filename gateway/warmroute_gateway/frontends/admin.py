@@ -115,6 +115,7 @@ def admin_application(pipeline: Pipeline, sources: Sources) -> web.Application:
 
     app = new_application()
     app.router.add_get("/metrics", metrics_page)
+    app.router.add_routes(web.get(*route) for route in sources.state.admin_routes.items())
     for method, path, handler in (
         ("GET", "/", live_page),
         ("GET", "/stats", summary),

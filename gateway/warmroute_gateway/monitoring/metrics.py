@@ -4,6 +4,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import (
@@ -18,6 +19,7 @@ from warmroute_gateway.catalog.model import ServedModel
 from warmroute_gateway.monitoring import replicas
 from warmroute_gateway.monitoring.model_stats import ModelStats
 from warmroute_gateway.monitoring.sources import Sources
+from warmroute_gateway.state.local import Role
 
 _MEANINGS = {
     "prefix_cache_queries_total": "Prompt tokens that the replica looked up.",
@@ -59,6 +61,8 @@ _MEANINGS = {
     "body_budget_bytes": "The most that they may.",
     "config_valid": "0 if the config file is bad, and an earlier one is in force.",
     "discovery_current": "0 if the Service's pods cannot be read, and the last known are used.",
+    "state_up": "0 while the store of --state cannot be used.",
+    "routing_role": "1 for whether it routes a model for all gateways, follows, or routes alone.",
     "adapter_replicas": "Replicas in service with a declared adapter's present path and revision.",
 }
 _HISTOGRAMS = {
@@ -172,6 +176,10 @@ def _add_gateway(add: _Add, sources: Sources) -> None:
     for action, count in overload.actions.items():
         add("overload_actions_total", count, action=action)
     add("config_valid", sources.file.is_valid)
+    add("state_up", sources.state.is_store_up)
+    for model, own_role in sources.state.roles().items():
+        for role in get_args(Role):
+            add("routing_role", role == own_role, model=model, role=role)
     for watch in sources.discovery.services:
         add("discovery_current", watch.is_current, service="/".join(filter(None, watch.service)))
     for name, adapter in fleet.adapters.declared.items():

@@ -77,7 +77,7 @@ def _view(endpoint: LiveEndpoint, now_s: float) -> ReplicaView:
         model=endpoint.model.name,
         engine=replica.engine,
         adapters=replica.adapters,
-        requests_in_flight=len(endpoint.in_flight),
+        requests_in_flight=endpoint.requests_in_flight,
         pool_tokens=endpoint.pool_tokens,
         scheduling_policy=endpoint.prefills.policy,
         rolling_hit_rate=endpoint.window.hit_rate,

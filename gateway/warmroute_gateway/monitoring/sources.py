@@ -7,6 +7,7 @@ from warmroute_gateway.fleet.discovery import Discovery
 from warmroute_gateway.fleet.fleet import Fleet
 from warmroute_gateway.monitoring.request_stats import RequestStats
 from warmroute_gateway.settings.file import SettingsFile
+from warmroute_gateway.state.local import State
 
 
 class Sources(NamedTuple):
@@ -15,3 +16,4 @@ class Sources(NamedTuple):
     file: SettingsFile
     stats: RequestStats
     overload: OverloadManager
+    state: State

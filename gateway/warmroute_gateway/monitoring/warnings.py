@@ -20,6 +20,10 @@ def find_warnings(sources: Sources) -> Iterator[str]:
         yield "No replica is healthy."
     if not sources.file.is_valid:
         yield "The config file is bad, and an earlier one is in force. See the log."
+    if sources.state.is_store_up is False:
+        yield "The store cannot be used, so this gateway routes and counts limits by itself."
+    elif alone := [name for name, role in sources.state.roles().items() if role == "alone"]:
+        yield f"This gateway cannot reach the router of {', '.join(alone)}, and routes by itself."
     for watch in sources.discovery.services:
         if not watch.is_current:
             yield f"The pods of {watch.service.name} cannot be read. See the log."

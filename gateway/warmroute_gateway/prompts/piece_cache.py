@@ -58,7 +58,8 @@ class PieceCache:
 
     def recall_up_to(self, digest: int | None) -> list[Piece]:
         """That piece and all before it, in order. Empty if any of them is not remembered."""
-        pieces, find, refresh = [], self._pieces.get, self._pieces.move_to_end
+        pieces: list[Piece] = []
+        find, refresh = self._pieces.get, self._pieces.move_to_end
         for _ in range(_MOST_SKIPPED_PIECES):
             if digest is None:
                 return pieces[::-1]

@@ -1,7 +1,9 @@
 """The state of a gateway that is alone. Its subclasses share the same things with others."""
 
+import asyncio
 import time
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from warmroute_core.bodies import Json
 from warmroute_gateway.catalog.model import ServedModel
@@ -13,6 +15,12 @@ from warmroute_gateway.settings.schema import AdapterSettings, Settings, TenantS
 from warmroute_gateway.state.async_router import AsyncRouter, LivePlan
 from warmroute_gateway.state.preview import describe_preview
 from warmroute_gateway.state.quota import Quota
+
+_T = TypeVar("_T")
+_SECOND_LOOK_S = 0.05
+
+Role = Literal["router", "follower", "alone"]
+"""A gateway routes a model for all, has another route it, or routes just its own requests."""
 
 
 class ResponseOwner(NamedTuple):
@@ -28,14 +36,37 @@ class State:
         self.fleet, self.file = fleet, file
         self.quotas: dict[str, Quota] = {}
         """By tenant."""
+        self.admin_routes: dict[str, Callable[[Any], Awaitable[Any]]] = {}
+        """Handlers of GET for the admin port, by path. They do their own authentication."""
         self._routers: dict[ServedModel, AsyncRouter] = {}
         file.subscribe(self._take_tenants)
+
+    async def start(self) -> None:
+        """Before the replicas are probed."""
+
+    async def join(self) -> None:
+        """Once they have been and the admin port is served, before the first request."""
+
+    async def close(self) -> None:
+        """After the last request."""
+
+    @property
+    def is_store_up(self) -> bool | None:
+        """None if there is none."""
+        return None
+
+    def roles(self) -> dict[str, Role]:
+        """For each model that it can serve, if it is meant to share them."""
+        return {}
 
     async def plan(self, model: ServedModel, request: RouteRequest) -> LivePlan | None:
         """From the model's router, wherever that is. None if no replica can take the request.
 
         If this raises, the request has left no load behind.
         """
+        return await self.plan_here(model, request)
+
+    async def plan_here(self, model: ServedModel, request: RouteRequest) -> LivePlan | None:
         if not (router := self._routers.get(model)):
             router = self._routers[model] = AsyncRouter(model.router)
         plan = await router.plan(request, self.file.settings.limits)
@@ -43,6 +74,9 @@ class State:
 
     async def preview(self, model: ServedModel, request: RouteRequest) -> Json:
         """What that router would do, as `/explain` shows it."""
+        return self.preview_here(model, request)
+
+    def preview_here(self, model: ServedModel, request: RouteRequest) -> Json:
         return describe_preview(model.router, request, time.monotonic())
 
     def stop_holding(self) -> None:
@@ -81,3 +115,11 @@ class State:
         for name, tenant in (settings.tenants or {}).items():
             quota = self.quotas[name] = earlier.get(name) or self._new_quota(name, tenant)
             quota.settings, quota.flow.weight = tenant, tenant.weight
+
+
+async def look_twice(look: Callable[[], Awaitable[_T | None]]) -> _T | None:
+    """A client can have its answer, and ask again elsewhere, before word of that has spread."""
+    if found := await look():
+        return found
+    await asyncio.sleep(_SECOND_LOOK_S)
+    return await look()

@@ -22,10 +22,16 @@ class Quota:
         if (limit := self.settings.max_concurrent_requests) and self.requests >= limit:
             return None
         self.requests += 1
-        return self._leave
+        return self.leave
+
+    def leave(self) -> None:
+        self.requests -= 1
 
     async def spend(self, tokens: int, now_s: float) -> float:
         """Take so many tokens and give zero, or take none and give their `excess`."""
+        return self.spend_here(tokens, now_s)
+
+    def spend_here(self, tokens: int, now_s: float) -> float:
         if not (excess := self.excess(tokens, now_s)):
             self.adjust(tokens, now_s)
         return excess
@@ -47,6 +53,3 @@ class Quota:
     def set_spent(self, tokens: float, now_s: float) -> None:
         self._spent_tokens = max(0.0, tokens) if self.settings.tokens_per_minute else 0.0
         self._spent_at = now_s
-
-    def _leave(self) -> None:
-        self.requests -= 1

@@ -1,0 +1,187 @@
+"""Asks another process for plans. `router_service.py` answers.
+
+Gateways of different releases exchange these messages, so a change to one needs a new `VERSION`.
+"""
+
+import time
+
+from warmroute_core.bodies import Json
+from warmroute_gateway.catalog.model import ServedModel
+from warmroute_gateway.fleet.live_endpoint import LiveEndpoint
+from warmroute_gateway.routing.endpoint import Capability, Plan
+from warmroute_gateway.routing.prompt import Prompt, Usage
+from warmroute_gateway.routing.recent import Placement
+from warmroute_gateway.routing.request import RouteRequest
+from warmroute_gateway.state.async_router import LivePlan
+from warmroute_gateway.state.link import Call, Link, Message
+
+VERSION = 1
+_LARGEST = 2**53
+"""A client's number can have any size, and one on the wire cannot."""
+_SESSION_BYTES = 1024
+_SHUNNED_S = 10.0
+
+
+class Ask(Message):
+    """A `RouteRequest`, with no text. Endpoints go by their `address`, and times by durations."""
+
+    model: str
+    prompt: Prompt
+    variants: dict[str, Prompt]
+    waited_s: float
+    streamed: bool
+    sequences: int
+    max_tokens: int | None
+    clamps_max_tokens: bool
+    priority: int
+    size_bytes: int
+    session: str | None
+    tenant: str | None
+    needs: Capability | None
+    name: str | None
+    weights: str | None
+    pinned_to: str | None
+    excluded: list[str]
+
+
+class AskPreview(Ask):
+    pass
+
+
+class PreviewReply(Message):
+    preview: Json | None
+    """None if it does not know the model."""
+
+
+class Grant(Message):
+    """The reply to an `Ask`. With an endpoint, the call stays open until its `Release`."""
+
+    endpoint: str | None = None
+    cached_tokens: int = 0
+    reserve_tokens: int = 0
+    candidates: dict[str, int] = {}  # noqa: RUF012
+    seen_tokens: int = 0
+    previous: tuple[int, bool] | None = None
+    """The reach of the last request with that prefix, and whether its replica is lost."""
+
+
+class FirstToken(Message):
+    pass
+
+
+class Release(Message):
+    was_prefilled: bool
+    usage: Usage | None
+
+
+REPLIES = (Grant, PreviewReply)
+
+
+class RemoteRouter:
+    """Its methods raise `LinkClosedError` once the link has closed."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._shunned: dict[str, float] = {}
+        """Endpoints that the router has chosen and that we cannot use, with when it did."""
+
+    @property
+    def is_open(self) -> bool:
+        return not self._link.closed_for
+
+    async def plan(self, model: ServedModel, request: RouteRequest) -> LivePlan | None:
+        shunned = self._still_shunned(model) if self._shunned else []
+        while True:
+            call = self._link.open(_ask(Ask, model, request, shunned))
+            try:
+                grant = await call.receive(Grant)
+            except BaseException:
+                call.cancel()
+                raise
+            if not grant.endpoint:
+                call.forget()
+                return None
+            if (endpoint := _usable(model, grant.endpoint)) and endpoint not in request.excluded:
+                return _RemotePlan(endpoint, request, grant, call)
+            # Each gateway finds and judges replicas for itself, so they can differ for a while.
+            call.cancel()
+            shunned.append(grant.endpoint)
+            self._shunned[grant.endpoint] = time.monotonic()
+
+    async def preview(self, model: ServedModel, request: RouteRequest) -> Json | None:
+        return (await self._link.ask(_ask(AskPreview, model, request, []), PreviewReply)).preview
+
+    def _still_shunned(self, model: ServedModel) -> list[str]:
+        since = time.monotonic() - _SHUNNED_S
+        self._shunned = {address: at for address, at in self._shunned.items() if at > since}
+        return [address for address in self._shunned if not _usable(model, address)]
+
+
+class _RemotePlan(LivePlan):
+    """Its leg counts here as well, so that this gateway is ready to route by itself."""
+
+    __slots__ = ("_call",)
+
+    def __init__(
+        self, endpoint: LiveEndpoint, request: RouteRequest, grant: Grant, call: Call
+    ) -> None:
+        model, prompt, now_s = endpoint.model, request.prompt_for(endpoint), time.monotonic()
+        leg = endpoint.acquire(
+            prompt, request.sequences, grant.reserve_tokens, now_s, streamed=request.streamed
+        )
+        leg.cached_tokens, known = grant.cached_tokens, model.by_address
+        candidates = {known[at]: n for at, n in grant.candidates.items() if at in known}
+        super().__init__(model.router, Plan(leg, candidates))
+        self._call = call
+        if not request.excluded:  # to the router, a retry has been seen before
+            request.history.seen_tokens = grant.seen_tokens
+            request.history.previous = grant.previous and _ReportedPlacement(*grant.previous)
+
+    def first_token(self, now_s: float) -> None:
+        self._call.send(FirstToken())
+        super().first_token(now_s)
+
+    def release(self, *, was_prefilled: bool, usage: Usage | None = None) -> None:
+        self._call.send(Release(was_prefilled, usage))
+        self._call.forget()
+        super().release(was_prefilled=was_prefilled, usage=usage)
+
+
+class _ReportedPlacement(Placement):
+    __slots__ = ("_is_lost",)
+
+    def __init__(self, reach_tokens: int, is_lost: bool) -> None:
+        super().__init__(reach_tokens)
+        self._is_lost = is_lost
+
+    @property
+    def is_lost(self) -> bool:
+        return self._is_lost
+
+
+def _usable(model: ServedModel, address: str) -> LiveEndpoint | None:
+    endpoint = model.by_address.get(address)
+    return endpoint if isinstance(endpoint, LiveEndpoint) and endpoint.healthy else None
+
+
+def _ask(kind: type[Ask], model: ServedModel, request: RouteRequest, shunned: list[str]) -> Ask:
+    session, excluded = request.session, request.excluded
+    return kind(
+        model.name,
+        request.prompt._replace(text=b""),
+        {engine: each._replace(text=b"") for engine, each in request.variants.items()},
+        time.monotonic() - request.arrived_at,
+        request.streamed,
+        request.sequences,
+        request.max_tokens and min(request.max_tokens, _LARGEST),
+        request.clamps_max_tokens,
+        max(-_LARGEST, min(request.priority, _LARGEST)),
+        request.size_bytes,
+        session and session.encode(errors="replace")[:_SESSION_BYTES].decode(errors="ignore"),
+        request.flow.name if request.flow else None,
+        request.needs,
+        request.name,
+        request.weights,
+        request.pinned_to,
+        shunned + [each.address for each in excluded if isinstance(each, LiveEndpoint)],
+    )
