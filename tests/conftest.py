@@ -15,6 +15,7 @@ if not torch.cuda.is_available():
 from tests.support import tiny
 from tests.support.config_file import ConfigFile
 from tests.support.servers import Servers
+from tests.support.valkey import Valkey
 from warmroute_core.overload.manager import Allowance, OverloadManager, current_allowance
 
 torch.set_num_threads(1)
@@ -118,3 +119,9 @@ def compute_speed(monkeypatch):
 def config(tmp_path, monkeypatch):
     monkeypatch.setattr("warmroute_gateway.settings.file.POLL_S", 0.02)
     return ConfigFile(tmp_path)
+
+
+@pytest.fixture
+def valkey(tool):
+    with Valkey(tool("valkey-server")) as server:
+        yield server

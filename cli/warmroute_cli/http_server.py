@@ -39,6 +39,18 @@ _QUIET_S = 0.25
 """A client that has just had its answer may be sending its next request on that connection."""
 
 
+@dataclass(frozen=True, slots=True)
+class ServerConfig:
+    """The options that every server has, under their own names."""
+
+    host: str = "127.0.0.1"
+    port: int = 8000
+    shutdown_delay: float = 2.0
+    shutdown_timeout: float = 300.0
+    keep_alive_timeout: float = KEEP_ALIVE_TIMEOUT_S
+    log_format: str = "plain"
+
+
 def url_of(claimed: socket.socket) -> str:
     return local_url(*claimed.getsockname()[:2])
 

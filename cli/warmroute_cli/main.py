@@ -9,8 +9,8 @@ import click
 from warmroute_cli import logs, options, planning, process, reports
 from warmroute_cli.admin import AdminClient
 from warmroute_cli.drain import run_drain
-from warmroute_cli.http_server import local_url
-from warmroute_cli.servers import ServerConfig, run_gateway, run_replica
+from warmroute_cli.http_server import ServerConfig, local_url
+from warmroute_cli.servers import run_gateway, run_replica
 from warmroute_cli.up import run_up
 from warmroute_gateway.config import GatewayConfig, replica_name
 from warmroute_replica.config import DEMO_MODEL, ReplicaConfig

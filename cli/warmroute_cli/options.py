@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
+from warmroute_cli.http_server import ServerConfig
 from warmroute_cli.logs import FORMATS
 from warmroute_cli.params import (
     ADAPTER,
@@ -19,7 +20,6 @@ from warmroute_cli.params import (
     Number,
     Options,
 )
-from warmroute_cli.servers import ServerConfig
 from warmroute_core.chain import BLOCK_HASHES
 from warmroute_gateway.config import GatewayConfig
 from warmroute_gateway.routing.policies import POLICIES
@@ -52,7 +52,7 @@ SERVER = [
         type=Number(min=1),
         metavar="SECONDS",
     ),
-    option("--log-format", "Of its log.", type=click.Choice(list(FORMATS)), default="plain"),
+    option("--log-format", "Of its log.", type=click.Choice(list(FORMATS))),
 ]
 CHAT_TEMPLATE = option(
     "--chat-template",
@@ -99,6 +99,12 @@ GATEWAY = [
     ),
     option("--policy", "How a replica is chosen.", type=click.Choice(POLICIES)),
     option("--rolling-window", "Requests that the rolling hit rate covers.", type=POSITIVE),
+    option(
+        "--workers",
+        "Processes that read and relay requests. They share one queue and one set of limits.",
+        type=click.IntRange(1, 256),
+        metavar="N",
+    ),
     option(
         "--state",
         "A Valkey or Redis, as redis://HOST:PORT, through which gateways act as one.",

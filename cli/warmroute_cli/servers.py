@@ -8,14 +8,10 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Self
 
-from warmroute_cli.connections import (
-    KEEP_ALIVE_TIMEOUT_S,
-    ConnectionLimits,
-    admin_limits,
-    server_limits,
-)
-from warmroute_cli.http_server import HttpServer, serving, url_of
+from warmroute_cli.connections import ConnectionLimits, admin_limits, server_limits
+from warmroute_cli.http_server import HttpServer, ServerConfig, serving, url_of
 from warmroute_cli.process import until_terminated
+from warmroute_cli.worker_pool import WorkerPool
 from warmroute_core.errors import StartupError
 from warmroute_core.ports import bind
 from warmroute_gateway.app import Gateway, open_gateway
@@ -37,36 +33,29 @@ class GatewayPorts:
         return cls(bind(host, port, "--port"), bind(host, admin_port, "--admin-port"))
 
 
-@dataclass(frozen=True, slots=True)
-class ServerConfig:
-    """The options that every server has, under their own names."""
-
-    host: str = "127.0.0.1"
-    port: int = 8000
-    shutdown_delay: float = 2.0
-    shutdown_timeout: float = 300.0
-    keep_alive_timeout: float = KEEP_ALIVE_TIMEOUT_S
-
-
 @contextlib.asynccontextmanager
 async def serving_gateway(
-    config: GatewayConfig, ports: GatewayPorts, keep_alive_s: float = KEEP_ALIVE_TIMEOUT_S
-) -> AsyncIterator[tuple[Gateway, HttpServer]]:
+    config: GatewayConfig, ports: GatewayPorts, server: ServerConfig
+) -> AsyncIterator[tuple[Gateway, HttpServer | WorkerPool]]:
     def client_limits() -> ConnectionLimits:
         return server_limits(relays_to=len(gateway.state.fleet.replicas))
 
     async with (
         open_gateway(config, ports.admin.getsockname()[:2]) as gateway,
-        serving(gateway.admin_app, ports.admin, admin_limits, keep_alive_s),
+        serving(gateway.admin_app, ports.admin, admin_limits, server.keep_alive_timeout),
     ):
         await gateway.state.join()
-        async with serving(gateway.client_app, ports.client, client_limits, keep_alive_s) as server:
-            yield gateway, server
+        async with (
+            WorkerPool(gateway.workers, gateway.state, server, ports.client).running()
+            if gateway.workers
+            else serving(gateway.client_app, ports.client, client_limits, server.keep_alive_timeout)
+        ) as clients_server:
+            yield gateway, clients_server
 
 
 async def run_gateway(config: GatewayConfig, server: ServerConfig, admin_port: int) -> None:
     ports = GatewayPorts.claim(server.host, server.port, admin_port)
-    async with serving_gateway(config, ports, server.keep_alive_timeout) as (_, http_server):
+    async with serving_gateway(config, ports, server) as (_, http_server):
         client, admin = url_of(ports.client), url_of(ports.admin)
         log.info("Serving at %s/v1, with the live page at %s/", client, admin)
         await until_terminated(ignores_hangup=True)

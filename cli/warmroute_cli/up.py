@@ -12,7 +12,7 @@ from typing import Any
 import aiohttp
 
 from warmroute_cli import options
-from warmroute_cli.http_server import local_url, url_of
+from warmroute_cli.http_server import ServerConfig, local_url, url_of
 from warmroute_cli.process import until_terminated
 from warmroute_cli.resources import divide_machine, visible_gpus
 from warmroute_cli.servers import GatewayPorts, require_torch, serving_gateway
@@ -44,17 +44,15 @@ async def run_up(values: dict[str, Any], replica: ReplicaConfig) -> None:
             started.append(child)
         await _wait_until_ready(children)
         restarters = [asyncio.create_task(child.keep_running()) for child in children]
-        async with serving_gateway(config, ports, values["keep_alive_timeout"]) as (
-            gateway,
-            http_server,
-        ):
+        server = options.make_config(ServerConfig, values)
+        async with serving_gateway(config, ports, server) as (gateway, http_server):
             hasher = gateway.state.fleet.catalog.models[replica.name].reader.hasher
             can_chat = hasher is None or hasher.tokenizer.has_chat_template
             needs_key = gateway.state.file.settings.tenants is not None
             welcome = _welcome(ports, urls, replica.name, can_chat=can_chat, needs_key=needs_key)
             print(welcome, flush=True)
             await until_terminated()
-            await http_server.wind_down(values["shutdown_delay"], values["shutdown_timeout"])
+            await http_server.wind_down(server.shutdown_delay, server.shutdown_timeout)
     finally:
         for restarter in restarters:
             restarter.cancel()

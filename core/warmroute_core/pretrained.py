@@ -55,14 +55,31 @@ class Pretrained(NamedTuple):
         )
 
 
-class _Parcel(NamedTuple):
-    """What the subprocess sends back."""
+class Parcel(NamedTuple):
+    """A `Pretrained` on its way to another process."""
 
     rest: Pretrained
     backend_json: bytes
     splits_special_tokens: bool
     """The one setting that the JSON leaves out."""
     behaviour: object
+
+    @classmethod
+    def of(cls, pretrained: Pretrained) -> Self | None:
+        """None if it has parts that are written in Python."""
+        backend, rest = pretrained.backend, pretrained._replace(backend=None)
+        try:
+            text = backend.to_str().encode()
+        except Exception:  # `tokenizers` raises nothing narrower
+            return None
+        return cls(rest, text, backend.encode_special_tokens, _behaviour(backend))
+
+    def open(self) -> Pretrained | None:
+        """None if it has not arrived as it left."""
+        backend = tokenizers.Tokenizer.from_buffer(self.backend_json)
+        backend.encode_special_tokens = self.splits_special_tokens
+        is_same = _behaviour(backend) == self.behaviour
+        return self.rest._replace(backend=backend) if is_same else None
 
 
 def load_pretrained(name: str) -> Pretrained:
@@ -87,22 +104,17 @@ def _load_here(name: str) -> Pretrained:
 
 
 def _load_apart(name: str) -> Pretrained | None:
-    """None if it does not arrive as it left, as one with parts written in Python cannot."""
+    """None if it cannot be had in that way."""
     try:
         parcel = _ask_subprocess(name)
-        if isinstance(parcel, str):
-            raise StartupError(parcel)
-        backend = tokenizers.Tokenizer.from_buffer(parcel.backend_json)
-    except StartupError:
-        raise
-    except Exception:  # `tokenizers` raises nothing narrower
+    except (OSError, EOFError, pickle.UnpicklingError):
         return None
-    backend.encode_special_tokens = parcel.splits_special_tokens
-    is_same = _behaviour(backend) == parcel.behaviour
-    return parcel.rest._replace(backend=backend) if is_same else None
+    if isinstance(parcel, str):
+        raise StartupError(parcel)
+    return parcel.open() if parcel else None
 
 
-def _ask_subprocess(name: str) -> _Parcel | str:
+def _ask_subprocess(name: str) -> Parcel | str | None:
     """A string says why there is no such tokenizer."""
     command = [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve()", name]
     pipe = subprocess.PIPE
@@ -117,7 +129,7 @@ def _ask_subprocess(name: str) -> _Parcel | str:
         assert process.stdout
         while isinstance(message := pickle.load(process.stdout), logging.LogRecord):
             log.log(message.levelno, "%s", message.getMessage())
-    return cast("_Parcel | str", message)
+    return cast("Parcel | str | None", message)
 
 
 def _behaviour(backend: Any) -> object:
@@ -155,7 +167,5 @@ def _serve() -> None:
         except StartupError as error:
             send(str(error))
         else:
-            backend, rest = pretrained.backend, pretrained._replace(backend=None)
-            text = backend.to_str().encode()
-            send(_Parcel(rest, text, backend.encode_special_tokens, _behaviour(backend)))
+            send(Parcel.of(pretrained))
     os._exit(0)

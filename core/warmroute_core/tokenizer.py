@@ -1,11 +1,12 @@
 """A model's tokenizer and chat template: messages to text, text to tokens, and back."""
 
 import functools
+import pickle
 from typing import Self
 
 from warmroute_core.chat import DEFAULT_RULES, VLLM_RULES, Chat, Message, Rules
 from warmroute_core.errors import ApiError, quote
-from warmroute_core.pretrained import Pretrained, load_pretrained
+from warmroute_core.pretrained import Parcel, Pretrained, load_pretrained
 from warmroute_core.single_calls import with_single_calls
 from warmroute_core.template import Template
 
@@ -26,6 +27,17 @@ class Tokenizer:
     def load(cls, name: str, chat_template: str | None = None) -> Self:
         """From a folder or a Hugging Face name. Blocks, and may download."""
         return cls(load_pretrained(name), chat_template)
+
+    def to_bytes(self) -> bytes | None:
+        """For another process of this release. None if it cannot be copied."""
+        parcel = Parcel.of(self._pretrained._replace(chat_template=self._source))
+        return pickle.dumps(parcel) if parcel else None
+
+    @classmethod
+    def from_bytes(cls, packed: bytes) -> Self | None:
+        """Only from a process that is trusted. None if the copy differs."""
+        pretrained = pickle.loads(packed).open()
+        return cls(pretrained) if pretrained else None
 
     @property
     def has_chat_template(self) -> bool:

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple
 
 import aiohttp
@@ -19,8 +19,9 @@ from warmroute_gateway.fleet.fleet import Fleet
 from warmroute_gateway.frontends.admin import admin_application
 from warmroute_gateway.frontends.http import client_application
 from warmroute_gateway.monitoring.access_log import AccessLog
-from warmroute_gateway.monitoring.recording import PromptReporter, Recording
-from warmroute_gateway.monitoring.request_reports import RequestReporter
+from warmroute_gateway.monitoring.process_load import ProcessLoad, WorkerLoads
+from warmroute_gateway.monitoring.recording import PromptReport, PromptReporter, Recording
+from warmroute_gateway.monitoring.request_reports import Report, RequestReporter
 from warmroute_gateway.monitoring.request_stats import RequestStats
 from warmroute_gateway.monitoring.sources import Sources
 from warmroute_gateway.monitoring.warnings import WarningLog
@@ -29,8 +30,12 @@ from warmroute_gateway.pipeline.pipeline import Pipeline
 from warmroute_gateway.relay.relay import Upstreams
 from warmroute_gateway.settings.file import SettingsFile
 from warmroute_gateway.state.address import own_url
+from warmroute_gateway.state.link import Carrier, Done, Ping
 from warmroute_gateway.state.local import State
 from warmroute_gateway.tasks import Supervisor
+from warmroute_gateway.workers.messages import Serving
+from warmroute_gateway.workers.service import WorkerService
+from warmroute_gateway.workers.state import WorkerState
 
 UPKEEP_INTERVAL_S = 0.5
 
@@ -39,6 +44,14 @@ class Gateway(NamedTuple):
     client_app: HttpService
     admin_app: web.Application
     state: State
+    workers: WorkerService | None
+    """If it has this, they serve the client port in place of `client_app`."""
+
+
+class Worker(NamedTuple):
+    client_app: HttpService
+    announce: Callable[[], None]
+    """Tells the main process that it is serving."""
 
 
 @contextlib.asynccontextmanager
@@ -46,33 +59,26 @@ async def open_gateway(
     config: GatewayConfig, admin_address: tuple[str, int]
 ) -> AsyncIterator[Gateway]:
     """Opens once each replica has been probed, whatever the outcome."""
-    file, tasks = SettingsFile(config), Supervisor()
-    overload = OverloadManager()
-    listeners: list[Listener] = [AccessLog(logs_all=config.enable_log_requests)]
+    file, tasks, overload = SettingsFile(config), Supervisor(), OverloadManager()
     async with contextlib.AsyncExitStack() as stack:
-        if config.record:
-            recording = Recording(config.record, config.secret)
-            listeners.append(PromptReporter(recording.add))
+        if recording := Recording(config.record, config.secret) if config.record else None:
             stack.push_async_callback(recording.close)
             tasks.start("Recording", recording.keep_writing)
-        http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
-        stack.push_async_callback(http.close)
-        upstreams = stack.enter_context(
-            contextlib.closing(Upstreams(config.upstream_key, overload))
-        )
+        http = await stack.enter_async_context(aiohttp.ClientSession())
+        upstreams = Upstreams(config.upstream_key, overload)
+        stack.callback(upstreams.close)
         stack.push_async_callback(tasks.close)
 
         fleet = Fleet(config, await asyncio.to_thread(TokenizerFinder, config, tasks), tasks)
-        stats = RequestStats(fleet.catalog)
-        listeners.append(RequestReporter(stats.count))
-        discovery = Discovery(fleet, http, tasks, overload.lag)
+        stats, discovery = RequestStats(fleet.catalog), Discovery(fleet, http, tasks, overload.lag)
         state = await _new_state(fleet, file, admin_address, overload.lag)
         stack.push_async_callback(state.close)
+        sources = Sources(fleet, discovery, file, stats, overload, state, WorkerLoads())
+        workers = WorkerService(sources, recording) if config.workers > 1 else None
+        listeners = _listeners(config, stats.count, recording.add if recording else None)
         pipeline = Pipeline(state, listeners)
-        tasks.start("Measuring the loop's lag", overload.lag.measure)
-        tasks.start("Giving memory back", lambda: keep_trimming(overload.bodies))
+        _start_upkeep(state, upstreams, overload, tasks)
         file.subscribe(lambda settings: stats.keep_only(settings.tenants or ()))
-        file.subscribe(lambda settings: overload.bodies.set_total(settings.limits.body_bytes()))
         file.subscribe(lambda settings: fleet.adapters.declare_from_file(settings.adapters))
         file.subscribe(lambda settings: discovery.list_from_file(settings.replicas))
         file.checks.append(lambda settings: fleet.adapters.check_change(settings.adapters))
@@ -81,13 +87,63 @@ async def open_gateway(
 
         tasks.start("Following the config file", file.follow)
         tasks.start("Keeping the live page's history", stats.keep_time)
-        tasks.repeat("Timing out silent replicas", UPKEEP_INTERVAL_S, upstreams.sweep)
-        tasks.repeat("Sizing the prompt caches", UPKEEP_INTERVAL_S, fleet.catalog.fit_caches)
         tasks.repeat("Reconciling adapters", UPKEEP_INTERVAL_S, fleet.adapters.reconcile_soon)
-        sources = Sources(fleet, discovery, file, stats, overload, state)
         tasks.repeat("Logging warnings", 4 * UPKEEP_INTERVAL_S, WarningLog(sources).update)
-        admin_app = admin_application(pipeline, sources)
-        yield Gateway(client_application(pipeline, upstreams, overload), admin_app, state)
+        client_app = client_application(pipeline, upstreams, overload)
+        yield Gateway(client_app, admin_application(pipeline, sources), state, workers)
+
+
+@contextlib.asynccontextmanager
+async def open_worker(
+    config: GatewayConfig, carrier: Carrier, on_loss: Callable[[], object]
+) -> AsyncIterator[Worker]:
+    """Opens once it knows the fleet. `on_loss` is called if the main process goes."""
+    tasks, overload = Supervisor(), OverloadManager()
+    state, upstreams = WorkerState(config, carrier, tasks), Upstreams(config.upstream_key, overload)
+    link = state.link
+
+    def report_load() -> None:
+        link.send(ProcessLoad.measure(overload))
+
+    def announce() -> None:
+        report_load()
+        link.send(Serving())
+
+    async def follow() -> None:
+        await state.follow()
+        on_loss()
+
+    async with contextlib.AsyncExitStack() as stack:
+        stack.callback(upstreams.close)
+        stack.push_async_callback(tasks.close)
+        tasks.start("Following the main process", follow)
+        await state.has_caught_up.wait()
+        _start_upkeep(state, upstreams, overload, tasks)
+        tasks.repeat("Reporting its load", UPKEEP_INTERVAL_S, report_load)
+        listeners = _listeners(config, link.send, link.send if config.record else None)
+        yield Worker(client_application(Pipeline(state, listeners), upstreams, overload), announce)
+        await link.ask(Ping(), Done)  # so the last reports have arrived
+
+
+def _listeners(
+    config: GatewayConfig,
+    count: Callable[[Report], None],
+    record: Callable[[PromptReport], None] | None,
+) -> list[Listener]:
+    log = AccessLog(logs_all=config.enable_log_requests)
+    return [log, *([PromptReporter(record)] if record else []), RequestReporter(count)]
+
+
+def _start_upkeep(
+    state: State, upstreams: Upstreams, overload: OverloadManager, tasks: Supervisor
+) -> None:
+    """What any process needs that takes requests in."""
+    sharers = state.fleet.config.workers
+    state.file.subscribe(lambda new: overload.bodies.set_total(new.limits.body_bytes() // sharers))
+    tasks.start("Measuring the loop's lag", overload.lag.measure)
+    tasks.start("Giving memory back", lambda: keep_trimming(overload.bodies))
+    tasks.repeat("Timing out silent replicas", UPKEEP_INTERVAL_S, upstreams.sweep)
+    tasks.repeat("Sizing the prompt caches", UPKEEP_INTERVAL_S, state.fleet.catalog.fit_caches)
 
 
 async def _new_state(

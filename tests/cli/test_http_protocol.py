@@ -88,12 +88,10 @@ async def answers(connect, wire):
 SERVED = {
     "pipelined": b"".join(post(b"%d" % number) for number in range(100)),
     "a request as a body": post(LAST),
-    "chunks": head(CHUNKED) + b"1;a=b\r\n{\r\n" + chunk(b"\r\n\r\n" + LAST) + b"0\r\nX: 1\r\n\r\n",
+    "chunks": head(CHUNKED) + b"1;a=b\r\n{\r\n" + chunk(b"\r\n\r\n" + LAST) + chunk(b""),
     "no body": head(),
     "HEAD": head(start=b"HEAD / HTTP/1.1"),
     "HTTP/1.0, kept alive": post(b"a", b"Connection: keep-alive", start=b"POST / HTTP/1.0"),
-    "an offer of h2c": post(LAST, *H2C),
-    "an offer of h2c, in chunks": head(*H2C, CHUNKED) + chunk(LAST) + chunk(b""),
     "an offer of a WebSocket": post(b"a", b"Connection: upgrade", b"Upgrade: websocket"),
     "100-continue": post(b"a", b"Expect: 100-Continue"),
     "another expectation": post(b"a", b"Expect: more"),
@@ -103,7 +101,6 @@ SERVED = {
     "a header twice": head("X: é".encode(), b"X: b", b"Empty:"),
     "the longest header": head(b"X: " + b"a" * 32_767),
     "the most headers": head(*[b"A: b"] * 127),
-    "leading zeros": head(b"Content-Length: " + b"0" * 5000 + b"1") + b"a",
     "a refusal, with its body unread": post(LAST * 20_000, start=b"POST /refused HTTP/1.1"),
 }
 
@@ -114,6 +111,22 @@ async def test_request_is_answered_as_by_aiohttp_and_so_is_the_next(start, name)
     found = await answers(ours, SERVED[name] + LAST)
     assert found == await answers(reference, SERVED[name] + LAST)
     assert b"/last" in found[-1][1]
+
+
+MISREAD_BY_AIOHTTP = {
+    "a trailer": head(CHUNKED) + chunk(LAST) + b"0\r\nX: 1\r\n\r\n",
+    "an offer of h2c": post(LAST, *H2C),
+    "an offer of h2c, in chunks": head(*H2C, CHUNKED) + chunk(LAST) + chunk(b""),
+    "leading zeros": head(b"Content-Length: %b%d" % (b"0" * 5000, len(LAST))) + LAST,
+}
+
+
+@pytest.mark.parametrize("name", MISREAD_BY_AIOHTTP)
+async def test_unusual_request_is_read_as_the_plain_one_is(start, name):
+    connect, _ = await start()
+    found = await answers(connect, MISREAD_BY_AIOHTTP[name] + LAST)
+    assert found == await answers(connect, post(LAST) + LAST)
+    assert len(found) == 2
 
 
 REFUSED = {

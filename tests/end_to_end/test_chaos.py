@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import json
 import random
 import signal
 import sys
@@ -28,6 +29,8 @@ class Load:
 
     def __init__(self, choose_gateway, prompts, expected, max_tokens=ANSWER_TOKENS):
         self.answered, self.is_over = 0, False
+        self.killed = set()
+        """Gateways that may cut their requests off."""
         self._choose_gateway, self._prompts, self._expected = choose_gateway, prompts, expected
         self._body = {"max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
 
@@ -46,22 +49,27 @@ class Load:
     async def _keep_asking(self, rng):
         while not self.is_over:
             gateway, prompt = self._choose_gateway(), self._prompts(rng)
-            body = self._body | {"prompt": prompt}
-            if rng.random() < 0.3:
-                events = [await gateway.ask(PATH, body)]
-            else:
-                events = await gateway.stream(
-                    PATH, body | {"stream_options": {"include_usage": True}}
-                )
-            assert "error" not in events[-1], events[-1]
-            text = "".join(choice["text"] for event in events for choice in event["choices"])
-            [usage] = filter(None, (event.get("usage") for event in events))
-            assert (text, usage["completion_tokens"]) == (
-                self._expected(prompt),
-                body["max_tokens"],
-            )
-            assert len({event["id"] for event in events}) == 1
-            self.answered += 1
+            try:
+                await self._ask(gateway, prompt, rng)
+            except aiohttp.ClientError:
+                if gateway not in self.killed:
+                    raise
+
+    async def _ask(self, gateway, prompt, rng):
+        body = self._body | {"prompt": prompt}
+        if rng.random() < 0.3:
+            events = [await gateway.ask(PATH, body)]
+        else:
+            events = await gateway.stream(PATH, body | {"stream_options": {"include_usage": True}})
+        assert "error" not in events[-1], events[-1]
+        text = "".join(choice["text"] for event in events for choice in event["choices"])
+        [usage] = filter(None, (event.get("usage") for event in events))
+        assert (text, usage["completion_tokens"]) == (
+            self._expected(prompt),
+            body["max_tokens"],
+        )
+        assert len({event["id"] for event in events}) == 1
+        self.answered += 1
 
 
 def client_of(servers, command, model):
@@ -139,17 +147,22 @@ class Chaos:
             assert running == [0]
 
 
+def mock_prompt(rng):
+    return f"{tiny.words(60, rng.randrange(40))} {tiny.words(20, rng.random())}"
+
+
+def mock_answer(prompt):
+    return spell(answer_to(prompt, ANSWER_TOKENS))
+
+
 async def test_ten_thousand_requests_through_chaos_over_mocks(servers, llama, config, tmp_path):
     def start_mock():
         options = "--kv-blocks=512", "--token-s=0.003"
         return servers.enter_context(Command(tmp_path, llama, *options, program=MOCK))
 
-    def prompt(rng):
-        return f"{tiny.words(60, rng.randrange(40))} {tiny.words(20, rng.random())}"
-
     chaos, rng = Chaos(servers, config, start_mock, 3), random.Random(0)
     gateway = await chaos.start_gateway("mock")
-    load = Load(lambda: gateway, prompt, lambda text: spell(answer_to(text, ANSWER_TOKENS)))
+    load = Load(lambda: gateway, mock_prompt, mock_answer)
     async with load.running(clients=48):
         for faults in [
             [chaos.kill],
@@ -167,6 +180,94 @@ async def test_ten_thousand_requests_through_chaos_over_mocks(servers, llama, co
             await chaos.until_whole()
         await load.more(10_000 - load.answered)
     await chaos.check_at_rest()
+
+
+async def test_no_request_to_a_live_gateway_fails_whatever_befalls_the_others_and_the_store(
+    servers, llama, config, tmp_path, valkey
+):
+    options = "--kv-blocks=512", "--token-s=0.003"
+    mocks = [servers.enter_context(Command(tmp_path, llama, *options, program=MOCK)) for _ in "abc"]
+    allowed = tenants(a={"max_concurrent_requests": 96, "tokens_per_minute": 10**9})
+    file = config.write(replicas=[each.url for each in mocks], tenants=allowed)["config"]
+    arguments = "gateway", f"--config={file}", "--secret=s", f"--state={valkey.url}"
+    commands = [servers.enter_context(Command(tmp_path, *arguments)) for _ in range(3)]
+    gateways = {command: client_of(servers, command, "mock") for command in commands}
+    for gateway in gateways.values():
+        gateway.headers = {"Authorization": "Bearer a-key"}
+    live, turns = list(gateways.values()), itertools.count()
+
+    async def with_role(role):
+        found = []
+        for command, gateway in gateways.items():
+            if gateway in live:
+                marks = await gateway.admin.metric("warmroute_routing_role", role=role)
+                found += [command] * int(sum(marks))
+        return found
+
+    async def until_united():
+        async def is_united():
+            return [len(await with_role(e)) for e in ("router", "follower")] == [1, len(live) - 1]
+
+        for gateway in live:
+            await has_metric(gateway, "replica_healthy", 3)
+        await eventually(is_united)
+        await load.more(150)
+
+    async def kill(role):
+        [command, *_] = await with_role(role)
+        live.remove(gateways[command])
+        load.killed.add(gateways[command])
+        command.process.kill()
+        await until_united()
+        command.start()
+        await until_ready(command)
+        load.killed.clear()
+        live.append(gateways[command])
+
+    async def freeze(role):
+        """Its own requests wait for it, and must be answered too."""
+        [command, *_] = await with_role(role)
+        live.remove(gateways[command])
+        command.process.send_signal(signal.SIGSTOP)
+        await until_united()
+        command.process.send_signal(signal.SIGCONT)
+        live.append(gateways[command])
+
+    async def lose_store(fault, recovery):
+        fault()
+        for gateway in live:
+            await has_metric(gateway, "state_up", 0)
+        await load.more(150)
+        await asyncio.to_thread(recovery)
+
+    async def kill_replica():
+        mocks[0].process.kill()
+        await load.more(150)
+        mocks[0].start()
+
+    await until_ready(*mocks, *commands)
+    load = Load(lambda: live[next(turns) % len(live)], mock_prompt, mock_answer)
+    async with load.running(clients=36):
+        for faults in [
+            [kill("router")],
+            [lose_store(valkey.kill, valkey.start)],
+            [freeze("router")],
+            [lose_store(valkey.freeze, valkey.thaw), kill_replica()],
+            [kill("follower")],
+            [freeze("follower")],
+        ]:
+            await until_united()
+            await asyncio.gather(*faults)
+        await until_united()
+    await eventually(lambda: valkey.places_taken() == 0)
+    for command, gateway in gateways.items():
+        await has_metric(gateway, "replica_requests_in_flight", 0)
+        await has_metric(gateway, "held_requests", 0)
+        await has_metric(gateway, "body_bytes", 0)
+        explained = await gateway.admin.post("/explain?tenant=a", {"prompt": "a"})
+        routers_view = json.loads(explained.data)["replicas"]
+        assert [each["requests_in_flight"] for each in routers_view] == [0, 0, 0]
+        assert "Traceback" not in command.output
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import aiohttp
 from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
-from warmroute_cli.http_server import serving, url_of
+from warmroute_cli.http_server import ServerConfig, serving, url_of
 from warmroute_cli.servers import GatewayPorts, serving_gateway
 from warmroute_core.ports import bind
 from warmroute_gateway.config import GatewayConfig
@@ -154,7 +154,7 @@ class Servers(contextlib.AsyncExitStack):
         ports = GatewayPorts.claim("127.0.0.1", 0, 0)
         stack = await self.enter_async_context(contextlib.AsyncExitStack())
         gateway, listener = await stack.enter_async_context(
-            serving_gateway(GatewayConfig(urls, **settings), ports)
+            serving_gateway(GatewayConfig(urls, **settings), ports, ServerConfig())
         )
         client = Client(self.http, url_of(ports.client))
         client.admin_port = ports.admin.getsockname()[1]

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 
 from warmroute_core.errors import ApiError, quote, unavailable
@@ -26,6 +26,8 @@ class Adapters:
     def __init__(self, replicas: Collection[Replica], tasks: Supervisor) -> None:
         """`replicas` is a live view of the fleet."""
         self.declared: dict[str, AdapterSettings] = {}
+        self.on_change: Callable[[], None] = lambda: None
+        """Called when `declared` may have changed."""
         self._replicas = replicas
         self._tasks = tasks
         self._from_file: dict[str, AdapterSettings] = {}
@@ -35,6 +37,7 @@ class Adapters:
         by_admin = {n: each for n, each in self.declared.items() if n not in self._from_file}
         self._from_file, self.declared = adapters, by_admin | adapters
         self._used_at = {name: at for name, at in self._used_at.items() if name in self.declared}
+        self.on_change()
 
     def declare(self, name: str, adapter: AdapterSettings | None) -> None:
         """At run time, where None withdraws it. The config file's word stands."""
@@ -45,6 +48,7 @@ class Adapters:
         else:
             self.declared.pop(name, None)
             self._used_at.pop(name, None)
+        self.on_change()
 
     def version_in_use(self, name: str | None) -> str | None:
         """Of the weights that a request would meet now. None if the adapter is not ours."""
@@ -129,7 +133,8 @@ class Adapters:
     async def load(self, name: str, adapter: AdapterSettings) -> list[str]:
         """Declare an adapter, and give its holders. If no replica takes it, nothing changes."""
         self._refuse_if_from_file(name)
-        earlier, self.declared[name] = self.declared.get(name), adapter
+        earlier = self.declared.get(name)
+        self.declare(name, adapter)
         with contextlib.suppress(ApiError):
             await asyncio.gather(*map(self.reconcile, self._replicas))
             await self.ensure_loaded(name)

@@ -39,7 +39,6 @@ class Fleet:
         """It gets no more requests, and finishes those that it has."""
         del self.replicas[replica.name]
         replica.remove()
-        replica.on_change = lambda _: None
         self.catalog.note_change()
 
     def _tell_observers(self, replica: Replica) -> None:

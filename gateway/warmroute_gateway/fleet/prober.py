@@ -260,4 +260,5 @@ async def probe_until_idle(replica: Replica) -> None:
         except ERRORS as error:
             is_silent = is_silence(error)
         replica.health.probe_failed(is_final=True, is_silent=is_silent)
+        replica.apply_health()
         await asyncio.sleep(PROBE_INTERVAL_S)

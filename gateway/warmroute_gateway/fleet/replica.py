@@ -148,7 +148,7 @@ class Replica(ReplicaState):
         for key in self.endpoints.keys() - wanted:
             self.endpoints.pop(key).leave()
         for model, rank in [key for key in wanted if key not in self.endpoints]:
-            endpoint = LiveEndpoint(self, model, rank if len(ranks) > 1 else None)
+            endpoint = self._new_endpoint(model, rank if len(ranks) > 1 else None)
             endpoint.index.engine_block_size = block_size or model.chain.block_size
             self.endpoints[model, rank] = endpoint
             model.router.endpoints.append(endpoint)
@@ -180,6 +180,9 @@ class Replica(ReplicaState):
         self.slots.forget()
         for endpoint in self.endpoints.values():
             endpoint.reported_hits.forget()
+
+    def _new_endpoint(self, model: ServedModel, rank: int | None) -> LiveEndpoint:
+        return LiveEndpoint(self, model, rank)
 
     def _leave(self) -> None:
         self.health.answers_probes = self.healthy = False

@@ -70,6 +70,7 @@ class AdapterSlots:
         """Failure is logged, and shows in `holds` and `refusal`."""
         # Meanwhile a request may meet either weights, so what it caches must never be hit.
         before, self.versions[name] = self.versions.get(name, ""), secrets.token_hex()
+        self._replica.on_change(self._replica)
         body = {"lora_name": name, "lora_path": adapter.path, "load_inplace": True}
         try:
             try:
@@ -107,3 +108,4 @@ class AdapterSlots:
         await asyncio.wait([self._replica.probe_soon()], timeout=4 * PROBE_TIMEOUT_S)
         if name not in self._replica.adapters:
             self.versions.pop(name, None)
+        self._replica.on_change(self._replica)

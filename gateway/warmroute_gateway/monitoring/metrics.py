@@ -18,6 +18,7 @@ from prometheus_client.registry import Collector
 from warmroute_gateway.catalog.model import ServedModel
 from warmroute_gateway.monitoring import replicas
 from warmroute_gateway.monitoring.model_stats import ModelStats
+from warmroute_gateway.monitoring.process_load import ProcessLoad
 from warmroute_gateway.monitoring.sources import Sources
 from warmroute_gateway.state.local import Role
 
@@ -59,6 +60,9 @@ _MEANINGS = {
     "overload_actions_total": "Requests refused or read only in part, for want of capacity.",
     "body_bytes": "Memory that requests under way and their bodies hold.",
     "body_budget_bytes": "The most that they may.",
+    "worker_cpu_seconds_total": "The CPU time of one of the --workers.",
+    "worker_resident_bytes": "Its memory.",
+    "worker_restarts_total": "Times that it has been replaced.",
     "config_valid": "0 if the config file is bad, and an earlier one is in force.",
     "discovery_current": "0 if the Service's pods cannot be read, and the last known are used.",
     "state_up": "0 while the store of --state cannot be used.",
@@ -168,13 +172,13 @@ def _add_model(add: _Add, model: ServedModel, stats: ModelStats) -> None:
 def _add_gateway(add: _Add, sources: Sources) -> None:
     fleet, requests = sources.fleet, sources.stats.requests
     add("ready", fleet.ready)
-    overload = sources.overload
-    add("event_loop_lag_seconds", overload.lag.longest_s)
-    add("event_loop_late_seconds_total", overload.lag.total_s())
-    add("body_bytes", overload.bodies.used_bytes)
-    add("body_budget_bytes", overload.bodies.total_bytes)
-    for action, count in overload.actions.items():
-        add("overload_actions_total", count, action=action)
+    _add_load(add, ProcessLoad.measure(sources.overload))
+    for name, restarts in sources.workers.restarts.items():
+        add("worker_restarts_total", restarts, worker=name)
+    for name, load in sources.workers.loads.items():
+        _add_load(partial(add, worker=name), load)
+        add("worker_cpu_seconds_total", load.cpu_s, worker=name)
+        add("worker_resident_bytes", load.resident_bytes, worker=name)
     add("config_valid", sources.file.is_valid)
     add("state_up", sources.state.is_store_up)
     for model, own_role in sources.state.roles().items():
@@ -190,6 +194,15 @@ def _add_gateway(add: _Add, sources: Sources) -> None:
     usual = {(model, tenant, status) for model, tenant in senders for status in _USUAL_STATUSES}
     for key in sorted(usual | requests.keys()):
         add("requests_total", requests[key], model=key[0], tenant=key[1], status=key[2])
+
+
+def _add_load(add: _Add, load: ProcessLoad) -> None:
+    add("event_loop_lag_seconds", load.lag_s)
+    add("event_loop_late_seconds_total", load.late_s)
+    add("body_bytes", load.body_bytes)
+    add("body_budget_bytes", load.body_budget_bytes)
+    for action, count in load.overload_actions.items():
+        add("overload_actions_total", count, action=action)
 
 
 def _histogram(name: str, by_model: dict[str, ModelStats]) -> Metric:

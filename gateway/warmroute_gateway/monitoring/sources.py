@@ -5,6 +5,7 @@ from typing import NamedTuple
 from warmroute_core.overload.manager import OverloadManager
 from warmroute_gateway.fleet.discovery import Discovery
 from warmroute_gateway.fleet.fleet import Fleet
+from warmroute_gateway.monitoring.process_load import WorkerLoads
 from warmroute_gateway.monitoring.request_stats import RequestStats
 from warmroute_gateway.settings.file import SettingsFile
 from warmroute_gateway.state.local import State
@@ -17,3 +18,4 @@ class Sources(NamedTuple):
     stats: RequestStats
     overload: OverloadManager
     state: State
+    workers: WorkerLoads

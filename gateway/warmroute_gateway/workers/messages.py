@@ -1,0 +1,129 @@
+"""What a worker and its main process say to each other, besides plans and reports."""
+
+from typing import Literal, NamedTuple
+
+from warmroute_gateway.routing.endpoint import Capability
+from warmroute_gateway.routing.prompt import Usage
+from warmroute_gateway.state.link import Message
+from warmroute_gateway.state.local import ResponseOwner
+
+# Notices to a worker. What operators and replicas wrote goes as JSON, where numbers have no limit.
+
+
+class SettingsNews(Message):
+    settings: bytes
+
+
+class AdapterNews(Message):
+    declared: bytes
+
+
+class ModelNews(Message):
+    name: str
+    block_size: int
+    tokenizer: bytes | None
+    """It is sent whole, so that no worker can load another revision."""
+
+
+class EndpointFacts(NamedTuple):
+    model: str
+    rank: int
+    engine_block_size: int
+    pool_tokens: int | None
+
+
+class ReplicaNews(Message):
+    """All that a request's steps read of a replica."""
+
+    number: int
+    """Which no other replica has had."""
+    name: str
+    url: str
+    listing: bytes | None
+    endpoints: list[EndpointFacts]
+    capabilities: frozenset[Capability]
+    adapter_versions: dict[str, str]
+    healthy: bool
+    is_hung: bool
+    is_removed: bool
+
+
+class CaughtUp(Message):
+    """A new worker has been told everything."""
+
+
+# Notices from a worker
+
+
+class Serving(Message):
+    pass
+
+
+class Verdict(Message):
+    """A call of one of a replica's methods, after an attempt."""
+
+    replica: int
+    method: Literal[
+        "mark_unreachable", "note_broken_stream", "note_failure", "note_success", "probe_soon"
+    ]
+    arguments: tuple[str, ...] = ()
+
+
+class Answered(Message):
+    """The arguments of `LiveEndpoint.note_answer`."""
+
+    model: str
+    address: str
+    route: str
+    usage: Usage | None
+    predicted: int
+    is_responses: bool
+
+
+class Adjust(Message):
+    tenant: str
+    tokens: int
+
+
+class Remember(Message):
+    response_id: str
+    owner: ResponseOwner
+
+
+# A worker's calls, each with its reply
+
+
+class Enter(Message):
+    """A place that is given is kept until the call is cancelled."""
+
+    tenant: str
+
+
+class Entered(Message):
+    has_place: bool
+
+
+class Spend(Message):
+    tenant: str
+    tokens: int
+
+
+class Spent(Message):
+    excess: float
+    spent_tokens: float
+
+
+class Recall(Message):
+    response_id: str
+
+
+class Recalled(Message):
+    owner: ResponseOwner | None
+
+
+class ProbeNow(Message):
+    pass
+
+
+class EnsureLoaded(Message):
+    adapter: str

@@ -1,0 +1,99 @@
+"""The main process's end of its links to the workers."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from warmroute_gateway.fleet.live_endpoint import LiveEndpoint
+from warmroute_gateway.monitoring.process_load import ProcessLoad
+from warmroute_gateway.monitoring.recording import PromptReport, Recording
+from warmroute_gateway.monitoring.request_reports import AnswerReport, EndReport, FailureReport
+from warmroute_gateway.monitoring.sources import Sources
+from warmroute_gateway.state import router_service
+from warmroute_gateway.state.link import Call, Carrier, Done, Handlers, Link
+from warmroute_gateway.workers import messages
+from warmroute_gateway.workers.news import Publisher
+
+SILENCE_S = 30.0
+"""After so long, a worker is taken to be stuck."""
+
+
+class WorkerService:
+    def __init__(self, sources: Sources, recording: Recording | None) -> None:
+        self._sources, self._state = sources, sources.state
+        self._publisher = Publisher(self._state)
+        self._handlers: Handlers = {
+            **router_service.RouterService(self._state, serves_peers=False).handlers,
+            **dict.fromkeys((AnswerReport, EndReport, FailureReport), sources.stats.count),
+            **({PromptReport: recording.add} if recording else {}),
+            messages.Verdict: self._take_verdict,
+            messages.Answered: self._take_answer,
+            messages.Adjust: self._adjust,
+            messages.Remember: lambda m: self._state.remember_response(m.response_id, m.owner),
+            messages.Enter: self._keep_place,
+            messages.Spend: self._spend,
+            messages.Recall: self._recall,
+            messages.ProbeNow: self._probe,
+            messages.EnsureLoaded: self._ensure_loaded,
+        }
+
+    async def serve(self, name: str, carrier: Carrier, on_serving: Callable[[], None]) -> str:
+        """Until its link closes, and then gives why. By then, all that it held is given back."""
+        workers = self._sources.workers
+        workers.note_start(name)
+        handlers: Handlers = {
+            **self._handlers,
+            messages.Serving: lambda _: on_serving(),
+            ProcessLoad: lambda load: workers.loads.update({name: load}),
+        }
+        link = Link(carrier, {*handlers, *router_service.KINDS})
+        self._publisher.subscribe(link)
+        try:
+            await link.run(handlers, link.expect_to_hear(SILENCE_S, self._sources.overload.lag))
+        finally:
+            self._publisher.links.remove(link)
+            workers.loads.pop(name, None)
+        return link.closed_for or ""
+
+    def _take_verdict(self, verdict: messages.Verdict) -> None:
+        if replica := self._publisher.replicas.get(verdict.replica):
+            getattr(replica, verdict.method)(*verdict.arguments)
+
+    def _take_answer(self, answer: messages.Answered) -> None:
+        endpoint = self._state.fleet.catalog.models[answer.model].by_address.get(answer.address)
+        if isinstance(endpoint, LiveEndpoint):
+            endpoint.note_answer(answer.route, answer.usage, answer.predicted, answer.is_responses)
+
+    # A tenant may have left the config file since the worker let its request in.
+
+    def _adjust(self, message: messages.Adjust) -> None:
+        if quota := self._state.quotas.get(message.tenant):
+            quota.adjust(message.tokens, time.monotonic())
+
+    async def _keep_place(self, message: messages.Enter, call: Call) -> None:
+        quota = self._state.quotas.get(message.tenant)
+        leave = await quota.enter() if quota else None
+        call.send(messages.Entered(leave is not None or quota is None))
+        if leave:
+            try:
+                await asyncio.Future()
+            finally:
+                leave()
+
+    async def _spend(self, message: messages.Spend, call: Call) -> None:
+        if quota := self._state.quotas.get(message.tenant):
+            excess = await quota.spend(message.tokens, time.monotonic())
+            call.send(messages.Spent(excess, quota.spent_tokens(time.monotonic())))
+        else:
+            call.send(messages.Spent(0, 0))
+
+    async def _recall(self, message: messages.Recall, call: Call) -> None:
+        call.send(messages.Recalled(await self._state.recall_response(message.response_id)))
+
+    async def _probe(self, _: messages.ProbeNow, call: Call) -> None:
+        await self._state.fleet.probe_until(lambda: False)
+        call.send(Done())
+
+    async def _ensure_loaded(self, message: messages.EnsureLoaded, call: Call) -> None:
+        await self._state.fleet.adapters.ensure_loaded(message.adapter)
+        call.send(Done())
