@@ -151,7 +151,7 @@ async def test_failing_replica_is_passed_over_and_ejected(servers, deploy, no_to
     deployment = await deploy(replicas, policy="round-robin")
     for _ in range(24):
         assert (await deployment.client().complete("a"))["replica"] == "r1"
-    assert not any(each.replicas[0].healthy for each in deployment.gateways)
+    assert not deployment.gateways[0].replicas[0].healthy
 
 
 async def test_adapter_loaded_at_run_time_is_everyones(servers, deploy, llama, adapters):

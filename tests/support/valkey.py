@@ -66,7 +66,7 @@ class Valkey:
                 "list": lambda key: client.lrange(key, 0, -1),
                 "none": lambda _: None,
             }
-            return {key: read[client.type(key)](key) for key in client.keys()}
+            return {key: read[client.type(key)](key) for key in client.scan_iter()}
 
     def places_taken(self):
         """Of all tenants' `max_concurrent_requests`."""

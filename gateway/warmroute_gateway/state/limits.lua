@@ -43,6 +43,12 @@ local function spend_tokens(tenant)
   return math.floor(spent), excesses
 end
 
+-- A batch that its gateway has given up on can still arrive, after a later one.
+if batch.number < tonumber(redis.call('HGET', own, 'batch') or 0) then
+  return {}
+end
+redis.call('HSET', own, 'batch', batch.number)
+
 local results = {}
 for at, tenant in ipairs(batch.tenants) do
   results[at] = {grant_places(tenant), spend_tokens(tenant)}

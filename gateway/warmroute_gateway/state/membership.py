@@ -49,7 +49,7 @@ class Membership:
 
         Raises `StoreError`.
         """
-        own, was_up = self.own, self._store.is_up
+        own = self.own
         beat = {
             "id": own.peer.id,
             "member": msgspec.json.encode(own).decode(),
@@ -74,6 +74,7 @@ class Membership:
         if own.revision != revision.decode():
             own.revision = revision.decode()
             self.beat_soon()  # whoever made the change is waiting to hear that we have it
+        was_up = self._store.is_up
         self._store.mark_up()
         beaten, self._has_beaten = self._has_beaten, asyncio.Event()
         beaten.set()

@@ -93,21 +93,11 @@ class SharedState(State):
 
     async def plan(self, model: ServedModel, request: RouteRequest) -> LivePlan | None:
         """A request that is held when the router changes joins the new one's queue."""
-        waiting = self._waiting[model]
         while True:
-            remote = self._remotes.get(model)
             try:
-                async with asyncio.timeout(None) as interruption:
-                    waiting.add(interruption)
-                    # The router may not yet have seen a replica or an adapter that we have.
-                    plan = remote and await remote.plan(model, request)
-                    return plan or await self.plan_here(model, request)
-            except LinkClosedError:
+                return await self._plan_until_change(model, request)
+            except (LinkClosedError, TimeoutError):
                 self._assign_routers()
-            except TimeoutError:
-                pass
-            finally:
-                waiting.discard(interruption)
 
     async def preview(self, model: ServedModel, request: RouteRequest) -> Json:
         with contextlib.suppress(LinkClosedError):
@@ -146,6 +136,20 @@ class SharedState(State):
     async def share_adapter(self, name: str, adapter: AdapterSettings | None) -> None:
         self._registers.set(_ADAPTER + name, adapter)
         await self._membership.spread()
+
+    async def _plan_until_change(
+        self, model: ServedModel, request: RouteRequest
+    ) -> LivePlan | None:
+        """Raises `TimeoutError` if the model gets another router first."""
+        remote, waiting = self._remotes.get(model), self._waiting[model]
+        async with asyncio.timeout(None) as interruption:
+            waiting.add(interruption)
+            try:
+                # The router may not yet have seen a replica or an adapter that we have.
+                plan = await remote.plan(model, request) if remote else None
+                return plan or await self.plan_here(model, request)
+            finally:
+                waiting.remove(interruption)
 
     async def _route_for_peer(self, request: web.Request) -> web.StreamResponse:
         return await self._peers.serve(request, self._service.handlers)

@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import itertools
 import time
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from warmroute_core.bodies import Json
 from warmroute_gateway.settings.schema import TenantSettings
@@ -17,7 +18,7 @@ _Spend = tuple[int, asyncio.Future[float]]
 class SharedLimits:
     def __init__(self, store: Store, gateway_id: str) -> None:
         self.store = store
-        self._id = gateway_id
+        self._id, self._numbers = gateway_id, itertools.count()
         self._due: dict[SharedQuota, None] = {}
         self._has_due = asyncio.Event()
 
@@ -35,12 +36,14 @@ class SharedLimits:
             try:
                 with contextlib.suppress(StoreError):
                     if self.store.is_up:
-                        tenants = [each.fields for each in batches]
-                        argument = {"id": self._id, "lease_ms": 1000 * LEASE_S, "tenants": tenants}
-                        results = await self.store.run("limits", argument)
+                        results = await self._send([each.fields for each in batches])
             finally:
                 for batch, result in zip(batches, results, strict=True):
                     batch.decide(result)
+
+    async def _send(self, tenants: list[Json]) -> Any:
+        stamp = {"id": self._id, "number": next(self._numbers), "lease_ms": 1000 * LEASE_S}
+        return await self.store.run("limits", stamp | {"tenants": tenants})
 
 
 class SharedQuota(Quota):

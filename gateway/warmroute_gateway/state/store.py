@@ -43,9 +43,12 @@ class Store:
         self._lag, self._on_loss = lag, on_loss
         self._problem: str | None = None
         try:
-            # RESP2, since not every server that speaks Redis's protocol has the later one.
             pool = redis.BlockingConnectionPool.from_url(
-                url, max_connections=_CONNECTIONS, protocol=2, retry=Retry(NoBackoff(), 0)
+                url,
+                max_connections=_CONNECTIONS,
+                protocol=2,  # not every server that speaks Redis's protocol has the later one
+                retry=Retry(NoBackoff(), 0),
+                socket_timeout=None,  # its timer can swallow a task's cancellation
             )
             pool.make_connection()  # type: ignore[no-untyped-call]
         except (RedisError, TypeError, ValueError) as error:
