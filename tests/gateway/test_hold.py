@@ -95,6 +95,30 @@ def test_room_is_kept_after_twenty_typical_prefills_or_from_another_tenant(waite
     assert bench.router.route_held(bench.now_s) == [smaller] * slips
 
 
+@pytest.mark.parametrize(("waited_s", "goes_first"), [(44, False), (46, True)])
+def test_overdue_request_goes_before_cheaper_ones_however_many(waited_s, goes_first):
+    bench = Bench(replicas=1).set_speed()
+    bench.router.held_s = 60
+    running = bench.send(tokens(1000, 0))
+    costly = bench.hold(tokens(50_000, 1), waited_s=waited_s)
+    for seed in range(2, 60):
+        bench.hold(tokens(100, seed))
+    running.endpoint.first_token(running, bench.now_s)
+    assert (bench.router.route_held(bench.now_s)[0] is costly) == goes_first
+
+
+def test_overdue_request_takes_a_cold_replica_rather_than_wait_on():
+    bench, prompt = Bench(replicas=2).set_speed(), tokens(20_000, 0)
+    warm, cold = bench.endpoints
+    bench.ask(prompt, pinned_to=warm)
+    bench.send(tokens(10_000, 1), pinned_to=warm)
+    entry = bench.hold(prompt, waited_s=50)
+    assert bench.router.route_held(bench.now_s) == []
+    bench.router.held_s, entry.review_at = 60, 0
+    assert bench.router.route_held(bench.now_s) == [entry]
+    assert entry.plan.leg.endpoint is cold
+
+
 def test_stopping_gateway_holds_nothing_even_for_room():
     bench = Bench(replicas=1, capacity=1000)
     bench.send(tokens(900, 0))

@@ -27,6 +27,7 @@ def test_decision_time_is_the_median_and_memory_is_that_of_the_whole_index(monke
     Clock(monkeypatch, slow=5)
     small, large = (measure_size(replicas, 4000, 80_000) for replicas in (1, 3))
     mib = small.pop("index_mib")
+    assert small.pop("mean_decision_ms") == pytest.approx((199 + 500) / 200)
     assert small == {"replicas": 1, "prompt_tokens": 4000, "decision_ms": 1.0}
     assert 32 < mib * 2**20 / (80_000 / 16) < 512  # bytes for each block
     assert large["index_mib"] == pytest.approx(3 * mib, rel=0.2)

@@ -94,5 +94,6 @@ class Catalog:
     def fit_caches(self) -> None:
         """Call now and then, since the fleet's capacity changes."""
         for model in self.models.values():
-            if model.reader.hasher and model.router.endpoints:
-                model.reader.hasher.pieces.fit(model.router.capacity_tokens())
+            model.capacity_tokens = model.router.capacity_tokens() or model.capacity_tokens
+            if model.reader.hasher:
+                model.reader.hasher.pieces.fit(model.capacity_tokens)

@@ -13,6 +13,7 @@ from warmroute_gateway.config import GatewayConfig
 from warmroute_gateway.engines.registry import DIALECTS
 from warmroute_gateway.prompts.reader import UNKNOWN_LIMIT_TOKENS, PromptReader
 from warmroute_gateway.routing.endpoint import Endpoint
+from warmroute_gateway.routing.index import UNKNOWN_CAPACITY_TOKENS
 from warmroute_gateway.routing.router import Router
 
 _DEFAULT_BLOCK_SIZE = 16
@@ -48,6 +49,8 @@ class ServedModel:
         suits = block_size >= _MIN_BLOCK_SIZE
         self.chain = HashChain(block_size if suits else _DEFAULT_BLOCK_SIZE, seed=seed)
         self.router = Router(name, self.chain, config.policy)
+        self.capacity_tokens = UNKNOWN_CAPACITY_TOKENS
+        """Of all its KV pools, as of a moment ago."""
         self.by_address: dict[str, Endpoint] = {}
         """Its router's endpoints."""
         self.is_routed_elsewhere = False

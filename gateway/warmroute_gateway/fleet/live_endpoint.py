@@ -73,7 +73,7 @@ class LiveEndpoint(Endpoint):
     def leave(self) -> None:
         self.has_left = True
         del self.model.by_address[self.address]
-        self.model.router.endpoints.remove(self)
+        self.model.router.remove(self)
         self.model.note_departure(self.name, self.totals)
         self.model.router.wake()
 

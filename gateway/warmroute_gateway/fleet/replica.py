@@ -151,7 +151,7 @@ class Replica(ReplicaState):
             endpoint = self._new_endpoint(model, rank if len(ranks) > 1 else None)
             endpoint.index.engine_block_size = block_size or model.chain.block_size
             self.endpoints[model, rank] = endpoint
-            model.router.endpoints.append(endpoint)
+            model.router.add(endpoint)
 
     def remove(self) -> None:
         """It has left the fleet, and will not be probed again. The requests that it has go on."""

@@ -115,7 +115,7 @@ class RequestReporter(Listener):
         if seen_bytes >= len(prompt.text):
             return None
         change = self._changes[request.model.name].examine(
-            prompt, seen_bytes, request.model.router.capacity_tokens()
+            prompt, seen_bytes, request.model.capacity_tokens
         )
         if not change or _only_adds(request.routing.history, request.model.chain.block_size):
             return None

@@ -2,18 +2,23 @@
 
 import functools
 from collections import Counter
+from collections.abc import Iterable
 
 import xxhash
 
+from warmroute_core.scope import Scope
 from warmroute_gateway.routing.endpoint import Candidates, Endpoint
 from warmroute_gateway.routing.request import RouteRequest
 
 _HOMELESS_REQUESTS = 100
 _MAX_HOMELESS_SCOPES = 4096
+_LONGEST_LABEL = 1024
 
 
 class HomeFinder:
     def __init__(self) -> None:
+        self.deals_adapters = True
+        """Whether they are spread evenly, which takes a view of the whole fleet."""
         self._homeless: dict[int, set[float]] = {}
         """By hash, scopes that their home could not hold, with the arrivals since."""
 
@@ -25,13 +30,13 @@ class HomeFinder:
         None if it has no adapter and no salt, or if its home lately evicted what it then needed.
         """
         scope = request.prompt.scope
-        if scope.salt is not None:
-            home = _rendezvous(scope.encode(), candidates)
-        elif scope.adapter is not None:
+        if not (label := home_label(scope)):
+            return None
+        if scope.salt is None and scope.adapter is not None and self.deals_adapters:
             homes = _adapter_homes(tuple((each.name, each.replica.adapters) for each in candidates))
             home = next(each for each in candidates if each.name == homes[scope.adapter])
         else:
-            return None
+            home = Rendezvous(candidates).choose(label)
         cached_tokens = max(candidates.values())
         is_full = home.index.spare_tokens() < request.history.seen_tokens - cached_tokens
         is_pushed_out = is_full and request.was_evicted(cached_tokens)
@@ -48,19 +53,41 @@ class HomeFinder:
         return None
 
 
+class Rendezvous:
+    """Its choice for a label is also the choice of any part of these that has that endpoint."""
+
+    def __init__(self, endpoints: Iterable[Endpoint]) -> None:
+        self._endpoints = list(endpoints)
+
+    def choose(self, label: bytes) -> Endpoint:
+        if len(label) > _LONGEST_LABEL:
+            label = xxhash.xxh3_128_digest(label)
+        weights = list(map(functools.partial(xxhash.xxh3_64_intdigest, label), self._seeds))
+        return self._endpoints[weights.index(max(weights))]
+
+    @functools.cached_property
+    def _seeds(self) -> list[int]:
+        return [xxhash.xxh3_64_intdigest(each.name.encode()) for each in self._endpoints]
+
+
+def home_label(scope: Scope) -> bytes | None:
+    return None if scope.salt is None and scope.adapter is None else scope.encode()
+
+
 def hashed_choice(request: RouteRequest, candidates: Candidates) -> Endpoint | None:
     """Where other gateways would send this chat too, if they exist and no events tell of them."""
+    label = hashing_label(request, candidates)
+    return Rendezvous(candidates).choose(label) if label else None
+
+
+def hashing_label(request: RouteRequest, candidates: Candidates) -> bytes | None:
     if not any(each.foreign_sequences and not each.index.is_subscribed for each in candidates):
         return None
     if request.session:
-        return _rendezvous(request.session.encode(errors="replace"), candidates)
-    block_size = next(iter(candidates)).index.block_size
-    unmatched = request.prompt.keys[max(candidates.values()) // block_size :]
-    return _rendezvous(unmatched[0].to_bytes(8), candidates) if unmatched else None
-
-
-def _rendezvous(label: bytes, candidates: Candidates) -> Endpoint:
-    return max(candidates, key=lambda endpoint: rendezvous_weight(endpoint.name, label))
+        return request.session.encode(errors="replace")
+    first = max(candidates.values()) // next(iter(candidates)).index.block_size
+    keys = request.prompt.keys
+    return keys[first].to_bytes(8) if first < len(keys) else None
 
 
 @functools.lru_cache(maxsize=64)

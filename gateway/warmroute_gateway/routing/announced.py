@@ -1,11 +1,13 @@
 """What an endpoint's KV events say it holds, in the gateway's own keys."""
 
 import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from warmroute_core.chain import TOKEN_BYTES, HashChain, Link, pack
 from warmroute_core.events import BlockStored, Tier
 from warmroute_core.scope import Scope
+from warmroute_gateway.routing.directory import DirectoryEntry
 
 _Block = tuple[int, bytes, *tuple[int, ...]]
 """One of the engine's blocks: the link at its end, then the keys of our blocks that end inside it.
@@ -23,7 +25,8 @@ class NewKeys(NamedTuple):
 class TierBlocks:
     """The blocks of one tier, oldest first."""
 
-    def __init__(self) -> None:
+    def __init__(self, entry: DirectoryEntry) -> None:
+        self._entry = entry
         self.blocks: dict[int, _Block] = {}
         self.key_counts: dict[int, int] = {}
         """For each key held, how many of the engine's blocks complete it."""
@@ -32,7 +35,9 @@ class TierBlocks:
         if self.blocks.pop(handle, None) is None:
             key_counts = self.key_counts
             for key in block[2:]:
-                key_counts[key] = key_counts.get(key, 0) + 1
+                key_counts[key] = count = key_counts.get(key, 0) + 1
+                if self._entry.directory is not None and count == 1:
+                    self._entry.add((key,))
         self.blocks[handle] = block
 
     def remove(self, handles: list[int]) -> list[int]:
@@ -44,6 +49,7 @@ class TierBlocks:
                 if not key_counts[key]:
                     del key_counts[key]
                     gone.append(key)
+        self._entry.remove(gone)
         return gone
 
     def trim(self, most_keys: int) -> None:
@@ -52,10 +58,10 @@ class TierBlocks:
 
 
 class AnnouncedBlocks:
-    def __init__(self, model: str, chain: HashChain) -> None:
-        self._model = model
+    def __init__(self, model: str, chain: HashChain, entry: DirectoryEntry) -> None:
+        self._model, self._entry = model, entry
         self._chain = chain
-        self.pool = TierBlocks()
+        self.pool = TierBlocks(entry)
         self._duplicates: dict[int, int] = {}
         """Further copies of a block in the pool. vLLM announces each, and each one's removal."""
         self.in_pool = self.pool.key_counts
@@ -66,7 +72,9 @@ class AnnouncedBlocks:
     def store(self, event: BlockStored) -> NewKeys | None:
         """None unless it adds to the pool, after a parent that has been announced."""
         is_pool = event.medium is Tier.DEVICE
-        held = self.pool if is_pool else self.lower.setdefault(event.medium, TierBlocks())
+        held = self.pool
+        if not is_pool:
+            held = self.lower.setdefault(event.medium, TierBlocks(self._entry))
         if not event.token_ids:
             for handle in event.block_hashes:
                 if block := self._find(handle):
@@ -101,7 +109,13 @@ class AnnouncedBlocks:
             handles = [handle for handle in handles if not self._drop_duplicate(handle)]
         return self.pool.remove(handles)
 
+    def keys(self) -> Iterator[int]:
+        """Once for each tier that holds them."""
+        for held in (self.pool, *self.lower.values()):
+            yield from held.key_counts
+
     def clear(self) -> None:
+        self._entry.remove(self.keys())
         for table in (self.pool.blocks, self.in_pool, self._duplicates, self.lower):
             table.clear()
 

@@ -17,7 +17,7 @@ _SPEED_NOISE = 1.25
 class CostModel:
     def __init__(self, traffic: TrafficStats) -> None:
         self._traffic = traffic
-        self._homes = HomeFinder()
+        self.homes = HomeFinder()
 
     def estimates(
         self, entry: QueueEntry, candidates: Candidates, now_s: float, *, dry_run: bool = False
@@ -60,7 +60,7 @@ class CostModel:
     def _context(
         self, request: RouteRequest, candidates: Candidates, now_s: float, *, dry_run: bool
     ) -> CostContext:
-        home, length = self._homes.home_of(request, candidates, dry_run), request.prompt.length
+        home, length = self.homes.home_of(request, candidates, dry_run), request.prompt.length
         return CostContext(
             request,
             candidates,

@@ -23,11 +23,15 @@ def able_to_serve(request: RouteRequest, endpoints: list[Endpoint]) -> list[Endp
         able = [each for each in able if each.replica.weights[name] == request.weights]
     # A prompt that fits nowhere goes to the roomiest, which says so in its own words.
     limits = [endpoint.replica.max_model_len or math.inf for endpoint in able]
-    needed: float = request.prompt.length + (request.max_tokens or 1)
+    needed: float = needed_tokens(request)
     if not limits or needed <= min(limits):
         return able
     needed = min(needed, max(limits))
     return [endpoint for endpoint, limit in zip(able, limits, strict=True) if limit >= needed]
+
+
+def needed_tokens(request: RouteRequest) -> int:
+    return request.prompt.length + (request.max_tokens or 1)
 
 
 def is_too_long(request: RouteRequest, endpoint: Endpoint) -> bool:

@@ -1,6 +1,7 @@
 """An endpoint as routing sees it, and the load that each plan puts on one."""
 
 import enum
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -94,6 +95,8 @@ class Endpoint:
         self.tier_speed = TierSpeed(traffic.speed)
         self.in_flight: set[Leg] = set()
         self.chosen_at = 0.0
+        self.on_freed: Callable[[Endpoint], None] = lambda _: None
+        """Called when a prefill or a request has ended here."""
         self.sequences = self.prompt_tokens = 0
         """In flight from this gateway."""
         self.foreign_sequences = self.foreign_waiting = self.foreign_tokens = 0
@@ -183,6 +186,7 @@ class Endpoint:
     def first_token(self, leg: Leg, now_s: float) -> None:
         prefill, speed = leg.prefill, self._speed
         self.prefills.finish(prefill, now_s)
+        self.on_freed(self)
         if leg.copied and leg.unhindered_since is not None and speed.is_known:
             work_s = self.prefills.slowness(now_s) * speed.prefill_s(prefill.start, prefill.end)
             seconds = now_s - leg.unhindered_since
@@ -195,6 +199,7 @@ class Endpoint:
         prompt = leg.prompt
         self.in_flight.remove(leg)
         self._count(leg, -1)
+        self.on_freed(self)
         self.prefills.discard(leg.prefill, now_s)
         self.index.release(prompt, leg.last_node, now_s, was_prefilled=was_prefilled)
         if usage and usage.prompt_tokens:

@@ -3,6 +3,7 @@
 from warmroute_core.chain import HashChain
 from warmroute_core.events import LOWER_TIERS, BlockRemoved, BlockStored, KVEvent, Tier
 from warmroute_gateway.routing.announced import AnnouncedBlocks, NewKeys
+from warmroute_gateway.routing.directory import Directory, DirectoryEntry
 from warmroute_gateway.routing.prompt import Prompt
 from warmroute_gateway.routing.radix_tree import RadixNode, RadixTree, prefix_length
 from warmroute_gateway.routing.tier_speed import TokensByTier
@@ -27,10 +28,11 @@ class PrefixIndex:
         self.saw_every_event = True
         """False after joining late, until the cache is next emptied."""
         self.events_name_scopes = True
-        self.announced = AnnouncedBlocks(model, chain)
+        self.entry = DirectoryEntry()
+        self.announced = AnnouncedBlocks(model, chain, self.entry)
         self.reads_tier: dict[Tier, bool] = {}
         """The lower tiers that the replica says it has, and whether each beats computing."""
-        self.tree = RadixTree()
+        self.tree = RadixTree(self.entry)
         self.usable_share = 1.0
         """Of its capacity, going by the hits that it reports."""
         self.wipes = 0
@@ -45,6 +47,15 @@ class PrefixIndex:
         return (
             self.is_subscribed and self.saw_every_event and self._silent_requests < _SILENT_REQUESTS
         )
+
+    def list_in(self, directory: Directory, number: int) -> None:
+        """Keep it informed, from now until `unlist`."""
+        self.entry.directory, self.entry.number = directory, number
+        self.entry.add([*self.tree.nodes, *self.announced.keys()])
+
+    def unlist(self) -> None:
+        self.entry.remove([*self.tree.nodes, *self.announced.keys()])
+        self.entry.directory = None
 
     def cached_tokens(self, prompt: Prompt, now_s: float) -> int:
         """What the replica would report for this prompt, once earlier ones are computed."""

@@ -2,7 +2,8 @@
 
 import bisect
 import itertools
-from collections import Counter
+import math
+from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -27,8 +28,10 @@ class QueueEntry:
     awaited: Endpoint | None = None
     """That endpoint, for as long as it is held."""
     number: int = field(default_factory=_numbers.__next__)
-    order: tuple[int, float, int] = (0, 0.0, 0)
+    order: tuple[float, float, int] = (0, 0.0, 0)
     """Among its flow's requests, the lowest goes first."""
+    is_overdue: bool = False
+    """If so, it goes before all of its flow that are not, or that came later."""
     review_at: float = 0.0
     """When its choice is next due to be made again."""
     plan: Plan | None = None
@@ -49,6 +52,8 @@ class FairQueue:
     def __init__(self) -> None:
         self.entries: dict[QueueEntry, None] = {}
         """In the order in which they came."""
+        self._timely: OrderedDict[QueueEntry, None] = OrderedDict()
+        """Those that are not overdue."""
         self.size_bytes = 0
         self._lines: dict[Endpoint, dict[Flow | None, list[QueueEntry]]] = {}
         self._virtual_time: dict[Flow | None, float] = {}
@@ -63,7 +68,7 @@ class FairQueue:
     def is_awaited(self, endpoint: Endpoint) -> bool:
         return endpoint in self._lines
 
-    def hold(self, entry: QueueEntry, endpoint: Endpoint, order: tuple[int, float]) -> None:
+    def hold(self, entry: QueueEntry, endpoint: Endpoint, order: tuple[float, float]) -> None:
         """Add it, or move it if it is already held."""
         flow = entry.request.flow
         if entry.awaited:
@@ -72,12 +77,21 @@ class FairQueue:
             if flow not in self._held:
                 level = min((self._virtual_time[each] for each in self._held), default=0.0)
                 self._virtual_time[flow] = max(self._virtual_time.get(flow, 0.0), level)
-            self.entries[entry] = None
+            self.entries[entry] = self._timely[entry] = None
             self._count(entry, 1)
+        if entry.is_overdue:
+            order = -math.inf, entry.request.arrived_at
         entry.awaited, entry.order = endpoint, (*order, entry.number)
         bisect.insort(
             self._lines.setdefault(endpoint, {}).setdefault(flow, []), entry, key=_by_order
         )
+
+    def mark_overdue(self, arrived_before: float) -> None:
+        while self._timely and next(iter(self._timely)).request.arrived_at < arrived_before:
+            entry, _ = self._timely.popitem(last=False)
+            entry.is_overdue = True
+            assert entry.awaited
+            self.hold(entry, entry.awaited, entry.order[:2])
 
     def remove(self, *entries: QueueEntry) -> None:
         """Those that have already left are passed over."""
@@ -86,6 +100,7 @@ class FairQueue:
                 self._leave_line(entry, entry.awaited)
                 entry.awaited = None
                 del self.entries[entry]
+                self._timely.pop(entry, None)
                 self._count(entry, -1)
         if not self._held:
             self._virtual_time.clear()

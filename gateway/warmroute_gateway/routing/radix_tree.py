@@ -4,9 +4,12 @@ It is a radix tree over keys, so a request costs time for its new blocks and its
 not for its whole length.
 """
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+
+from warmroute_gateway.routing.directory import DirectoryEntry
 
 
 def prefix_length(keys: list[int], is_held: Callable[[int], bool], known: int = 0) -> int:
@@ -45,7 +48,8 @@ class RadixNode:
 
 
 class RadixTree:
-    def __init__(self) -> None:
+    def __init__(self, entry: DirectoryEntry | None = None) -> None:
+        self._entry = entry or DirectoryEntry()
         self.nodes: dict[int, RadixNode] = {}
         """By each of their keys."""
         self.active_blocks = 0
@@ -78,6 +82,10 @@ class RadixTree:
         """The idle nodes, in the order that an LRU cache evicts them."""
         return iter(self._idle)
 
+    def oldest_use(self) -> float:
+        """Of the blocks that would go first. Infinite if all are in use."""
+        return next(iter(self._idle)).used_at if self._idle else math.inf
+
     def acquire(self, keys: list[int], after: int | None = None) -> RadixNode | None:
         """Note that a request is using these blocks. Returns the last node, for `release`.
 
@@ -92,6 +100,7 @@ class RadixTree:
                 last_node.children += 1
             last_node = RadixNode(new, last_node, len(new) + (last_node.end if last_node else 0))
             self.nodes.update(dict.fromkeys(new, last_node))
+            self._entry.add(new)
         node = last_node
         while node:
             if not node.ref_count:
@@ -124,6 +133,7 @@ class RadixTree:
             leaf.keys += keys
             leaf.end += len(keys)
             self.nodes.update(dict.fromkeys(keys, leaf))
+            self._entry.add(keys)
         self.release(self.acquire(keys, after), now_s, was_prefilled=True)
 
     def evict(self, key: int) -> None:
@@ -164,6 +174,7 @@ class RadixTree:
         gone = node.keys[-blocks:]
         for key in gone:
             del self.nodes[key]
+        self._entry.remove(gone)
         del node.keys[-blocks:]
         node.end -= len(gone)
         node.answer_end = 0

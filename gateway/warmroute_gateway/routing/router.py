@@ -6,6 +6,7 @@ change and the cheapest can go first.
 """
 
 import math
+from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from warmroute_gateway.routing.policies import PLAIN_POLICIES, least_loaded
 from warmroute_gateway.routing.queue import FairQueue, QueueEntry
 from warmroute_gateway.routing.recent import RecentPrefixes
 from warmroute_gateway.routing.request import RouteRequest
+from warmroute_gateway.routing.shortlist import Shortlist, look_up
 from warmroute_gateway.routing.slow_start import SlowStart
 from warmroute_gateway.routing.terms import Estimate
 from warmroute_gateway.routing.traffic import TrafficStats
@@ -33,9 +35,12 @@ BACKFILL_PREFILLS = 20.0
 """After so many typical prefills, a request that waits for room has the room kept for it."""
 FOREIGN_WAIT_PREFILLS = 80.0
 """For so many typical prefills, a request waits for load that is not this gateway's."""
+OVERDUE_SHARE = 0.75
+"""After this share of the longest hold, a request is passed over by no later one."""
 OUTPUT_RESERVE = 1.5
 """KV set aside for each answer, in typical answers."""
 _REVIEWS_PER_OPENING = 2
+_FREED_KEPT = 2
 _SHORTEST_REVIEW_S, _LONGEST_REVIEW_S = 0.005, 0.25
 _MAX_ESTIMATES_FOR_REVIEWS, _MAX_ESTIMATES = 512, 1024
 """For one pass over the held requests, so that a large fleet never stalls the event loop."""
@@ -56,6 +61,8 @@ class Router:
         self.speed = self.traffic.speed
         self.holds = True
         """False while the gateway is stopping."""
+        self.held_s = math.inf
+        """The longest that a request may be held. Whoever calls `route` enforces it."""
         self.wake: Callable[[], None] = lambda: None
         """Called when an endpoint has changed. `AsyncRouter` sets it, to call `route_held` soon."""
         self._model = model
@@ -64,6 +71,19 @@ class Router:
         self._was_busy: set[Endpoint] = set()
         self._score = PLAIN_POLICIES.get(policy)
         self._costs = CostModel(self.traffic)
+        self._freed: deque[Endpoint] = deque(maxlen=_FREED_KEPT)
+        self._shortlist = Shortlist(self.endpoints, self._freed, chain.block_size)
+
+    def add(self, endpoint: Endpoint) -> None:
+        self.endpoints.append(endpoint)
+        endpoint.on_freed = self._freed.append
+        self._shortlist.note_added(endpoint)
+        self._costs.homes.deals_adapters = not self._shortlist.is_on
+
+    def remove(self, endpoint: Endpoint) -> None:
+        self.endpoints.remove(endpoint)
+        self.slow_start.forget(endpoint)
+        self._shortlist.note_removed(endpoint)
 
     def route(self, request: RouteRequest, now_s: float) -> Plan | QueueEntry | None:
         """A plan, or its entry in the queue if it has to wait, or None if nothing can serve it."""
@@ -71,7 +91,9 @@ class Router:
             return None
         if request.prompt.length and not request.history.placement:
             self._recent.look_up(request.prompt.keys, request.history)
-            self._recent.remember(request.prompt.keys, request.history, self.capacity_tokens())
+            self._recent.remember(
+                request.prompt.keys, request.history, self._shortlist.capacity_tokens
+            )
             self.traffic.seen_tokens.add(request.history.seen_tokens)
         entry = self._new_entry(request)
         if endpoint := self._plain_choice(request, candidates):
@@ -84,6 +106,7 @@ class Router:
 
     def route_held(self, now_s: float) -> list[QueueEntry]:
         """Give the entries that have left the queue, each with its `plan` if it can be served."""
+        self.queue.mark_overdue(now_s - OVERDUE_SHARE * self.held_s)
         decided = []
         lead_s = self.lead_s()
         busy = {e for e in self.endpoints if e.healthy and e.prefills.seconds(now_s) > lead_s}
@@ -107,7 +130,7 @@ class Router:
             endpoint = best.endpoint
             if endpoint in reserved or not self._can_start(entry, best, now_s):
                 self._hold(entry, best, now_s)
-                if self._keeps_its_place(request, best, now_s):
+                if entry.is_overdue or self._keeps_its_place(request, best, now_s):
                     reserved.add(endpoint)
             else:
                 entry.plan = self._plan(entry, endpoint, candidates, now_s)
@@ -124,20 +147,23 @@ class Router:
         if not (candidates := self._candidates(request, now_s)):
             return Preview(None, False, {}, [])
         entry = self._new_entry(request)
-        estimates = self._costs.estimates(entry, candidates, now_s, dry_run=True)
+        shown = candidates
+        if self._shortlist.is_on:
+            shown = candidates | look_up(request, able_to_serve(request, self.endpoints), now_s)
+        estimates = self._costs.estimates(entry, shown, now_s, dry_run=True)
         if endpoint := self._plain_choice(request, candidates):
-            return Preview(endpoint, False, candidates, estimates)
+            return Preview(endpoint, False, shown, estimates)
         best = self._cheapest(entry, candidates, now_s, dry_run=True)
         is_held = not self._goes_at_once(entry, best, now_s)
-        return Preview(best.endpoint, is_held, candidates, estimates)
+        return Preview(best.endpoint, is_held, shown, estimates)
 
     def new_index(self) -> PrefixIndex:
         return PrefixIndex(self._model, self._chain)
 
     def add_endpoint(self, name: str) -> Endpoint:
         """One with no real replica behind it, for a simulation."""
-        self.endpoints.append(Endpoint(name, ReplicaState(), self.new_index(), self.traffic))
-        return self.endpoints[-1]
+        self.add(endpoint := Endpoint(name, ReplicaState(), self.new_index(), self.traffic))
+        return endpoint
 
     def has_candidate(self, request: RouteRequest) -> bool:
         return bool(able_to_serve(request, self.endpoints))
@@ -162,9 +188,7 @@ class Router:
         return min(_LONGEST_REVIEW_S, max(_SHORTEST_REVIEW_S, self.lead_s()))
 
     def _candidates(self, request: RouteRequest, now_s: float) -> Candidates:
-        able = able_to_serve(request, self.endpoints)
-        cached = {each: each.index.cached_tokens(request.prompt_for(each), now_s) for each in able}
-        return self.slow_start.narrow(request, cached, now_s)
+        return self.slow_start.narrow(request, self._shortlist.candidates(request, now_s), now_s)
 
     def _new_entry(self, request: RouteRequest) -> QueueEntry:
         typical = int(OUTPUT_RESERVE * self.traffic.output_tokens.value)
@@ -183,9 +207,26 @@ class Router:
         if self._sends_one_at_a_time(entry.request):
             free = {each: n for each, n in candidates.items() if not _has_visible_prefill(each)}
             candidates = free or candidates
+        if entry.is_overdue and entry.awaited in candidates:
+            candidates = self._sooner_than_awaited(entry, candidates, now_s)
         best = self._costs.estimates(entry, candidates, now_s, dry_run=dry_run)[0]
         entry.new_tokens = best.new_tokens
         return best
+
+    def _sooner_than_awaited(
+        self, entry: QueueEntry, candidates: Candidates, now_s: float
+    ) -> Candidates:
+        """With that one. Left to the cost, it could move from one busy replica to the next."""
+        lead_s, prompt_for = self.lead_s(), entry.request.prompt_for
+        return {
+            each: cached_tokens
+            for each, cached_tokens in candidates.items()
+            if each is entry.awaited
+            or not (
+                each.prefills.seconds(now_s) > lead_s
+                or each.overflow_tokens(prompt_for(each), entry.reserve_tokens)
+            )
+        }
 
     def _sends_one_at_a_time(self, request: RouteRequest) -> bool:
         """Until speeds are known, tenants send each replica one prefill at a time.
@@ -233,14 +274,15 @@ class Router:
         self, entry: QueueEntry, endpoint: Endpoint, candidates: Candidates, now_s: float
     ) -> Plan:
         request, prompt = entry.request, entry.request.prompt_for(endpoint)
+        for other in candidates if self._shortlist.is_on else self.endpoints:
+            if other is not endpoint:
+                other.index.tree.note_move(prompt.keys)
         self.endpoints.remove(endpoint)
-        for other in self.endpoints:
-            other.index.tree.note_move(prompt.keys)
         self.endpoints.append(endpoint)
         if placement := request.history.placement:
             placement.went_to(endpoint, request.prompt.length)
         self.queue.charge(entry)
-        self.slow_start.note_request(endpoint, self.endpoints)
+        self.slow_start.note_request(endpoint, self._shortlist.healthy_endpoints)
         sequences, reserve_tokens = request.sequences, entry.reserve_tokens
         leg = endpoint.acquire(prompt, sequences, reserve_tokens, now_s, streamed=request.streamed)
         return Plan(leg, candidates)

@@ -4,6 +4,7 @@ Left to the cost alone, it would get every new chat at once, being empty, or non
 a long prompt that only the others have cached, or have their home elsewhere.
 """
 
+from collections import OrderedDict
 from dataclasses import dataclass
 from weakref import WeakSet
 
@@ -18,22 +19,24 @@ LEAST_SHARE, MOST_SHARE = 0.5, 2.0
 
 @dataclass(slots=True)
 class _Progress:
+    began_at_share: float
     taken: int = 0
-    even_share: float = 0.0
 
-    @property
-    def is_ahead(self) -> bool:
-        share = LEAST_SHARE + (MOST_SHARE - LEAST_SHARE) * self.even_share / SLOW_START_REQUESTS
-        return self.taken > 1 + share * self.even_share
+    def is_ahead(self, fleets_share: float) -> bool:
+        even_share = fleets_share - self.began_at_share
+        share = LEAST_SHARE + (MOST_SHARE - LEAST_SHARE) * even_share / SLOW_START_REQUESTS
+        return self.taken > 1 + share * even_share
 
-    @property
-    def is_behind(self) -> bool:
-        return self.taken + 1 <= LEAST_SHARE * self.even_share
+    def is_behind(self, fleets_share: float) -> bool:
+        return self.taken + 1 <= LEAST_SHARE * (fleets_share - self.began_at_share)
 
 
 class SlowStart:
     def __init__(self) -> None:
-        self._newcomers: dict[Endpoint, _Progress] = {}
+        self._newcomers: OrderedDict[Endpoint, _Progress] = OrderedDict()
+        """The earliest first."""
+        self._even_share = 0.0
+        """The requests that each replica would have had by now."""
         self.unused: WeakSet[Endpoint] = WeakSet()
         """Those that have had no request, in their slow start or since."""
         self.is_on = False
@@ -41,20 +44,27 @@ class SlowStart:
 
     def begin(self, endpoint: Endpoint) -> None:
         if self.is_on:
-            self._newcomers[endpoint] = _Progress()
-            self.unused.discard(endpoint)
+            self.forget(endpoint)
+            self._newcomers[endpoint] = _Progress(self._even_share)
 
-    def note_request(self, endpoint: Endpoint, fleet: list[Endpoint]) -> None:
+    def forget(self, endpoint: Endpoint) -> None:
+        self._newcomers.pop(endpoint, None)
+        self.unused.discard(endpoint)
+
+    def note_request(self, endpoint: Endpoint, healthy_endpoints: int) -> None:
         self.is_on = True
+        self._even_share += 1 / max(1, healthy_endpoints)
         if self.unused:
             self.unused.discard(endpoint)
-        for newcomer, progress in list(self._newcomers.items()):
-            progress.taken += newcomer is endpoint
-            progress.even_share += 1 / max(1, sum(each.healthy for each in fleet))
-            if progress.even_share >= SLOW_START_REQUESTS or not newcomer.healthy:
-                del self._newcomers[newcomer]
-                if newcomer.healthy and not progress.taken:
-                    self.unused.add(newcomer)
+        if progress := self._newcomers.get(endpoint):
+            progress.taken += 1
+        while self._newcomers:
+            newcomer, progress = next(iter(self._newcomers.items()))
+            if self._even_share - progress.began_at_share < SLOW_START_REQUESTS:
+                break
+            del self._newcomers[newcomer]
+            if newcomer.healthy and not progress.taken:
+                self.unused.add(newcomer)
 
     def narrow(self, request: RouteRequest, candidates: Candidates, now_s: float) -> Candidates:
         """Those that the request may go to. No chat is moved from its history."""
@@ -65,9 +75,9 @@ class SlowStart:
         allowed = {}
         for endpoint, cached_tokens in candidates.items():
             progress = self._newcomers.get(endpoint) if endpoint is not warmest else None
-            is_owed = progress and progress.is_behind and is_new_chat
+            is_owed = progress and progress.is_behind(self._even_share) and is_new_chat
             if is_owed and not endpoint.prefills.seconds(now_s):
                 return {endpoint: cached_tokens}
-            if not (progress and progress.is_ahead and endpoint.in_flight):
+            if not (progress and progress.is_ahead(self._even_share) and endpoint.in_flight):
                 allowed[endpoint] = cached_tokens
         return allowed

@@ -43,6 +43,7 @@ class AsyncRouter:
 
     async def plan(self, request: RouteRequest, limits: Limits) -> Plan | None:
         """None if no replica can take it. If this raises, the request has left no load behind."""
+        self._router.held_s = limits.held_s
         entry, queue = self._router.route(request, time.monotonic()), self._router.queue
         if not isinstance(entry, QueueEntry):
             return entry

@@ -84,6 +84,7 @@ def measure_size(replicas: int, prompt_tokens: int, pool_tokens: int) -> dict[st
         "replicas": replicas,
         "prompt_tokens": prompt_tokens,
         "decision_ms": round(statistics.median(times_s) * 1000, 3),
+        "mean_decision_ms": round(statistics.mean(times_s) * 1000, 3),
         "index_mib": round(index_bytes / 2**20, 1),
     }
 
@@ -108,11 +109,12 @@ def measure_stall(replicas: int, held: int, pool_tokens: int) -> dict[str, float
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
-@click.option("--replicas", type=click.IntRange(min=1), default=16, help="And ten times as many.")
+@click.option("--replicas", type=click.IntRange(min=1), default=16)
+@click.option("--more-replicas", type=click.IntRange(min=1), help="By default, ten times as many.")
 @click.option("--pool-tokens", type=click.IntRange(min=130_000), default=250_000)
 @click.option("--held", type=click.IntRange(min=1), default=1000)
-def main(replicas: int, pool_tokens: int, held: int) -> None:
-    for count in (replicas, 10 * replicas):
+def main(replicas: int, more_replicas: int | None, pool_tokens: int, held: int) -> None:
+    for count in (replicas, more_replicas or 10 * replicas):
         for prompt_tokens in (12_000, 120_000):
             click.echo(json.dumps(measure_size(count, prompt_tokens, pool_tokens)))
         click.echo(json.dumps(measure_stall(count, held, pool_tokens)))

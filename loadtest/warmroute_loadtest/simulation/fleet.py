@@ -72,7 +72,7 @@ class SimulatedFleet:
     def __init__(self, traffic: BlockTrace, hardware: Hardware, scenario: Scenario) -> None:
         self._arrivals, size = traffic
         self._router = Router("", KeyChain(size), scenario.policy)
-        self._now_s = 0.0
+        self._router.held_s, self._now_s = Limits().held_s, 0.0
         tiers = hardware.pool_tokens, scenario.host_tokens, scenario.disk_tokens
         sizes = {
             tier: max(1, tokens // size)
@@ -154,7 +154,7 @@ class SimulatedFleet:
 
     def _review(self) -> float:
         """Gives when the next is due."""
-        limit_s = Limits().held_s
+        limit_s = self._router.held_s
         while self._held:
             oldest = next(iter(self._held))
             if oldest.request.arrived_at + limit_s >= self._now_s:
