@@ -207,26 +207,22 @@ class Router:
         if self._sends_one_at_a_time(entry.request):
             free = {each: n for each, n in candidates.items() if not _has_visible_prefill(each)}
             candidates = free or candidates
-        if entry.is_overdue and entry.awaited in candidates:
-            candidates = self._sooner_than_awaited(entry, candidates, now_s)
+        if entry.is_overdue:
+            candidates = self._soonest(entry, candidates, now_s)
         best = self._costs.estimates(entry, candidates, now_s, dry_run=dry_run)[0]
         entry.new_tokens = best.new_tokens
         return best
 
-    def _sooner_than_awaited(
-        self, entry: QueueEntry, candidates: Candidates, now_s: float
-    ) -> Candidates:
-        """With that one. Left to the cost, it could move from one busy replica to the next."""
-        lead_s, prompt_for = self.lead_s(), entry.request.prompt_for
-        return {
+    def _soonest(self, entry: QueueEntry, candidates: Candidates, now_s: float) -> Candidates:
+        """Any that are free, or else its own. By cost, it could go from one busy one to another."""
+        lead_s, request = self.lead_s(), entry.request
+        free = {
             each: cached_tokens
             for each, cached_tokens in candidates.items()
-            if each is entry.awaited
-            or not (
-                each.prefills.seconds(now_s) > lead_s
-                or each.overflow_tokens(prompt_for(each), entry.reserve_tokens)
-            )
+            if not (_waits_at_gateway(request, each) and each.prefills.seconds(now_s) > lead_s)
+            and not each.overflow_tokens(request.prompt_for(each), entry.reserve_tokens)
         }
+        return free or {e: n for e, n in candidates.items() if e is entry.awaited} or candidates
 
     def _sends_one_at_a_time(self, request: RouteRequest) -> bool:
         """Until speeds are known, tenants send each replica one prefill at a time.
