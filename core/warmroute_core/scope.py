@@ -1,10 +1,9 @@
 """The cache scope: which requests may share KV blocks."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True, slots=True)
-class Scope:
+class Scope(NamedTuple):
     """Two requests share cached blocks only when their scopes are equal."""
 
     model: str
@@ -15,6 +14,8 @@ class Scope:
 
     def encode(self) -> bytes:
         """Bytes that differ for any two scopes: each part is labelled and length-prefixed."""
-        parts = {b"m": self.model, b"a": self.adapter, b"s": self.salt, b"d": self.adapter_digest}
-        present = {label: text.encode() for label, text in parts.items() if text is not None}
-        return b"".join(b"%b%d:%b" % (label, len(data), data) for label, data in present.items())
+        encoded = b""
+        for label, text in zip(b"masd", self, strict=True):
+            if text is not None:
+                encoded += b"%c%d:%b" % (label, len(data := text.encode()), data)
+        return encoded

@@ -95,7 +95,7 @@ def test_room_is_kept_after_twenty_typical_prefills_or_from_another_tenant(waite
     assert bench.router.route_held(bench.now_s) == [smaller] * slips
 
 
-@pytest.mark.parametrize(("waited_s", "goes_first"), [(44, False), (46, True)])
+@pytest.mark.parametrize(("waited_s", "goes_first"), [(53, False), (55, True)])
 def test_overdue_request_goes_before_cheaper_ones_however_many(waited_s, goes_first):
     bench = Bench(replicas=1).set_speed()
     bench.router.held_s = 60
@@ -112,7 +112,7 @@ def test_overdue_request_takes_a_cold_replica_rather_than_wait_on():
     warm, cold = bench.endpoints
     bench.ask(prompt, pinned_to=warm)
     bench.send(tokens(10_000, 1), pinned_to=warm)
-    entry = bench.hold(prompt, waited_s=50)
+    entry = bench.hold(prompt, waited_s=55)
     assert bench.router.route_held(bench.now_s) == []
     bench.router.held_s, entry.review_at = 60, 0
     assert bench.router.route_held(bench.now_s) == [entry]

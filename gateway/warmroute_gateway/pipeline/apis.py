@@ -80,8 +80,10 @@ APIS = {
 
 def count_in(body: Json, *names: str) -> int | None:
     """The first of these fields that holds a positive whole number."""
-    values = (body.get(name) for name in names)
-    return next((value for value in values if isinstance(value, int) and value > 0), None)
+    for name in names:
+        if isinstance(value := body.get(name), int) and value > 0:
+            return value
+    return None
 
 
 def max_tokens_in(body: Json) -> int | None:

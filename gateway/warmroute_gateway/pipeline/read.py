@@ -11,6 +11,7 @@ from warmroute_core.resume import RESUME_FIELD
 from warmroute_core.scope import Scope
 from warmroute_gateway.catalog.catalog import Resolved
 from warmroute_gateway.catalog.model import ServedModel
+from warmroute_gateway.engines.dialect import Dialect
 from warmroute_gateway.engines.registry import DIALECTS
 from warmroute_gateway.fleet.fleet import Fleet
 from warmroute_gateway.pipeline import apis
@@ -23,6 +24,7 @@ from warmroute_gateway.settings.schema import Settings
 
 log = logging.getLogger(__name__)
 
+_SANITIZERS = [each for each in DIALECTS.values() if type(each).sanitize is not Dialect.sanitize]
 _MAX_SEQUENCES = 1024
 _TOKEN_TEXT_BYTES = 4
 _OVERHEAD_BYTES = 16 * 2**10
@@ -129,11 +131,11 @@ async def read(
         salter,
         fallbacks=choices[1:],
         is_unreadable=prompts is None,
-        overrides={k: v for each in DIALECTS.values() for k, v in each.sanitize(body).items()},
+        overrides={k: v for each in _SANITIZERS for k, v in each.sanitize(body).items()},
         prompt_tokens=prompt.length + sum(map(_rough_tokens, batch[1:])),
         options_with_usage=_with_usage(body.get("stream_options")) if is_openai_stream else None,
         is_predictable=sequences == 1
-        and all(body.get(name) is None for name in _UNPREDICTABLE_FIELDS),
+        and all(body[name] is None for name in body.keys() & _UNPREDICTABLE_FIELDS),
         may_resume=is_openai_stream and sequences == 1 and RESUME_FIELD not in body,
     )
 

@@ -6,7 +6,7 @@ from warmroute_gateway.routing.affinity import HomeFinder, hashed_choice
 from warmroute_gateway.routing.endpoint import Candidates
 from warmroute_gateway.routing.queue import QueueEntry
 from warmroute_gateway.routing.request import RouteRequest
-from warmroute_gateway.routing.terms import PREFILL_WEIGHT, TERMS, CostContext, Estimate
+from warmroute_gateway.routing.terms import TERMS, CostContext, Estimate, least_cost_s
 from warmroute_gateway.routing.traffic import TrafficStats
 
 HOT_SHARERS = 3
@@ -35,12 +35,13 @@ class CostModel:
             prefill_s = self._traffic.speed.prefill_s(start, prompt.length)
             if not context.home or context.home.in_flight:  # an idle home is kept, even if slower
                 prefill_s *= _beyond_noise(endpoint.prefills.slowness(now_s))
-            options.append((prefill_s, order, endpoint, prompt, start))
+            least_s = least_cost_s(endpoint, prefill_s, context)
+            options.append((least_s, order, prefill_s, endpoint, prompt, start))
 
         estimates, bound_s = [], math.inf
-        for prefill_s, _, endpoint, prompt, start in sorted(options):
-            if PREFILL_WEIGHT * prefill_s >= bound_s:
-                break  # one term alone has lost, here and on all the rest
+        for least_s, _, prefill_s, endpoint, prompt, start in sorted(options):
+            if least_s >= bound_s:
+                break  # it has lost, and so have all the rest
             wait_s = endpoint.wait_s(prompt, min(hot_tokens, start), prefill_s, now_s)
             copied = endpoint.index.copied_tokens(prompt, candidates[endpoint], now_s)
             overflow = endpoint.overflow_tokens(prompt, entry.reserve_tokens)
@@ -67,6 +68,7 @@ class CostModel:
             self._traffic,
             now_s,
             self._traffic.speed.token_s,
+            self._traffic.reuse_share**2,
             home,
             preferred=home or hashed_choice(request, candidates),
             fullest=max([each.index.fill() for each in candidates]) or 1.0,
@@ -77,7 +79,9 @@ class CostModel:
 
 def _beyond_noise(slowness: float) -> float:
     """Replicas that are alike must look alike, or chance would outweigh a short cached prefix."""
-    return max(1.0, slowness / _SPEED_NOISE) if slowness > 1 else min(1.0, slowness * _SPEED_NOISE)
+    if slowness > _SPEED_NOISE:
+        return slowness / _SPEED_NOISE
+    return 1.0 if slowness * _SPEED_NOISE > 1 else slowness * _SPEED_NOISE
 
 
 def _hot_tokens(request: RouteRequest, candidates: Candidates) -> int:

@@ -35,7 +35,7 @@ BACKFILL_PREFILLS = 20.0
 """After so many typical prefills, a request that waits for room has the room kept for it."""
 FOREIGN_WAIT_PREFILLS = 80.0
 """For so many typical prefills, a request waits for load that is not this gateway's."""
-OVERDUE_SHARE = 0.75
+OVERDUE_SHARE = 0.9
 """After this share of the longest hold, a request is passed over by no later one."""
 OUTPUT_RESERVE = 1.5
 """KV set aside for each answer, in typical answers."""

@@ -42,6 +42,7 @@ class CostContext:
     now_s: float
     token_s: float
     """To prefill one token."""
+    reuse_squared: float
     home: Endpoint | None
     """Of its adapter or salt."""
     preferred: Endpoint | None
@@ -91,7 +92,7 @@ def decode(here: Estimate, context: CostContext) -> float:
     running = endpoint.sequences + endpoint.foreign_sequences
     attended = endpoint.prompt_tokens + endpoint.foreign_tokens + running * here.prompt.length
     tokens = DECODE_WEIGHT * attended + running * endpoint.index.block_size
-    stall_s = STALL_WEIGHT * context.traffic.reuse_share**2 * running * here.prefill_s
+    stall_s = STALL_WEIGHT * context.reuse_squared * running * here.prefill_s
     return stall_s + context.token_s * tokens
 
 
@@ -137,9 +138,15 @@ def eviction(here: Estimate, context: CostContext) -> float:
             worth += tokens / (1 + age_s / fade_s) ** 2 if fade_s else tokens
         if not (left := left - tokens):
             break
-    lost_tokens = worth * max(FILL_WEIGHT, EVICTION_WEIGHT * traffic.reuse_share**2)
+    lost_tokens = worth * max(FILL_WEIGHT, EVICTION_WEIGHT * context.reuse_squared)
     lost_tokens += CROWDING_WEIGHT * evicted if context.is_crowded_out else 0
     return context.token_s * here.endpoint.refetch_share() * lost_tokens
+
+
+def least_cost_s(endpoint: Endpoint, prefill_s: float, context: CostContext) -> float:
+    """`prefill` and most of `decode`, which are quick to work out and rule most endpoints out."""
+    tokens = DECODE_WEIGHT * endpoint.prompt_tokens + endpoint.sequences * endpoint.index.block_size
+    return PREFILL_WEIGHT * prefill_s + context.token_s * tokens
 
 
 TERMS = (wait, copy, prefill, decode, overflow, impatience, affinity, fill, eviction)
