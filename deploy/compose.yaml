@@ -1,4 +1,4 @@
-# Two CPU replicas, a gateway, Prometheus and Grafana. See docs/deploying.md.
+# Two CPU replicas, a gateway and its store, Prometheus and Grafana. See docs/deploying.md.
 name: warmroute
 
 x-server: &server
@@ -28,9 +28,17 @@ services:
     environment:
       WARMROUTE_SECRET: *secret
       WARMROUTE_ADMIN_TOKEN: &token ${WARMROUTE_ADMIN_TOKEN:?set it to a long random string}
+      WARMROUTE_STATE: redis://valkey:6379
       HF_TOKEN:
     ports: ["127.0.0.1:8000:8000", "127.0.0.1:8001:8001"]
-    depends_on: [replica-0, replica-1]
+    networks: [default, state]
+    depends_on: [replica-0, replica-1, valkey]
+
+  valkey:
+    image: valkey/valkey:9.1
+    restart: unless-stopped
+    command: [valkey-server, --save, "", --protected-mode, "no"]
+    networks: [state]
 
   prometheus:
     image: prom/prometheus:v3.5.0
@@ -51,6 +59,9 @@ services:
       - ./grafana/dashboards.yaml:/etc/grafana/provisioning/dashboards/warmroute.yaml:ro
       - ./grafana/warmroute.json:/etc/grafana/dashboards/warmroute.json:ro
     ports: ["127.0.0.1:3000:3000"]
+
+networks:
+  state: {internal: true}
 
 volumes:
   models:

@@ -231,19 +231,27 @@ def _load() -> list[Any]:
         Graph(
             "Evictions", "Tokens a second. This needs KV events.", "short", {"{{replica}}": evicted}
         ).span(6),
-        Graph("Event loop lag", "The longest of any gateway's.", "s", {"lag": lag}).span(8),
+        Graph("Event loop lag", "The longest of any gateway's.", "s", {"lag": lag}).span(6),
         Graph(
             "Bodies in memory",
             "The fullest gateway's share of its budget.",
             SHARE,
             {"bodies": bodies},
-        ).span(8),
+        ).span(6),
         Graph(
             "Overload",
             "Requests a second that were past a gateway's capacity.",
             "short",
             {"{{action}}": actions},
-        ).span(8),
+        ).span(6),
+        Graph(
+            "Gateways by role",
+            "With --state, one should be the router and none alone.",
+            "short",
+            {"{{role}}": f"sum by (role) ({_now('routing_role')})"},
+        )
+        .stacked()
+        .span(6),
         grid("Replicas", "`warmroute status` names the degraded modes.", columns),
     ]
 

@@ -43,6 +43,7 @@ spec:
               valueFrom: {secretKeyRef: {name: warmroute, key: secret}}
             - name: WARMROUTE_ADMIN_TOKEN
               valueFrom: {secretKeyRef: {name: warmroute, key: admin-token}}
+            - {name: WARMROUTE_STATE, value: "redis://warmroute-state:6379"}
             - name: HF_TOKEN
               valueFrom: {secretKeyRef: {name: warmroute, key: hf-token, optional: true}}
           ports:

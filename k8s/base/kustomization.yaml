@@ -1,4 +1,5 @@
-# Two gateways over two GPU replicas. It needs a Secret named `warmroute`: see docs/deploying.md.
+# Two gateways and their store, over two GPU replicas.
+# It needs a Secret named `warmroute`: see docs/deploying.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: warmroute
@@ -6,6 +7,7 @@ resources:
   - namespace.yaml
   - rbac.yaml
   - gateway.yaml
+  - state.yaml
   - replica.yaml
   - network-policy.yaml
 configMapGenerator:

@@ -29,3 +29,17 @@ spec:
         - podSelector: {}
         - namespaceSelector:
             matchLabels: {kubernetes.io/metadata.name: monitoring}
+---
+# Whoever can write to the store can drain replicas and load adapters.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: warmroute-state
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/name: warmroute-state}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {app.kubernetes.io/name: warmroute-gateway}

@@ -90,6 +90,16 @@ def deploy(plane, folder, model):
     return gateways()
 
 
+def start_store(plane):
+    """With its container's own command, under its Service's name."""
+    [container] = plane.get("deployment", "warmroute-state")["spec"]["template"]["spec"][
+        "containers"
+    ]
+    (hosts := plane.folder / "hosts").write_text("127.0.0.1 localhost warmroute-state\n")
+    subprocess.run(["mount", "--bind", hosts, "/etc/hosts"], check=True)
+    plane.run("store", container["command"] + container["args"])
+
+
 def admin_page(gateway, path):
     headers = {"Authorization": f"Bearer {ADMIN_TOKEN}"}
     request = urllib.request.Request(gateway.url("admin") + path, headers=headers)
@@ -115,7 +125,9 @@ def ask(gateway, **fields):
 
 
 def test_pods_start_as_written_and_gateways_follow_them(plane, llama, tmp_path):
-    gateways = [Pod(plane, name) for name in deploy(plane, tmp_path, llama)]
+    names = deploy(plane, tmp_path, llama)
+    start_store(plane)
+    gateways = [Pod(plane, name) for name in names]
     first, second = (Pod(plane, f"warmroute-replica-{number}") for number in range(2))
     account = f"--as=system:serviceaccount:warmroute:{gateways[0].spec['serviceAccountName']}"
     for right in ("get secrets", "list pods", "update endpointslices", "list endpointslices -A"):
@@ -128,6 +140,8 @@ def test_pods_start_as_written_and_gateways_follow_them(plane, llama, tmp_path):
     for pod in (first, second, *gateways):
         pod.become_ready()
     wait_for_fleet(gateways, first, second)
+    follower = 'warmroute_routing_role{model="tiny",role="follower"} 1.0'
+    wait_until(lambda: sum(follower in admin_page(each, "/metrics") for each in gateways) == 1)
     ask(gateways[0])
     wait_until(lambda: re.search(r"queries_total\S+ [1-9]", admin_page(gateways[1], "/metrics")))
     assert ask(gateways[1]).parse().usage.prompt_tokens_details.cached_tokens > 0

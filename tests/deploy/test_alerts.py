@@ -24,6 +24,9 @@ USUAL = {
     "healthy": 2,
     "config_valid": 1,
     "discovery_current": 1,
+    "state_up": 1,
+    "routers": 1,
+    "worker_restarts": 0,
 }
 
 
@@ -62,6 +65,10 @@ def series_of(story):
         'ready{namespace="n"': [int(bool(minute["healthy"])) for minute in story],
         'config_valid{namespace="n"': gauge("config_valid"),
         'discovery_current{namespace="n",service="s"': gauge("discovery_current"),
+        'state_up{namespace="n"': gauge("state_up"),
+        f'routing_role{{{MODEL},role="alone"': [minute["routers"] / 2 for minute in story],
+        f'routing_role{{{MODEL},role="follower"': [1 - minute["routers"] / 2 for minute in story],
+        'worker_restarts_total{namespace="n"': counter(lambda each: each["worker_restarts"] / 2),
     }
     return [
         {"series": f'warmroute_{name},pod="{pod}"}}', "values": values}
@@ -115,6 +122,12 @@ STORIES = {
     "a typo mended": (WELL + minutes(3, config_valid=0) + WELL, None),
     "lost rights": (WELL + minutes(8, discovery_current=0), "DiscoveryStale"),
     "the API server restarts": (WELL + minutes(3, discovery_current=0) + WELL, None),
+    "no store": (WELL + minutes(5, state_up=0, routers=2), "StoreDown"),
+    "the store restarts": (WELL + minutes(1, state_up=0, routers=2) + WELL, None),
+    "a blocked admin port": (WELL + minutes(5, routers=2), "RoutingApart"),
+    "the router restarts": (WELL + minutes(1, routers=2) + WELL, None),
+    "workers out of memory": (WELL + minutes(4, worker_restarts=1), "WorkerRestarting"),
+    "one worker dies": (WELL + minutes(1, worker_restarts=1) + WELL, None),
 }
 
 

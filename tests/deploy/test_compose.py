@@ -16,9 +16,13 @@ def test_compose_accepts_the_file_and_warmroute_its_commands_and_variables(tool,
     secrets = {"WARMROUTE_SECRET": "one", "WARMROUTE_ADMIN_TOKEN": "two"}
     line = [tool("docker-compose"), "-f", ROOT / "deploy/compose.yaml", "config", "--format=json"]
     services = json.loads(subprocess.check_output(line, env=secrets))["services"]
-    assert set(services) == {"replica-0", "replica-1", "gateway", "prometheus", "grafana"}
+    assert set(services) == {"replica-0", "replica-1", "gateway", "valkey", "prometheus", "grafana"}
+    assert {name for name, each in services.items() if "state" in each["networks"]} == {
+        "gateway",
+        "valkey",
+    }
     for service in services.values():
-        mounts = [each["source"] for each in service["volumes"] if each["type"] == "bind"]
+        mounts = [each["source"] for each in service.get("volumes", ()) if each["type"] == "bind"]
         assert all(Path(source).exists() for source in mounts)
         assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", ()))
     for service in (services["replica-0"], services["gateway"]):

@@ -116,12 +116,12 @@ class Prometheus:
 @pytest.mark.usefixtures("hurried", "compute_speed")
 @pytest.mark.slow
 async def test_every_query_has_data_and_known_values_are_right(
-    servers, llama, adapters, config, tool, tmp_path
+    servers, llama, adapters, config, tool, tmp_path, valkey
 ):
     program, promtool = tool("prometheus"), tool("promtool")
     sizes = {"kv_blocks": 48, "host_cache_gib": 16 * 4096 / 2**30}
     replicas = [await servers.replica(llama, lora=adapters, **sizes) for _ in range(2)]
-    settings = config.write(tenants=tenants(a={}, b={}))
+    settings = config.write(tenants=tenants(a={}, b={})) | {"state": valkey.url}
     gateways = [await servers.gateway(replicas, **settings) for _ in range(2)]
     clients = [
         gateway.with_key(f"{name}-key") for gateway, name in zip(gateways, "ab", strict=True)
@@ -183,6 +183,8 @@ async def test_every_query_has_data_and_known_values_are_right(
     assert set(await shown("By tenant", "{{tenant}}", "tenant")) == {"a", "b"}
     assert set(await shown("By adapter", "{{adapter}}", "adapter")) == {"base model", "red"}
     assert set(await shown("Errors", "{{status}}", "status")) == {"401"}
+    roles = await shown("Gateways by role", "{{role}}", "role")
+    assert roles == {"router": 1, "follower": 1, "alone": 0}
     causes = await shown("Missed tokens by cause", "{{outcome}}", "outcome")
     assert (len(causes), max(causes, key=causes.get), causes["evicted"] > 0) == (6, "new", True)
 

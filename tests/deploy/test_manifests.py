@@ -9,7 +9,7 @@ import pytest
 
 from deploy.generate import ROOT
 
-PROGRAMS = ("kube-apiserver", "kube-controller-manager", "kubectl", "etcd", "ip")
+PROGRAMS = ("kube-apiserver", "kube-controller-manager", "kubectl", "etcd", "ip", "valkey-server")
 
 
 @pytest.mark.slow

@@ -171,3 +171,33 @@ spec:
             runbook: >-
               It keeps the pods that it last knew, and misses new ones. Its log has the API server's answer.
               Its service account needs `list` and `watch` on `endpointslices`.
+
+        - alert: WarmrouteStoreDown
+          expr: min by (namespace) (warmroute_state_up) == 0
+          for: 2m
+          labels: {severity: warning}
+          annotations:
+            summary: A gateway cannot use the store, so it routes and counts limits by itself.
+            runbook: >-
+              Requests are still served, but more slowly, and each gateway allows a tenant's whole limit.
+              The gateway's log has the cause. It rejoins by itself once the store answers.
+
+        - alert: WarmrouteRoutingApart
+          expr: |
+            sum by (namespace, model) (warmroute_routing_role{role!="follower"}) > 1
+            unless on (namespace) warmroute_state_up == 0
+          for: 2m
+          labels: {severity: warning}
+          annotations:
+            summary: "More than one gateway routes {{ $labels.model }}."
+            runbook: >-
+              Check that gateways can reach each other's admin ports, and have the same --secret and
+              --state. Their logs name the one that they cannot follow.
+
+        - alert: WarmrouteWorkerRestarting
+          expr: sum by (namespace) (increase(warmroute_worker_restarts_total[15m])) > 2
+          labels: {severity: warning}
+          annotations:
+            summary: A gateway's workers keep ending, and each cuts off its requests.
+            runbook: >-
+              The gateway's log says how each ended. SIGKILL usually means that it ran out of memory.
