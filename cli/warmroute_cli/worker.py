@@ -14,7 +14,7 @@ from warmroute_gateway.app import open_worker
 
 async def _serve(assignment: Assignment) -> None:
     server, claimed = assignment.server, socket.socket(fileno=assignment.port_fd)
-    carrier = await SocketCarrier.open(socket.socket(fileno=assignment.link_fd))
+    carrier = await SocketCarrier.open(socket.socket(fileno=assignment.channel_fd))
     task, limits = asyncio.current_task(), server_limits(relays_to=0)
     assert task
     async with (

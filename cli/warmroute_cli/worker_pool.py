@@ -29,7 +29,7 @@ class Assignment(NamedTuple):
     config: GatewayConfig
     server: ServerConfig
     port_fd: int
-    link_fd: int
+    channel_fd: int
 
 
 class SocketCarrier:
@@ -63,7 +63,7 @@ class WorkerPool:
         self, service: WorkerService, state: State, server: ServerConfig, claimed: socket.socket
     ) -> None:
         self.service, self.state, self.server, self.claimed = service, state, server, claimed
-        self.workers = [_Worker(str(n), self) for n in range(state.fleet.config.workers)]
+        self.workers = [_WorkerProcess(str(n), self) for n in range(state.fleet.config.workers)]
         self._restarters: list[asyncio.Task[None]] = []
 
     @contextlib.asynccontextmanager
@@ -92,12 +92,12 @@ class WorkerPool:
             restarter.cancel()
 
 
-class _Worker(ChildProcess):
+class _WorkerProcess(ChildProcess):
     def __init__(self, number: str, pool: WorkerPool) -> None:
         super().__init__(f"worker-{number}")
         self._number, self._pool = number, pool
         self._is_serving = asyncio.Event()
-        self._linking: asyncio.Task[None]
+        self._keeper: asyncio.Task[None]
 
     async def start(self) -> None:
         pool, (ours, theirs) = self._pool, socket.socketpair()
@@ -112,29 +112,29 @@ class _Worker(ChildProcess):
         assert self.process.stdin
         assignment = Assignment(self.name, pool.state.fleet.config, pool.server, *files)
         self.process.stdin.write(pickle.dumps(assignment))
-        self._linking = asyncio.create_task(self._keep_link(ours, self.process))
+        self._keeper = asyncio.create_task(self._keep_channel(ours, self.process))
 
     async def until_serving(self) -> None:
         """Raises `StartupError` if it never will be."""
         serving = asyncio.create_task(self._is_serving.wait())
-        await asyncio.wait([serving, self._linking], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([serving, self._keeper], return_when=asyncio.FIRST_COMPLETED)
         serving.cancel()
         self.check_running()
 
     async def wind_down(self, timeout_s: float) -> None:
         with contextlib.suppress(ProcessLookupError):
             self.process.terminate()
-        await asyncio.wait([self._linking], timeout=timeout_s)
+        await asyncio.wait([self._keeper], timeout=timeout_s)
 
     async def stop(self) -> None:
-        self._linking.cancel()
-        await asyncio.wait([self._linking])
+        self._keeper.cancel()
+        await asyncio.wait([self._keeper])
         with contextlib.suppress(ProcessLookupError):
             self.process.kill()
         await self.process.wait()
 
-    async def _keep_link(self, end: socket.socket, process: asyncio.subprocess.Process) -> None:
-        """A worker is of no use without its link, so this ends with the process."""
+    async def _keep_channel(self, end: socket.socket, process: asyncio.subprocess.Process) -> None:
+        """A worker is of no use without its channel, so this ends with the process."""
         with contextlib.closing(await SocketCarrier.open(end)) as carrier:
             reason = await self._pool.service.serve(self._number, carrier, self._is_serving.set)
         try:

@@ -31,7 +31,7 @@ _HARMLESS_METHODS: dict[type, frozenset[str]] = {
 }
 
 
-class _Generation(Extension):
+class _GenerationTag(Extension):
     """`{% generation %}` marks text for training. It prints its body, in a scope of its own."""
 
     tags = {"generation"}  # noqa: RUF012
@@ -142,7 +142,7 @@ def _to_json(
 
 
 SANDBOX = _Sandbox(
-    trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
+    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
 )
 SANDBOX.filters["tojson"] = _to_json
 SANDBOX.globals.update(

@@ -30,7 +30,7 @@ from warmroute_gateway.pipeline.pipeline import Pipeline
 from warmroute_gateway.relay.relay import Upstreams
 from warmroute_gateway.settings.file import SettingsFile
 from warmroute_gateway.state.address import own_url
-from warmroute_gateway.state.link import Carrier, Done, Ping
+from warmroute_gateway.state.channel import Carrier, Done, Ping
 from warmroute_gateway.state.local import State
 from warmroute_gateway.tasks import Supervisor
 from warmroute_gateway.workers.messages import Serving
@@ -100,14 +100,14 @@ async def open_worker(
     """Opens once it knows the fleet. `on_loss` is called if the main process goes."""
     tasks, overload = Supervisor(), OverloadManager()
     state, upstreams = WorkerState(config, carrier, tasks), Upstreams(config.upstream_key, overload)
-    link = state.link
+    channel = state.channel
 
     def report_load() -> None:
-        link.send(ProcessLoad.measure(overload))
+        channel.send(ProcessLoad.measure(overload))
 
     def announce() -> None:
         report_load()
-        link.send(Serving())
+        channel.send(Serving())
 
     async def follow() -> None:
         await state.follow()
@@ -120,9 +120,9 @@ async def open_worker(
         await state.has_caught_up.wait()
         _start_upkeep(state, upstreams, overload, tasks)
         tasks.repeat("Reporting its load", UPKEEP_INTERVAL_S, report_load)
-        listeners = _listeners(config, link.send, link.send if config.record else None)
+        listeners = _listeners(config, channel.send, channel.send if config.record else None)
         yield Worker(client_application(Pipeline(state, listeners), upstreams, overload), announce)
-        await link.ask(Ping(), Done)  # so the last reports have arrived
+        await channel.ask(Ping(), Done)  # so the last reports have arrived
 
 
 def _listeners(

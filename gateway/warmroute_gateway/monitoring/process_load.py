@@ -6,10 +6,10 @@ from typing import Self
 import psutil
 
 from warmroute_core.overload.manager import OverloadManager
-from warmroute_gateway.state.link import Message
+from warmroute_gateway.state.channel import WireMessage
 
 
-class ProcessLoad(Message):
+class ProcessLoad(WireMessage):
     lag_s: float
     late_s: float
     body_bytes: int

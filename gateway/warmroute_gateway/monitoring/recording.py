@@ -16,7 +16,7 @@ import msgspec
 from warmroute_core.errors import StartupError
 from warmroute_gateway.monitoring.log_file import LogFile
 from warmroute_gateway.pipeline.events import Listener, Served
-from warmroute_gateway.state.link import Message
+from warmroute_gateway.state.channel import WireMessage
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class _Line(msgspec.Struct, omit_defaults=True):
     cached_tokens: int | None = None
 
 
-class PromptReport(Message):
+class PromptReport(WireMessage):
     line: _Line
     """With no ids yet, and with its salt as it was given."""
     keys: bytes

@@ -13,7 +13,7 @@ from warmroute_gateway.pipeline.attempt import Attempt
 from warmroute_gateway.pipeline.events import Listener, RequestInfo, Served
 from warmroute_gateway.routing.prompt import Prompt
 from warmroute_gateway.routing.recent import STRIDE, PrefixHistory
-from warmroute_gateway.state.link import Message
+from warmroute_gateway.state.channel import WireMessage
 
 
 class RequestRecord(msgspec.Struct, array_like=True, gc=False):
@@ -34,14 +34,14 @@ class RequestRecord(msgspec.Struct, array_like=True, gc=False):
     """The tokens that each replica had cached when it was sent."""
 
 
-class FailureReport(Message):
+class FailureReport(WireMessage):
     """Of an attempt."""
 
     model: str
     kind: str
 
 
-class EndReport(Message):
+class EndReport(WireMessage):
     model: str
     tenant: str
     status: int
@@ -49,7 +49,7 @@ class EndReport(Message):
     held_s: float | None
 
 
-class AnswerReport(Message):
+class AnswerReport(WireMessage):
     id: str
     model: str
     ttft_s: float | None

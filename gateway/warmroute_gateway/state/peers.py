@@ -1,4 +1,4 @@
-"""Links between gateways: WebSockets on the admin port, where each proves it has the secret."""
+"""Channels between gateways: WebSockets on the admin port, where each proves it has the secret."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ from warmroute_core.errors import ApiError, unavailable
 from warmroute_core.overload.loop_lag import LoopLag
 from warmroute_core.web import is_trusted
 from warmroute_gateway.state import remote_router, router_service
-from warmroute_gateway.state.link import Handlers, Link
+from warmroute_gateway.state.channel import Channel, Handlers
 from warmroute_gateway.state.remote_router import RemoteRouter
 from warmroute_gateway.tasks import Supervisor
 
@@ -56,23 +56,23 @@ class Peers:
         self._on_change = on_change
         self._wanted: Collection[Peer] = ()
         self._followed: set[Peer] = set()
-        self._followers: set[Link] | None = set()
+        self._followers: set[Channel] | None = set()
         """None once the gateway is stopping."""
 
     def follow(self, wanted: Collection[Peer]) -> None:
-        """Keep links to these. One to a former router stays, since it may have plans open."""
+        """Keep channels to these. One to a former router stays, since it may have plans open."""
         self._wanted = wanted
         for peer in set(wanted) - self._followed:
             self._followed.add(peer)
-            self._tasks.start("Following a router", functools.partial(self._keep_link, peer))
+            self._tasks.start("Following a router", functools.partial(self._keep_channel, peer))
 
     def dismiss_followers(self) -> None:
         followers, self._followers = self._followers, None
-        for link in followers or ():
-            link.close("this gateway is stopping")
+        for channel in followers or ():
+            channel.close("this gateway is stopping")
 
     async def serve(self, request: web.Request, handlers: Handlers) -> web.StreamResponse:
-        """Route for the gateway that sent this, until its link closes."""
+        """Route for the gateway that sent this, until its channel closes."""
         nonce, given = request.headers.get(_NONCE, ""), request.headers.get(_PROOF, "")
         is_proven = _is_same(given, self._proof("follower", self._own, nonce))
         if not (is_proven and (self._secret or is_trusted(request, None))):
@@ -82,23 +82,23 @@ class Peers:
         socket = web.WebSocketResponse(max_msg_size=_MAX_FRAME_BYTES, compress=False, timeout=0)
         await socket.prepare(request)
         await socket.send_str(self._proof("router", self._own, nonce))
-        followers.add(link := Link(_WebSocketCarrier(socket), router_service.KINDS))
+        followers.add(channel := Channel(_WebSocketCarrier(socket), router_service.KINDS))
         try:
-            await link.run(handlers, link.expect_to_hear(FOLLOWER_PATIENCE_S, self._lag))
+            await channel.run(handlers, channel.expect_to_hear(FOLLOWER_PATIENCE_S, self._lag))
         finally:
-            followers.discard(link)
+            followers.discard(channel)
             if request.transport:
                 request.transport.abort()  # a frozen peer would never finish a polite close
         return socket
 
-    async def _keep_link(self, peer: Peer) -> None:
+    async def _keep_channel(self, peer: Peer) -> None:
         last_problem = None
         while peer in self._wanted:
             try:
-                problem = await self._run_link(peer)
+                problem = await self._run_channel(peer)
                 last_problem = None
             except aiohttp.WSServerHandshakeError as error:
-                problem = f"it refused the link with status {error.status}"
+                problem = f"it refused the channel with status {error.status}"
             except (OSError, aiohttp.ClientError) as error:
                 problem = str(error) or f"it did not answer within {PATIENCE_S:g} s"
             if peer in self._wanted and not last_problem:
@@ -107,7 +107,7 @@ class Peers:
             await asyncio.sleep(RECONNECT_S)
         self._followed.remove(peer)
 
-    async def _run_link(self, peer: Peer) -> str | None:
+    async def _run_channel(self, peer: Peer) -> str | None:
         """Gives why it closed."""
         nonce = secrets.token_hex()
         headers = {_NONCE: nonce, _PROOF: self._proof("follower", peer, nonce)}
@@ -120,13 +120,13 @@ class Peers:
                 given = str((await socket.receive()).data)
             if not _is_same(given, self._proof("router", peer, nonce)):
                 raise ConnectionError("it did not prove that it has the same --secret")
-            link = Link(_WebSocketCarrier(socket), remote_router.REPLIES)
+            channel = Channel(_WebSocketCarrier(socket), remote_router.REPLIES)
             stack.callback(self._on_change)
-            self.routers[peer] = RemoteRouter(link)
+            self.routers[peer] = RemoteRouter(channel)
             stack.callback(self.routers.pop, peer)
             self._on_change()
-            await link.run({}, link.keep_pinging(PING_INTERVAL_S, PATIENCE_S, self._lag))
-            return link.closed_for
+            await channel.run({}, channel.keep_pinging(PING_INTERVAL_S, PATIENCE_S, self._lag))
+            return channel.closed_for
 
     def _proof(self, role: str, router: Peer, nonce: str) -> str:
         """It is good for one run of one router at one address, so nobody can pass it on."""

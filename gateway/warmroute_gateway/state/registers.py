@@ -13,7 +13,7 @@ import msgspec
 _DELETION_KEPT_MS = 24 * 3600 * 1000
 
 
-class _Entry(NamedTuple):
+class _StampedValue(NamedTuple):
     stamp_ms: int
     value: Any
     """None once it has been deleted."""
@@ -23,7 +23,7 @@ class Registers:
     def __init__(self, on_news: Callable[[str, Any], None]) -> None:
         """`on_news` gets each name and value that another gateway has set."""
         self._on_news = on_news
-        self._entries: dict[str, _Entry] = {}
+        self._entries: dict[str, _StampedValue] = {}
         self._unsent: set[str] = set()
 
     @property
@@ -36,7 +36,9 @@ class Registers:
     def set(self, name: str, value: Any) -> None:
         """It wins over what it replaces, whatever the clocks say."""
         replaced_ms = self._entries[name].stamp_ms if name in self._entries else 0
-        self._entries[name] = _Entry(max(_now_ms(), replaced_ms + 1), msgspec.to_builtins(value))
+        self._entries[name] = _StampedValue(
+            max(_now_ms(), replaced_ms + 1), msgspec.to_builtins(value)
+        )
         self._unsent.add(name)
 
     def unsent(self) -> dict[str, str]:
@@ -44,7 +46,9 @@ class Registers:
 
     def merge(self, stored: dict[str, bytes]) -> None:
         """Take in all that the store has, and note what it lacks."""
-        theirs = {name: msgspec.json.decode(each, type=_Entry) for name, each in stored.items()}
+        theirs = {
+            name: msgspec.json.decode(each, type=_StampedValue) for name, each in stored.items()
+        }
         ours, self._unsent = self._entries, set()
         for name, entry in theirs.items():
             if name not in ours or (entry != ours[name] and entry.stamp_ms >= ours[name].stamp_ms):

@@ -13,7 +13,7 @@ from warmroute_gateway.routing.prompt import Prompt, Usage
 from warmroute_gateway.routing.recent import Placement
 from warmroute_gateway.routing.request import RouteRequest
 from warmroute_gateway.state.async_router import LivePlan
-from warmroute_gateway.state.link import Call, Link, Message
+from warmroute_gateway.state.channel import Call, Channel, WireMessage
 
 VERSION = 1
 _LARGEST = 2**53
@@ -22,7 +22,7 @@ _SESSION_BYTES = 1024
 _SHUNNED_S = 10.0
 
 
-class Ask(Message):
+class Ask(WireMessage):
     """A `RouteRequest`, with no text. Endpoints go by their `address`, and times by durations."""
 
     model: str
@@ -48,13 +48,13 @@ class AskPreview(Ask):
     pass
 
 
-class PreviewReply(Message):
+class PreviewReply(WireMessage):
     preview: Json | None
     """None if it does not know the model."""
 
 
-class Grant(Message):
-    """The reply to an `Ask`. With an endpoint, the call stays open until its `Release`."""
+class Grant(WireMessage):
+    """The reply to an `Ask`. With an endpoint, the call stays open until its `PlanEnded`."""
 
     endpoint: str | None = None
     cached_tokens: int = 0
@@ -65,11 +65,11 @@ class Grant(Message):
     """The reach of the last request with that prefix, and whether its replica is lost."""
 
 
-class FirstToken(Message):
+class FirstToken(WireMessage):
     pass
 
 
-class Release(Message):
+class PlanEnded(WireMessage):
     was_prefilled: bool
     usage: Usage | None
 
@@ -78,21 +78,21 @@ REPLIES = (Grant, PreviewReply)
 
 
 class RemoteRouter:
-    """Its methods raise `LinkClosedError` once the link has closed."""
+    """Its methods raise `ChannelClosedError` once the channel has closed."""
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
         self._shunned: dict[str, float] = {}
         """Endpoints that the router has chosen and that we cannot use, with when it did."""
 
     @property
     def is_open(self) -> bool:
-        return not self._link.closed_for
+        return not self._channel.closed_for
 
     async def plan(self, model: ServedModel, request: RouteRequest) -> LivePlan | None:
         shunned = self._still_shunned(model) if self._shunned else []
         while True:
-            call = self._link.open(_ask(Ask, model, request, shunned))
+            call = self._channel.open(_ask(Ask, model, request, shunned))
             try:
                 grant = await call.receive(Grant)
             except BaseException:
@@ -109,7 +109,7 @@ class RemoteRouter:
             self._shunned[grant.endpoint] = time.monotonic()
 
     async def preview(self, model: ServedModel, request: RouteRequest) -> Json | None:
-        return (await self._link.ask(_ask(AskPreview, model, request, []), PreviewReply)).preview
+        return (await self._channel.ask(_ask(AskPreview, model, request, []), PreviewReply)).preview
 
     def _still_shunned(self, model: ServedModel) -> list[str]:
         since = time.monotonic() - _SHUNNED_S
@@ -142,7 +142,7 @@ class _RemotePlan(LivePlan):
         super().first_token(now_s)
 
     def release(self, *, was_prefilled: bool, usage: Usage | None = None) -> None:
-        self._call.send(Release(was_prefilled, usage))
+        self._call.send(PlanEnded(was_prefilled, usage))
         self._call.forget()
         super().release(was_prefilled=was_prefilled, usage=usage)
 

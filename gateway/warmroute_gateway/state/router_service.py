@@ -7,18 +7,18 @@ from warmroute_gateway.catalog.model import ServedModel
 from warmroute_gateway.fleet.live_endpoint import LiveEndpoint
 from warmroute_gateway.routing.request import Flow, RouteRequest
 from warmroute_gateway.state.async_router import LivePlan
-from warmroute_gateway.state.link import Call, Handlers, Message
+from warmroute_gateway.state.channel import Call, Handlers, WireMessage
 from warmroute_gateway.state.local import State
 from warmroute_gateway.state.remote_router import (
     Ask,
     AskPreview,
     FirstToken,
     Grant,
+    PlanEnded,
     PreviewReply,
-    Release,
 )
 
-KINDS = (Ask, AskPreview, FirstToken, Release)
+KINDS = (Ask, AskPreview, FirstToken, PlanEnded)
 
 
 class RouterService:
@@ -34,7 +34,7 @@ class RouterService:
         if not (model := self._state.fleet.catalog.models.get(ask.model)):
             call.send(Grant())
             return
-        request, end = self._request(ask, model), Release(False, None)
+        request, end = self._request(ask, model), PlanEnded(False, None)
         self._state.fleet.adapters.note_use(ask.prompt.scope.adapter)
         route = self._state.plan_here if self._serves_peers else self._state.plan
         try:
@@ -47,17 +47,17 @@ class RouterService:
                 request.history.note_unserved()
 
     async def _follow(
-        self, plan: LivePlan, request: RouteRequest, call: Call, end: Release
+        self, plan: LivePlan, request: RouteRequest, call: Call, end: PlanEnded
     ) -> None:
         """Fills in `end` with whatever is learned before the call is over."""
         leg, endpoint = plan.leg, cast("LiveEndpoint", plan.leg.endpoint)
         endpoint.legs_for_peers += self._serves_peers
         try:
             call.send(_grant(plan, request))
-            while isinstance(news := await call.receive(Message), FirstToken):
+            while isinstance(news := await call.receive(WireMessage), FirstToken):
                 end.was_prefilled = True
                 plan.first_token(time.monotonic())
-            if isinstance(news, Release):
+            if isinstance(news, PlanEnded):
                 end.was_prefilled, end.usage = news.was_prefilled, news.usage
         finally:
             endpoint.legs_for_peers -= self._serves_peers

@@ -20,8 +20,8 @@ from warmroute_gateway.routing.request import RouteRequest
 from warmroute_gateway.settings.file import LiveSettings
 from warmroute_gateway.settings.schema import AdapterSettings, TenantSettings
 from warmroute_gateway.state.async_router import LivePlan
+from warmroute_gateway.state.channel import ChannelClosedError
 from warmroute_gateway.state.drains import DRAIN, Drains
-from warmroute_gateway.state.link import LinkClosedError
 from warmroute_gateway.state.local import ResponseOwner, Role, State, look_twice
 from warmroute_gateway.state.membership import Membership
 from warmroute_gateway.state.peers import PATH, Peer, Peers
@@ -96,11 +96,11 @@ class SharedState(State):
         while True:
             try:
                 return await self._plan_until_change(model, request)
-            except (LinkClosedError, TimeoutError):
+            except (ChannelClosedError, TimeoutError):
                 self._assign_routers()
 
     async def preview(self, model: ServedModel, request: RouteRequest) -> Json:
-        with contextlib.suppress(LinkClosedError):
+        with contextlib.suppress(ChannelClosedError):
             remote = self._remotes.get(model)
             if remote and (preview := await remote.preview(model, request)):
                 return preview
@@ -185,7 +185,7 @@ class SharedState(State):
             self._assign_routers()
 
     def _assign_routers(self) -> None:
-        """Call when the store, a lease or a link has changed."""
+        """Call when the store, a lease or a channel has changed."""
         for model in self._models():
             holder, earlier = self._holder(model), self._remotes.pop(model, None)
             remote = self._peers.routers.get(holder) if holder else None

@@ -31,7 +31,7 @@ class SharedLimits:
         while True:
             await self._has_due.wait()
             self._has_due.clear()
-            batches, self._due = [_Batch(quota) for quota in self._due], {}
+            batches, self._due = [_TenantBatch(quota) for quota in self._due], {}
             results = [None] * len(batches)
             try:
                 with contextlib.suppress(StoreError):
@@ -97,7 +97,7 @@ class SharedQuota(Quota):
             raise
 
 
-class _Batch:
+class _TenantBatch:
     """One tenant's part of a round trip."""
 
     def __init__(self, quota: SharedQuota) -> None:

@@ -4,21 +4,21 @@ from typing import Literal, NamedTuple
 
 from warmroute_gateway.routing.endpoint import Capability
 from warmroute_gateway.routing.prompt import Usage
-from warmroute_gateway.state.link import Message
+from warmroute_gateway.state.channel import WireMessage
 from warmroute_gateway.state.local import ResponseOwner
 
 # Notices to a worker. What operators and replicas wrote goes as JSON, where numbers have no limit.
 
 
-class SettingsNews(Message):
+class SettingsNews(WireMessage):
     settings: bytes
 
 
-class AdapterNews(Message):
+class AdapterNews(WireMessage):
     declared: bytes
 
 
-class ModelNews(Message):
+class ModelNews(WireMessage):
     name: str
     block_size: int
     tokenizer: bytes | None
@@ -32,7 +32,7 @@ class EndpointFacts(NamedTuple):
     pool_tokens: int | None
 
 
-class ReplicaNews(Message):
+class ReplicaNews(WireMessage):
     """All that a request's steps read of a replica."""
 
     number: int
@@ -48,18 +48,18 @@ class ReplicaNews(Message):
     is_removed: bool
 
 
-class CaughtUp(Message):
+class CaughtUp(WireMessage):
     """A new worker has been told everything."""
 
 
 # Notices from a worker
 
 
-class Serving(Message):
+class Serving(WireMessage):
     pass
 
 
-class Verdict(Message):
+class ReplicaReport(WireMessage):
     """A call of one of a replica's methods, after an attempt."""
 
     replica: int
@@ -69,7 +69,7 @@ class Verdict(Message):
     arguments: tuple[str, ...] = ()
 
 
-class Answered(Message):
+class Answered(WireMessage):
     """The arguments of `LiveEndpoint.note_answer`."""
 
     model: str
@@ -80,12 +80,12 @@ class Answered(Message):
     is_responses: bool
 
 
-class Adjust(Message):
+class Adjust(WireMessage):
     tenant: str
     tokens: int
 
 
-class Remember(Message):
+class Remember(WireMessage):
     response_id: str
     owner: ResponseOwner
 
@@ -93,37 +93,37 @@ class Remember(Message):
 # A worker's calls, each with its reply
 
 
-class Enter(Message):
+class Enter(WireMessage):
     """A place that is given is kept until the call is cancelled."""
 
     tenant: str
 
 
-class Entered(Message):
+class Entered(WireMessage):
     has_place: bool
 
 
-class Spend(Message):
+class Spend(WireMessage):
     tenant: str
     tokens: int
 
 
-class Spent(Message):
+class Spent(WireMessage):
     excess: float
     spent_tokens: float
 
 
-class Recall(Message):
+class Recall(WireMessage):
     response_id: str
 
 
-class Recalled(Message):
+class Recalled(WireMessage):
     owner: ResponseOwner | None
 
 
-class ProbeNow(Message):
+class ProbeNow(WireMessage):
     pass
 
 
-class EnsureLoaded(Message):
+class EnsureLoaded(WireMessage):
     adapter: str

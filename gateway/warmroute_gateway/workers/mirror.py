@@ -21,19 +21,19 @@ from warmroute_gateway.routing.endpoint import Leg
 from warmroute_gateway.routing.prefill_queue import Prefill
 from warmroute_gateway.routing.prompt import Prompt, Usage
 from warmroute_gateway.settings.schema import AdapterSettings
-from warmroute_gateway.state.link import Done, Link
+from warmroute_gateway.state.channel import Channel, Done
 from warmroute_gateway.tasks import Supervisor
 from warmroute_gateway.workers import messages
-from warmroute_gateway.workers.messages import Verdict
+from warmroute_gateway.workers.messages import ReplicaReport
 
 _POLL_S = 0.01
 
 
 class MirroredFleet(Fleet):
-    def __init__(self, config: GatewayConfig, link: Link, tasks: Supervisor) -> None:
+    def __init__(self, config: GatewayConfig, channel: Channel, tasks: Supervisor) -> None:
         super().__init__(config, TokenizerFinder(GatewayConfig({}), tasks), tasks)
-        self.adapters = _MirroredAdapters(self.replicas.values(), tasks, link)
-        self.link = link
+        self.adapters = _MirroredAdapters(self.replicas.values(), tasks, channel)
+        self.channel = channel
         self._by_number: WeakValueDictionary[int, _MirroredReplica] = WeakValueDictionary()
 
     def take_adapters(self, news: messages.AdapterNews) -> None:
@@ -59,7 +59,7 @@ class MirroredFleet(Fleet):
             self.remove(replica)
 
     async def probe_until(self, is_enough: Callable[[], bool]) -> None:
-        probing = asyncio.create_task(self.link.ask(messages.ProbeNow(), Done))
+        probing = asyncio.create_task(self.channel.ask(messages.ProbeNow(), Done))
         try:
             while not (probing.done() or is_enough()):
                 await asyncio.wait([probing], timeout=_POLL_S)
@@ -68,20 +68,20 @@ class MirroredFleet(Fleet):
 
 
 class _MirroredAdapters(Adapters):
-    def __init__(self, replicas: Collection[Replica], tasks: Supervisor, link: Link) -> None:
+    def __init__(self, replicas: Collection[Replica], tasks: Supervisor, channel: Channel) -> None:
         super().__init__(replicas, tasks)
-        self._link = link
+        self._channel = channel
 
     async def ensure_loaded(self, name: str) -> None:
         if name in self.declared and not self.is_loaded(name):
-            await self._link.ask(messages.EnsureLoaded(name), Done)
+            await self._channel.ask(messages.EnsureLoaded(name), Done)
 
 
 class _MirroredReplica(Replica):
     def __init__(self, news: messages.ReplicaNews, fleet: MirroredFleet) -> None:
         control = ControlClient(news.url, fleet.config, LoopLag())
         super().__init__(news.name, control, fleet.replicas.values(), fleet.schedule)
-        self.link, self.counts_hits = fleet.link, True
+        self.channel, self.counts_hits = fleet.channel, True
         self._number, self._catalog = news.number, fleet.catalog
         self._listed: bytes | None = None
 
@@ -108,21 +108,21 @@ class _MirroredReplica(Replica):
         """The main process decides that."""
 
     def probe_soon(self) -> asyncio.Future[None]:
-        self.link.send(Verdict(self._number, "probe_soon"))
+        self.channel.send(ReplicaReport(self._number, "probe_soon"))
         return self.next_probe
 
     def mark_unreachable(self, reason: str) -> None:
-        self.link.send(Verdict(self._number, "mark_unreachable", (reason,)))
+        self.channel.send(ReplicaReport(self._number, "mark_unreachable", (reason,)))
 
     def note_success(self) -> None:
         super().note_success()
-        self.link.send(Verdict(self._number, "note_success"))
+        self.channel.send(ReplicaReport(self._number, "note_success"))
 
     def note_failure(self) -> None:
-        self.link.send(Verdict(self._number, "note_failure"))
+        self.channel.send(ReplicaReport(self._number, "note_failure"))
 
     def note_broken_stream(self, name: str) -> None:
-        self.link.send(Verdict(self._number, "note_broken_stream", (name,)))
+        self.channel.send(ReplicaReport(self._number, "note_broken_stream", (name,)))
 
     def _new_endpoint(self, model: ServedModel, rank: int | None) -> LiveEndpoint:
         return _MirroredEndpoint(self, model, rank)
@@ -152,7 +152,7 @@ class _MirroredEndpoint(LiveEndpoint):
     def note_answer(
         self, route: str, usage: Usage | None, predicted: int, is_responses: bool
     ) -> Usage | None:
-        self.replica.link.send(
+        self.replica.channel.send(
             messages.Answered(self.model.name, self.address, route, usage, predicted, is_responses)
         )
         return super().note_answer(route, usage, predicted, is_responses)

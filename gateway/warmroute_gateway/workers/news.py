@@ -13,7 +13,7 @@ import msgspec
 from warmroute_core.errors import quote
 from warmroute_gateway.catalog.model import ServedModel
 from warmroute_gateway.fleet.replica import Replica
-from warmroute_gateway.state.link import Link, Message
+from warmroute_gateway.state.channel import Channel, WireMessage
 from warmroute_gateway.state.local import State
 from warmroute_gateway.workers.messages import (
     AdapterNews,
@@ -27,12 +27,12 @@ from warmroute_gateway.workers.messages import (
 log = logging.getLogger(__name__)
 
 
-class Publisher:
+class NewsFeed:
     def __init__(self, state: State) -> None:
         """Make it before any replica is added."""
         self.replicas: WeakValueDictionary[int, Replica] = WeakValueDictionary()
         """By number."""
-        self.links: set[Link] = set()
+        self.channels: set[Channel] = set()
         self._fleet, self._file = state.fleet, state.file
         self._numbers = itertools.count()
         self._told: WeakKeyDictionary[Replica, ReplicaNews] = WeakKeyDictionary()
@@ -41,12 +41,12 @@ class Publisher:
         self._fleet.adapters.on_change = lambda: self._publish(self._adapter_news())
         self._file.subscribe(lambda _: self._publish(self._settings_news()))
 
-    def subscribe(self, link: Link) -> None:
-        self.links.add(link)
+    def subscribe(self, channel: Channel) -> None:
+        self.channels.add(channel)
         for news in self._all_so_far():
-            link.send(news)
+            channel.send(news)
 
-    def _all_so_far(self) -> Iterator[Message]:
+    def _all_so_far(self) -> Iterator[WireMessage]:
         yield self._settings_news()
         yield self._adapter_news()
         yield from map(_model_news, self._had_tokenizer)
@@ -58,7 +58,7 @@ class Publisher:
             has_tokenizer = model.reader.any_hasher is not None
             if self._had_tokenizer.get(model) is not has_tokenizer:
                 self._had_tokenizer[model] = has_tokenizer
-                if self.links:
+                if self.channels:
                     self._publish(_model_news(model))
         told = self._told.get(replica)
         news = _replica_news(told.number if told else next(self._numbers), replica)
@@ -66,9 +66,9 @@ class Publisher:
             self._told[replica], self.replicas[news.number] = news, replica
             self._publish(news)
 
-    def _publish(self, news: Message) -> None:
-        for link in self.links:
-            link.send(news)
+    def _publish(self, news: WireMessage) -> None:
+        for channel in self.channels:
+            channel.send(news)
 
     def _settings_news(self) -> SettingsNews:
         return SettingsNews(msgspec.json.encode(self._file.settings))

@@ -1,4 +1,4 @@
-"""The main process's end of its links to the workers."""
+"""The main process's end of its channels to the workers."""
 
 import asyncio
 import time
@@ -10,9 +10,9 @@ from warmroute_gateway.monitoring.recording import PromptReport, Recording
 from warmroute_gateway.monitoring.request_reports import AnswerReport, EndReport, FailureReport
 from warmroute_gateway.monitoring.sources import Sources
 from warmroute_gateway.state import router_service
-from warmroute_gateway.state.link import Call, Carrier, Done, Handlers, Link
+from warmroute_gateway.state.channel import Call, Carrier, Channel, Done, Handlers
 from warmroute_gateway.workers import messages
-from warmroute_gateway.workers.news import Publisher
+from warmroute_gateway.workers.news import NewsFeed
 
 SILENCE_S = 30.0
 """After so long, a worker is taken to be stuck."""
@@ -21,12 +21,12 @@ SILENCE_S = 30.0
 class WorkerService:
     def __init__(self, sources: Sources, recording: Recording | None) -> None:
         self._sources, self._state = sources, sources.state
-        self._publisher = Publisher(self._state)
+        self._news = NewsFeed(self._state)
         self._handlers: Handlers = {
             **router_service.RouterService(self._state, serves_peers=False).handlers,
             **dict.fromkeys((AnswerReport, EndReport, FailureReport), sources.stats.count),
             **({PromptReport: recording.add} if recording else {}),
-            messages.Verdict: self._take_verdict,
+            messages.ReplicaReport: self._take_report,
             messages.Answered: self._take_answer,
             messages.Adjust: self._adjust,
             messages.Remember: lambda m: self._state.remember_response(m.response_id, m.owner),
@@ -38,7 +38,7 @@ class WorkerService:
         }
 
     async def serve(self, name: str, carrier: Carrier, on_serving: Callable[[], None]) -> str:
-        """Until its link closes, and then gives why. By then, all that it held is given back."""
+        """Until its channel closes, and then gives why. By then it holds nothing."""
         workers = self._sources.workers
         workers.note_start(name)
         handlers: Handlers = {
@@ -46,18 +46,20 @@ class WorkerService:
             messages.Serving: lambda _: on_serving(),
             ProcessLoad: lambda load: workers.loads.update({name: load}),
         }
-        link = Link(carrier, {*handlers, *router_service.KINDS})
-        self._publisher.subscribe(link)
+        channel = Channel(carrier, {*handlers, *router_service.KINDS})
+        self._news.subscribe(channel)
         try:
-            await link.run(handlers, link.expect_to_hear(SILENCE_S, self._sources.overload.lag))
+            await channel.run(
+                handlers, channel.expect_to_hear(SILENCE_S, self._sources.overload.lag)
+            )
         finally:
-            self._publisher.links.remove(link)
+            self._news.channels.remove(channel)
             workers.loads.pop(name, None)
-        return link.closed_for or ""
+        return channel.closed_for or ""
 
-    def _take_verdict(self, verdict: messages.Verdict) -> None:
-        if replica := self._publisher.replicas.get(verdict.replica):
-            getattr(replica, verdict.method)(*verdict.arguments)
+    def _take_report(self, report: messages.ReplicaReport) -> None:
+        if replica := self._news.replicas.get(report.replica):
+            getattr(replica, report.method)(*report.arguments)
 
     def _take_answer(self, answer: messages.Answered) -> None:
         endpoint = self._state.fleet.catalog.models[answer.model].by_address.get(answer.address)

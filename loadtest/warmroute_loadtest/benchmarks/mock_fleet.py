@@ -29,7 +29,7 @@ _HISTOGRAMS, _BUCKETS, _OTHER_COUNTERS, _OTHER_SETTINGS = 20, 18, 23, 36
 
 
 @dataclass(slots=True)
-class _Served:
+class _Tally:
     requests: int = 0
     prompt_tokens: int = 0
 
@@ -78,7 +78,7 @@ class MockFleet:
     def __init__(self, tokenizer: str, replicas: int) -> None:
         self._root = tokenizer
         self.sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(replicas)]
-        self._served = {each.getsockname()[1]: _Served() for each in self.sockets}
+        self._served = {each.getsockname()[1]: _Tally() for each in self.sockets}
 
     def application(self) -> web.Application:
         app = web.Application()
@@ -89,7 +89,7 @@ class MockFleet:
         app.router.add_get("/urls", self._urls)
         return app
 
-    def _served_at(self, request: web.Request) -> _Served:
+    def _served_at(self, request: web.Request) -> _Tally:
         return self._served[request.get_extra_info("sockname")[1]]
 
     async def _chat(self, request: web.Request) -> web.Response:

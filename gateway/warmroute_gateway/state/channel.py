@@ -1,7 +1,7 @@
 """A connection between two of our processes, with many exchanges of messages under way at once.
 
 An exchange is a *call*. The caller opens it with a message, whose handler runs on the other side
-until it returns, the caller cancels it, or the link closes. So whatever a handler holds for its
+until it returns, the caller cancels it, or the channel closes. So whatever a handler holds for its
 caller, it can give back in a `finally`, and a process that dies leaves nothing held.
 """
 
@@ -24,35 +24,35 @@ _NOTICE = 0
 _encode = msgspec.msgpack.Encoder().encode
 
 
-class Message(msgspec.Struct, tag=True, array_like=True):
+class WireMessage(msgspec.Struct, tag=True, array_like=True):
     """On the wire it is its class's name and then its fields, in order."""
 
 
-class Done(Message):
+class Done(WireMessage):
     """A reply with nothing to say."""
 
 
-class Ping(Message):
+class Ping(WireMessage):
     pass
 
 
-class _Cancel(Message):
+class _Cancel(WireMessage):
     pass
 
 
-class _Refusal(Message):
+class _Refusal(WireMessage):
     message: str
     param: str | None
     status: int
     headers: dict[str, str]
 
 
-_M = TypeVar("_M", bound=Message)
-Handlers = Mapping[type[Message], Callable[..., Awaitable[None] | None]]
+_M = TypeVar("_M", bound=WireMessage)
+Handlers = Mapping[type[WireMessage], Callable[..., Awaitable[None] | None]]
 """Each takes a notice and returns at once, or is a coroutine that takes a message and its call."""
 
 
-class LinkClosedError(Exception):
+class ChannelClosedError(Exception):
     pass
 
 
@@ -66,40 +66,40 @@ class Carrier(Protocol):
 class Call:
     """One side of an exchange. The caller must end it, with `forget` or `cancel`."""
 
-    __slots__ = ("_link", "_number", "inbox")
+    __slots__ = ("_channel", "_number", "inbox")
 
-    def __init__(self, link: "Link", number: int) -> None:
-        self._link, self._number = link, number
-        self.inbox: asyncio.Queue[Message | None] = asyncio.Queue()
-        link.calls[number] = self
+    def __init__(self, channel: "Channel", number: int) -> None:
+        self._channel, self._number = channel, number
+        self.inbox: asyncio.Queue[WireMessage | None] = asyncio.Queue()
+        channel.calls[number] = self
 
-    def send(self, message: Message) -> None:
-        self._link.send(message, self._number)
+    def send(self, message: WireMessage) -> None:
+        self._channel.send(message, self._number)
 
     async def receive(self, kind: type[_M]) -> _M:
-        """Raises the `ApiError` that its handler did, or `LinkClosedError`."""
+        """Raises the `ApiError` that its handler did, or `ChannelClosedError`."""
         message = await self.inbox.get()
         if isinstance(message, _Refusal):
             status, headers = message.status, message.headers
             raise ApiError(message.message, message.param, status=status, headers=headers)
         if not isinstance(message, kind):
-            self._link.close(f"it sent {type(message).__name__} in place of {kind.__name__}")
-            raise LinkClosedError
+            self._channel.close(f"it sent {type(message).__name__} in place of {kind.__name__}")
+            raise ChannelClosedError
         return message
 
     def forget(self) -> None:
         """For a handler that ends by itself."""
-        self._link.calls.pop(self._number, None)
+        self._channel.calls.pop(self._number, None)
 
     def cancel(self) -> None:
         self.send(_Cancel())
         self.forget()
 
 
-class Link:
+class Channel:
     """Only one side makes calls. Either can send notices, and all arrive in the order sent."""
 
-    def __init__(self, carrier: Carrier, kinds: Iterable[type[Message]]) -> None:
+    def __init__(self, carrier: Carrier, kinds: Iterable[type[WireMessage]]) -> None:
         """`kinds` are those that may arrive."""
         self.calls: dict[int, Call] = {}
         self.closed_for: str | None = None
@@ -113,20 +113,20 @@ class Link:
         self._last_number = 0
         self._heard_at = time.monotonic()
 
-    def send(self, message: Message, number: int = _NOTICE) -> None:
+    def send(self, message: WireMessage, number: int = _NOTICE) -> None:
         """All that is sent in one turn of the loop goes in one frame."""
         if not self.closed_for:
             self._unsent.append(msgspec.Raw(_encode((number, message))))
             self._has_unsent.set()
 
-    def open(self, message: Message) -> Call:
+    def open(self, message: WireMessage) -> Call:
         if self.closed_for:
-            raise LinkClosedError
+            raise ChannelClosedError
         self._last_number += 1
         self.send(message, self._last_number)
         return Call(self, self._last_number)
 
-    async def ask(self, message: Message, kind: type[_M]) -> _M:
+    async def ask(self, message: WireMessage, kind: type[_M]) -> _M:
         """A call with one reply."""
         call = self.open(message)
         try:
@@ -179,10 +179,10 @@ class Link:
     async def _closing_on_error(self, work: Awaitable[None]) -> None:
         try:
             await work
-        except (OSError, LinkClosedError):
+        except (OSError, ChannelClosedError):
             self.close("its connection has closed")
         except Exception as error:
-            log.exception("A link between gateway processes failed")
+            log.exception("A channel between gateway processes failed")
             self.close(type(error).__name__)
 
     async def _write(self) -> None:
@@ -206,7 +206,9 @@ class Link:
                 elif call := self.calls.get(number):
                     call.inbox.put_nowait(message)
 
-    def _start_handler(self, handler: Callable[..., Any], message: Message, number: int) -> None:
+    def _start_handler(
+        self, handler: Callable[..., Any], message: WireMessage, number: int
+    ) -> None:
         call = Call(self, number)
 
         async def handle() -> None:
