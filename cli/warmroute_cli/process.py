@@ -53,7 +53,7 @@ def run(main: Coroutine[Any, Any, None]) -> NoReturn:
 
     def exit_on_crash(crash: threading.ExceptHookArgs) -> None:
         log.critical("A thread crashed", exc_info=crash.exc_value)
-        _exit(1)
+        exit_now(1)
 
     threading.excepthook = exit_on_crash
     loop = uvloop.new_event_loop()
@@ -67,11 +67,11 @@ def run(main: Coroutine[Any, Any, None]) -> NoReturn:
         pass
     except StartupError as error:
         print(f"Error: {error}", file=sys.stderr)
-        _exit(1)
+        exit_now(1)
     except Exception:
         log.exception("Stopped by an unexpected error")
-        _exit(1)
-    _exit(0)
+        exit_now(1)
+    exit_now(0)
 
 
 async def until_terminated(*, ignores_hangup: bool = False) -> None:
@@ -98,7 +98,7 @@ def exit_with_parent() -> None:
     threading.Thread(target=wait, daemon=True).start()
 
 
-def _exit(status: int) -> NoReturn:
+def exit_now(status: int) -> NoReturn:
     """At once: a normal exit would wait for threads that are in a download or a long step."""
     sys.stdout.flush()
     sys.stderr.flush()

@@ -1,6 +1,7 @@
 """One of a gateway's `--workers`. `worker_pool.py` starts it, and it has no options of its own."""
 
 import asyncio
+import logging
 import pickle
 import socket
 import sys
@@ -11,14 +12,15 @@ from warmroute_cli.http_server import serving
 from warmroute_cli.worker_pool import Assignment, SocketCarrier
 from warmroute_gateway.app import open_worker
 
+log = logging.getLogger("warmroute_cli.worker")
+
 
 async def _serve(assignment: Assignment) -> None:
     server, claimed = assignment.server, socket.socket(fileno=assignment.port_fd)
     carrier = await SocketCarrier.open(socket.socket(fileno=assignment.channel_fd))
-    task, limits = asyncio.current_task(), server_limits(relays_to=0)
-    assert task
+    limits = server_limits(relays_to=0)
     async with (
-        open_worker(assignment.config, carrier, on_loss=task.cancel) as worker,
+        open_worker(assignment.config, carrier, on_loss=_give_up) as worker,
         serving(
             worker.client_app, claimed, lambda: limits, server.keep_alive_timeout, is_shared=True
         ) as http_server,
@@ -26,6 +28,11 @@ async def _serve(assignment: Assignment) -> None:
         asyncio.get_running_loop().call_soon(worker.announce)  # once it can take a signal
         await process.until_terminated(ignores_hangup=True)
         await http_server.wind_down(server.shutdown_delay, server.shutdown_timeout)
+
+
+def _give_up(reason: str) -> None:
+    log.error("Ending, with no way to the main process: %s", reason)
+    process.exit_now(1)
 
 
 def main() -> None:

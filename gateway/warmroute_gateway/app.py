@@ -95,9 +95,9 @@ async def open_gateway(
 
 @contextlib.asynccontextmanager
 async def open_worker(
-    config: GatewayConfig, carrier: Carrier, on_loss: Callable[[], object]
+    config: GatewayConfig, carrier: Carrier, on_loss: Callable[[str], object]
 ) -> AsyncIterator[Worker]:
-    """Opens once it knows the fleet. `on_loss` is called if the main process goes."""
+    """Opens once it knows the fleet. `on_loss` gets the reason if the main process goes."""
     tasks, overload = Supervisor(), OverloadManager()
     state, upstreams = WorkerState(config, carrier, tasks), Upstreams(config.upstream_key, overload)
     channel = state.channel
@@ -110,8 +110,8 @@ async def open_worker(
         channel.send(Serving())
 
     async def follow() -> None:
-        await state.follow()
-        on_loss()
+        await state.follow(overload.lag)
+        on_loss(channel.closed_for or "")
 
     async with contextlib.AsyncExitStack() as stack:
         stack.callback(upstreams.close)

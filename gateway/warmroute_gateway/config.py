@@ -3,8 +3,9 @@
 import hashlib
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 from warmroute_core.window import DEFAULT_WINDOW_REQUESTS
 
@@ -77,6 +78,9 @@ def store_url(text: str) -> str:
             "it is not like redis://[USER:PASSWORD@]HOST[:PORT][/DB], or rediss:// for TLS. "
             "In a password, write / ? # and % as %2F %3F %23 and %25"
         )
+    for name, path in parse_qsl(parts.query):
+        if name in ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile") and not Path(path).is_file():
+            raise ValueError(f"its {name} is {path!r}, and there is no such file")
     return url
 
 

@@ -82,6 +82,17 @@ async def test_sigterm_lets_answers_finish_and_records_them(start, tmp_path):
     assert len({each["hash_ids"][0] for each in lines}) == 1
 
 
+async def test_gateway_is_unready_while_its_main_process_is_frozen(start):
+    command, gateway = await start(echo)
+    for number, status in ((signal.SIGSTOP, 503), (signal.SIGCONT, 200)):
+        command.process.send_signal(number)
+
+        async def has_status(status=status):
+            return (await gateway.get("/ready")).status == status
+
+        await eventually(has_status)
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 async def test_no_worker_outlives_the_main_process(start, number):
     command, _ = await start(echo, "--secret=not-in-a-command-line")

@@ -187,10 +187,11 @@ async def test_extreme_values_cross_between_processes(servers, deploy, no_tokeni
         f'"max_tokens": {10**30}, "n": {10**30}, "priority": {-(10**30)}',
         f'"prompt_cache_key": "{"é" * 100_000}", "cache_salt": "{"é" * 100_000}"',
         '"prompt_cache_key": "\\ud800", "cache_salt": "\\ud800"',
+        '"max_tokens": true, "n": true, "priority": true, "stream": 1',
         f'"previous_response_id": [{10**30}]',
     ):
         for path in (PATH, "/v1/responses") * 2:
             response = await deployment.client().post(path, data=f'{{"prompt": "a", {fields}}}')
             assert response.status in (200, 400), fields[:40]
-    await deployment.has_metric("requests_total", 16)
+    await deployment.has_metric("requests_total", 20)
     await deployment.has_metric("worker_restarts_total", 0)

@@ -122,7 +122,7 @@ def test_directory_lists_exactly_the_sampled_keys_that_are_held(seed):
         (key, number)
         for number, each in enumerate(bench.endpoints)
         for key in (*each.index.tree.nodes, *each.index.announced.keys())
-        if key % 4 == 0
+        if key % 2 == 0
     )
     listed = directory._holders.items()
     assert Counter((key, n) for key, each in listed for n in Counter(each).elements()) == held

@@ -215,6 +215,23 @@ async def test_password_and_tls(servers, tool, tmp_path):
         assert "p%2F" not in str(refusal.value)
 
 
+async def test_database_that_does_not_exist_stops_the_start(start, valkey):
+    with pytest.raises(StartupError, match="DB index is out of range"):
+        await start([], state=f"{valkey.url}/99")
+
+
+async def test_message_that_cannot_be_read_fails_its_own_request_alone(servers, start, monkeypatch):
+    gate = Gate()
+    router, follower = await start([await servers.stand_in(gate.answer)])
+    asking = asyncio.create_task(follower.post(PATH, BODY))
+    await eventually(lambda: gate.waiting)
+    monkeypatch.setattr("warmroute_gateway.pipeline.apis.max_tokens_in", lambda _: True)
+    assert (await follower.post(PATH, BODY)).status == 500
+    assert legs_in_flight([router, follower]) == [1, 1]
+    gate.open()
+    assert (await asking).status == 200
+
+
 def test_url_may_be_written_in_valkeys_way():
     assert store_url(" Valkeys://u:p@host:1/2\n") == "rediss://u:p@host:1/2"
 
@@ -224,6 +241,7 @@ def test_url_may_be_written_in_valkeys_way():
     [
         (["--state=host:6379"], "not like redis://"),
         (["--state=redis://:hidden/word@host"], "%2F"),
+        (["--state=rediss://host?ssl_ca_certs=/no/ca.pem"], "'/no/ca.pem', and there is no such"),
         (["--state=redis://host", "--host=0.0.0.0"], "needs a --secret"),
     ],
 )

@@ -81,7 +81,7 @@ APIS = {
 def count_in(body: Json, *names: str) -> int | None:
     """The first of these fields that holds a positive whole number."""
     for name in names:
-        if isinstance(value := body.get(name), int) and value > 0:
+        if type(value := body.get(name)) is int and value > 0:
             return value
     return None
 

@@ -8,7 +8,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-_SAMPLE_TOKENS = 64
+_SAMPLE_TOKENS = 32
 """The mean distance between listed keys."""
 _FEW = 8
 

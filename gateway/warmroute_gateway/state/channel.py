@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 _NOTICE = 0
 """The number of a message that belongs to no call."""
 _encode = msgspec.msgpack.Encoder().encode
+_split = msgspec.msgpack.Decoder(list[tuple[int, msgspec.Raw]]).decode
 
 
 class WireMessage(msgspec.Struct, tag=True, array_like=True):
@@ -47,6 +48,7 @@ class _Refusal(WireMessage):
     headers: dict[str, str]
 
 
+_INTERNAL_ERROR = _Refusal("Internal error. The server's log has the cause.", None, 500, {})
 _M = TypeVar("_M", bound=WireMessage)
 Handlers = Mapping[type[WireMessage], Callable[..., Awaitable[None] | None]]
 """Each takes a notice and returns at once, or is a coroutine that takes a message and its call."""
@@ -106,12 +108,13 @@ class Channel:
         """The reason, once it has closed."""
         self._carrier = carrier
         any_kind: Any = Union[(Done, Ping, _Cancel, _Refusal, *kinds)]
-        self._decode = msgspec.msgpack.Decoder(list[tuple[int, any_kind]]).decode
+        self._decode = msgspec.msgpack.Decoder(any_kind).decode
         self._unsent: list[msgspec.Raw] = []
         self._has_unsent, self._has_closed = asyncio.Event(), asyncio.Event()
         self._handling: dict[int, asyncio.Task[None]] = {}
         self._last_number = 0
-        self._heard_at = time.monotonic()
+        self.heard_at = time.monotonic()
+        """When a frame last arrived."""
 
     def send(self, message: WireMessage, number: int = _NOTICE) -> None:
         """All that is sent in one turn of the loop goes in one frame."""
@@ -169,11 +172,11 @@ class Channel:
 
     async def expect_to_hear(self, patience_s: float, lag: LoopLag) -> None:
         """A watcher for the other side."""
-        heard_at, silent_since = self._heard_at, lag.attentive_s()
+        heard_at, silent_since = self.heard_at, lag.attentive_s()
         while lag.attentive_s() - silent_since < patience_s:
-            await asyncio.sleep(patience_s / 8)
-            if heard_at != self._heard_at:
-                heard_at, silent_since = self._heard_at, lag.attentive_s()
+            await asyncio.sleep(min(1.0, patience_s / 8))
+            if heard_at != self.heard_at:
+                heard_at, silent_since = self.heard_at, lag.attentive_s()
         self.close(f"it was silent for {patience_s:g} s")
 
     async def _closing_on_error(self, work: Awaitable[None]) -> None:
@@ -193,18 +196,35 @@ class Channel:
 
     async def _read(self, handlers: Handlers) -> None:
         while (frame := await self._carrier.receive()) and not self.closed_for:
-            self._heard_at = time.monotonic()
-            for number, message in self._decode(frame):
-                if number == _NOTICE:
-                    handlers[type(message)](message)
-                elif number > self._last_number:
-                    self._last_number = number
-                    self._start_handler(handlers[type(message)], message, number)
-                elif isinstance(message, _Cancel):
-                    if task := self._handling.get(number):
-                        task.cancel()
-                elif call := self.calls.get(number):
-                    call.inbox.put_nowait(message)
+            self.heard_at = time.monotonic()
+            for number, raw in _split(frame):
+                try:
+                    message = self._decode(raw)
+                except msgspec.ValidationError as error:
+                    log.error("A message from another gateway process is not valid: %s", error)
+                    self._fail_call(number)
+                else:
+                    self._deliver(number, message, handlers)
+
+    def _deliver(self, number: int, message: WireMessage, handlers: Handlers) -> None:
+        if number == _NOTICE:
+            handlers[type(message)](message)
+        elif number > self._last_number:
+            self._last_number = number
+            self._start_handler(handlers[type(message)], message, number)
+        elif isinstance(message, _Cancel):
+            if task := self._handling.get(number):
+                task.cancel()
+        elif call := self.calls.get(number):
+            call.inbox.put_nowait(message)
+
+    def _fail_call(self, number: int) -> None:
+        """Only that one, since all the others are other clients' requests."""
+        if number > self._last_number:
+            self._last_number = number
+            self.send(_INTERNAL_ERROR, number)
+        elif call := self.calls.get(number):
+            call.inbox.put_nowait(_INTERNAL_ERROR)
 
     def _start_handler(
         self, handler: Callable[..., Any], message: WireMessage, number: int
@@ -220,9 +240,7 @@ class Channel:
                 )
             except Exception:
                 log.exception("Handling %s failed", type(message).__name__)
-                call.send(
-                    _Refusal("Internal error. The server's log has the cause.", None, 500, {})
-                )
+                call.send(_INTERNAL_ERROR)
 
         def end(_: object) -> None:
             call.forget()

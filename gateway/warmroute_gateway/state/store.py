@@ -12,7 +12,7 @@ import msgspec
 from redis import asyncio as redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
-from redis.exceptions import AuthenticationError, RedisError
+from redis.exceptions import AuthenticationError, RedisError, ResponseError
 
 from warmroute_core.errors import StartupError
 from warmroute_core.overload.loop_lag import LoopLag
@@ -70,6 +70,8 @@ class Store:
             if is_starting and isinstance(error.__cause__, AuthenticationError):
                 message = f"The store at {self.name} refuses the user or password in --state."
                 raise StartupError(message) from None
+            if is_starting and isinstance(cause := error.__cause__, ResponseError):
+                raise StartupError(f"The store at {self.name} refuses --state: {cause}") from None
             raise
 
     async def run(self, script: str, argument: object) -> Any:

@@ -7,6 +7,9 @@ from warmroute_gateway.routing.prompt import Usage
 from warmroute_gateway.state.channel import WireMessage
 from warmroute_gateway.state.local import ResponseOwner
 
+SILENCE_S = 30.0
+"""After so long, either takes the other to be stuck."""
+
 # Notices to a worker. What operators and replicas wrote goes as JSON, where numbers have no limit.
 
 

@@ -1,6 +1,7 @@
 """A worker's copy of the fleet. It is changed only by news, and it passes on what requests show."""
 
 import asyncio
+import time
 from collections.abc import Callable, Collection
 from weakref import WeakValueDictionary
 
@@ -27,6 +28,7 @@ from warmroute_gateway.workers import messages
 from warmroute_gateway.workers.messages import ReplicaReport
 
 _POLL_S = 0.01
+_UNREADY_AFTER_S = 3.0
 
 
 class MirroredFleet(Fleet):
@@ -35,6 +37,11 @@ class MirroredFleet(Fleet):
         self.adapters = _MirroredAdapters(self.replicas.values(), tasks, channel)
         self.channel = channel
         self._by_number: WeakValueDictionary[int, _MirroredReplica] = WeakValueDictionary()
+
+    @property
+    def ready(self) -> bool:
+        """Nothing can be sent while the main process gives no plans."""
+        return super().ready and time.monotonic() - self.channel.heard_at < _UNREADY_AFTER_S
 
     def take_adapters(self, news: messages.AdapterNews) -> None:
         declared = msgspec.json.decode(news.declared, type=dict[str, AdapterSettings])

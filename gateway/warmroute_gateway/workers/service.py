@@ -14,9 +14,6 @@ from warmroute_gateway.state.channel import Call, Carrier, Channel, Done, Handle
 from warmroute_gateway.workers import messages
 from warmroute_gateway.workers.news import NewsFeed
 
-SILENCE_S = 30.0
-"""After so long, a worker is taken to be stuck."""
-
 
 class WorkerService:
     def __init__(self, sources: Sources, recording: Recording | None) -> None:
@@ -50,7 +47,7 @@ class WorkerService:
         self._news.subscribe(channel)
         try:
             await channel.run(
-                handlers, channel.expect_to_hear(SILENCE_S, self._sources.overload.lag)
+                handlers, channel.expect_to_hear(messages.SILENCE_S, self._sources.overload.lag)
             )
         finally:
             self._news.channels.remove(channel)

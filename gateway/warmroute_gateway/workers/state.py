@@ -5,6 +5,7 @@ import time
 
 import msgspec
 
+from warmroute_core.overload.loop_lag import LoopLag
 from warmroute_gateway.catalog.model import ServedModel
 from warmroute_gateway.config import GatewayConfig
 from warmroute_gateway.routing.request import RouteRequest
@@ -22,6 +23,7 @@ from warmroute_gateway.workers.mirror import MirroredFleet
 _NEWS = messages.SettingsNews, messages.AdapterNews, messages.ModelNews, messages.ReplicaNews
 _REPLIES = messages.Entered, messages.Spent, messages.Recalled, *remote_router.REPLIES
 _LONGEST_ID = 1024
+_PING_S = 0.5
 
 
 class WorkerState(State):
@@ -33,7 +35,7 @@ class WorkerState(State):
         self._router = remote_router.RemoteRouter(self.channel)
         super().__init__(MirroredFleet(config, self.channel, tasks), LiveSettings())
 
-    async def follow(self) -> None:
+    async def follow(self, lag: LoopLag) -> None:
         """Until the channel closes."""
         handlers: Handlers = {
             messages.SettingsNews: self._take_settings,
@@ -42,7 +44,9 @@ class WorkerState(State):
             messages.ReplicaNews: self.fleet.take_replica,
             messages.CaughtUp: lambda _: self.has_caught_up.set(),
         }
-        await self.channel.run(handlers)
+        await self.channel.run(
+            handlers, self.channel.keep_pinging(_PING_S, messages.SILENCE_S, lag)
+        )
 
     async def plan(self, model: ServedModel, request: RouteRequest) -> LivePlan | None:
         return await self._router.plan(model, request)
