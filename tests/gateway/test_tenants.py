@@ -200,7 +200,7 @@ async def test_prompt_is_charged_if_it_timed_out_but_not_if_it_failed(charge_for
 
 
 async def test_prompt_that_no_replica_could_take_is_not_charged(charge_for, monkeypatch):
-    monkeypatch.setattr("warmroute_gateway.routing.router.able_to_serve", lambda *_: [])
+    monkeypatch.setattr("warmroute_gateway.routing.router.Router.route", lambda *_: None)
     assert await charge_for(echo) == (503, 0)
 
 

@@ -4,13 +4,14 @@ from unittest import mock
 import pytest
 
 from tests.support import tiny
+from warmroute_core.pretrained import Pretrained
 from warmroute_core.tokenizer import Tokenizer
 from warmroute_replica.output.detokenizer import Detokenizer, StopChecker, Vocabulary
 
 
 @pytest.fixture(params=[tiny.byte_level_tokenizer, tiny.sentencepiece_tokenizer], scope="module")
 def vocabulary(request):
-    return Vocabulary(Tokenizer(request.param()))
+    return Vocabulary(Tokenizer(Pretrained.of(request.param())))
 
 
 def encode(vocabulary, text):

@@ -14,6 +14,7 @@ from tests.support import tiny
 from tests.support.engines import greedy, start_engine
 from tests.support.servers import error_of, eventually, token_ids
 from warmroute_core.chain import HashChain
+from warmroute_core.pretrained import Pretrained
 from warmroute_core.tokenizer import Tokenizer
 from warmroute_replica.api import context_limit, responder
 from warmroute_replica.api.context_limit import ContextLengthError, PromptEncoder
@@ -170,7 +171,7 @@ async def test_prompt_over_the_context_can_still_be_counted(servers, llama):
 @pytest.mark.parametrize("unit", [" replica gateway", "<|start|>", " because 日本 because"])
 def test_long_prompt_that_just_fits_is_let_through(monkeypatch, make, unit):
     monkeypatch.setattr(context_limit, "_USUAL_TOKEN_CHARS", 1)
-    tokenizer, text = Tokenizer(make()), unit * 40_000
+    tokenizer, text = Tokenizer(Pretrained.of(make())), unit * 40_000
     tokens = tokenizer.encode(text, add_special_tokens=False)
     assert PromptEncoder(tokenizer, len(tokens)).encode(text, False, "prompt") == tokens
     with pytest.raises(ContextLengthError):

@@ -17,6 +17,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from tests.support import tiny
 from tests.support.servers import cached, error_of
 from tests.support.tools import CHAT_TOOLS, MESSAGE_TOOLS, WEATHER, script, template
+from warmroute_core.pretrained import Pretrained
 from warmroute_core.tokenizer import Tokenizer
 from warmroute_replica.engine import grammar
 from warmroute_replica.output.tool_formats import CALL_FORMATS, ToolOptions, template_format
@@ -267,7 +268,9 @@ def test_format_is_the_one_that_the_template_prints(call, format):
     ):
         call = call.replace(word, f"{{{{ c.function.{value} }}}}")
     source = with_messages(f"{{% for c in m.tool_calls or [] %}}{call}{{% endfor %}}")
-    tokenizer = Tokenizer(tiny.byte_level_tokenizer(), "{{ tools | tojson }}" + source)
+    tokenizer = Tokenizer(
+        Pretrained.of(tiny.byte_level_tokenizer()), "{{ tools | tojson }}" + source
+    )
     assert template_format(tokenizer) == CALL_FORMATS.get(format)
 
 
