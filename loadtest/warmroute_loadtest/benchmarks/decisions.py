@@ -68,9 +68,12 @@ def _tokens(seed: int, length: int) -> list[int]:
     return [0] * _SYSTEM_TOKENS + [seed + 1] * (length - _SYSTEM_TOKENS)
 
 
-def measure_size(replicas: int, prompt_tokens: int, pool_tokens: int) -> dict[str, float]:
+def measure_size(
+    replicas: int, prompt_tokens: int, pool_tokens: int, *, memory: bool = True
+) -> dict[str, float]:
     gc.collect()  # which empties the free lists, whose objects would not be traced
-    tracemalloc.start()
+    if memory:
+        tracemalloc.start()
     fleet = WarmFleet(replicas, prompt_tokens, pool_tokens)
     gc.collect()
     index_bytes, _ = tracemalloc.get_traced_memory()
@@ -85,8 +88,7 @@ def measure_size(replicas: int, prompt_tokens: int, pool_tokens: int) -> dict[st
         "prompt_tokens": prompt_tokens,
         "decision_ms": round(statistics.median(times_s) * 1000, 3),
         "mean_decision_ms": round(statistics.mean(times_s) * 1000, 3),
-        "index_mib": round(index_bytes / 2**20, 1),
-    }
+    } | ({"index_mib": round(index_bytes / 2**20, 1)} if memory else {})
 
 
 def measure_stall(replicas: int, held: int, pool_tokens: int) -> dict[str, float]:
@@ -113,10 +115,13 @@ def measure_stall(replicas: int, held: int, pool_tokens: int) -> dict[str, float
 @click.option("--more-replicas", type=click.IntRange(min=1), help="By default, ten times as many.")
 @click.option("--pool-tokens", type=click.IntRange(min=130_000), default=250_000)
 @click.option("--held", type=click.IntRange(min=1), default=1000)
-def main(replicas: int, more_replicas: int | None, pool_tokens: int, held: int) -> None:
+@click.option("--memory/--no-memory", default=True, help="Measuring it takes far longer.")
+def main(
+    replicas: int, more_replicas: int | None, pool_tokens: int, held: int, memory: bool
+) -> None:
     for count in (replicas, more_replicas or 10 * replicas):
         for prompt_tokens in (12_000, 120_000):
-            click.echo(json.dumps(measure_size(count, prompt_tokens, pool_tokens)))
+            click.echo(json.dumps(measure_size(count, prompt_tokens, pool_tokens, memory=memory)))
         click.echo(json.dumps(measure_stall(count, held, pool_tokens)))
 
 
