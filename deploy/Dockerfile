@@ -3,7 +3,7 @@ ARG BASE=python:3.12-slim
 
 FROM ${BASE} AS gateway-build
 COPY . /source
-RUN python3 -m venv /opt/warmroute && /opt/warmroute/bin/pip install --no-cache-dir /source
+RUN python3 -m venv /opt/warmroute && /opt/warmroute/bin/pip install --no-cache-dir '/source[otel]'
 
 FROM gateway-build AS replica-build
 # The default has CUDA. For a much smaller image, give the index of PyTorch's CPU builds.

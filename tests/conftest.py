@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import uvloop
+from playwright.async_api import async_playwright
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported, which these do
@@ -125,3 +126,17 @@ def config(tmp_path, monkeypatch):
 def valkey(tool):
     with Valkey(tool("valkey-server")) as server:
         yield server
+
+
+@pytest.fixture
+async def browser(tool):
+    program = tool("chromium")
+    calls_home = ("background-networking", "component-update", "quic", "sync")
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(
+            executable_path=program,
+            args=[f"--disable-{each}" for each in calls_home],
+            chromium_sandbox=os.geteuid() != 0,
+        )
+        yield browser
+        await browser.close()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import resource
 import socket
 import time
@@ -9,7 +10,9 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from http import HTTPStatus
+from typing import Any
 
+from warmroute_cli.tls import Certificate
 from warmroute_core.errors import ApiError, too_busy
 from warmroute_core.web import error_parts, new_request_id
 
@@ -21,6 +24,9 @@ _FIRST_BYTE_S = 5
 HEAD_BUDGET_BYTES = 16 * 2**20
 EVICTION_GRACE_S = 0.2
 """How long a connection is safe after any sign of life."""
+_HANDSHAKE_GRACE_S = 1.0
+_TLS_TIMEOUTS: dict[str, Any] = {"ssl_handshake_timeout": 10.0, "ssl_shutdown_timeout": 120.0}
+"""The second covers sending what is left of an answer, which a slow client may be reading."""
 SWEEP_INTERVAL_S = 1.0
 _ACCEPTS_PER_TURN, _EVICTIONS_PER_TURN = 64, 16
 _SHARING_PAUSE_S = 0.001
@@ -152,6 +158,7 @@ class Acceptor:
         idle_s: float,
         *,
         is_shared: bool = False,
+        certificate: Certificate | None = None,
     ) -> None:
         """`is_shared` says that other processes accept from that socket too."""
         self.connections: set[AcceptedConnection] = set()
@@ -161,7 +168,9 @@ class Acceptor:
         self._socket, self._new_protocol, self._find_limits = claimed, new_protocol, limits
         self._idle_s, self._is_shared = idle_s, is_shared
         self._loop = asyncio.get_running_loop()
-        self._opening: set[asyncio.Task[object]] = set()
+        self._certificate = certificate
+        self._opening: dict[asyncio.Task[None], float] = {}
+        """Each with when it began. Only a TLS handshake takes any time."""
         self._evictable: list[tuple[AcceptedConnection, float]] = []
         """With when each was last heard. The last goes first."""
         self._resumption: asyncio.TimerHandle | None = None
@@ -215,13 +224,18 @@ class Acceptor:
             except OSError:  # out of files or memory, for now
                 self._pause(EVICTION_GRACE_S / 4)
                 return False
-            self._opening.add(opening := self._loop.create_task(self._open(client)))
-            opening.add_done_callback(self._opening.discard)
+            self._opening[opening := self._loop.create_task(self._open(client))] = time.monotonic()
+            opening.add_done_callback(self._opening.pop)
         return True
 
     async def _open(self, client: socket.socket) -> None:
+        tls: dict[str, Any] = (
+            _TLS_TIMEOUTS | {"ssl": own.context} if (own := self._certificate) else {}
+        )
         with contextlib.suppress(OSError):
-            await self._loop.connect_accepted_socket(lambda: self._new_protocol(self), client)
+            await self._loop.connect_accepted_socket(
+                lambda: self._new_protocol(self), client, **tls
+            )
 
     def _pause(self, pause_s: float) -> None:
         self._loop.remove_reader(self._socket.fileno())
@@ -229,6 +243,9 @@ class Acceptor:
 
     def _evict(self) -> None:
         """Close a few that have no request: strangers before clients, the longest silent first."""
+        for opening, began_at in [*itertools.islice(self._opening.items(), _EVICTIONS_PER_TURN)]:
+            if time.monotonic() - began_at > _HANDSHAKE_GRACE_S:
+                opening.cancel()
         if not self._evictable:
             since = time.monotonic() - EVICTION_GRACE_S
             idle = [each for each in self.connections if not each.is_busy]

@@ -23,6 +23,7 @@ from warmroute_cli.connections import (
     server_limits,
 )
 from warmroute_cli.http_protocol import HttpConnection, cut_off
+from warmroute_cli.tls import Certificate
 from warmroute_core.errors import StartupError
 from warmroute_core.http1 import parser
 from warmroute_core.http_service import HttpService
@@ -49,10 +50,19 @@ class ServerConfig:
     shutdown_timeout: float = 300.0
     keep_alive_timeout: float = KEEP_ALIVE_TIMEOUT_S
     log_format: str = "plain"
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None
+
+    def certificate(self) -> Certificate | None:
+        """Raises `StartupError`."""
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise StartupError("--ssl-keyfile needs --ssl-certfile.")
+        return Certificate(self.ssl_certfile, self.ssl_keyfile) if self.ssl_certfile else None
 
 
-def url_of(claimed: socket.socket) -> str:
-    return local_url(*claimed.getsockname()[:2])
+def url_of(claimed: socket.socket, server: ServerConfig | None = None) -> str:
+    url = local_url(*claimed.getsockname()[:2])
+    return url.replace("http", "https", 1) if server and server.ssl_certfile else url
 
 
 def local_url(host: str, port: int) -> str:
@@ -94,6 +104,7 @@ async def serving(
     keep_alive_s: float = KEEP_ALIVE_TIMEOUT_S,
     *,
     is_shared: bool = False,
+    certificate: Certificate | None = None,
 ) -> AsyncIterator[HttpServer]:
     """Serve on that socket. Leaving cuts off whatever `wind_down` has not seen to its end.
 
@@ -112,7 +123,11 @@ async def serving(
             claimed.listen(_BACKLOG)
         except OSError as error:  # another process claimed it too, and was ready first
             raise StartupError(f"Cannot listen at {url_of(claimed)}: {error.strerror}.") from error
-        acceptor = Acceptor(claimed, connect, limits, keep_alive_s, is_shared=is_shared)
+        acceptor = Acceptor(
+            claimed, connect, limits, keep_alive_s, is_shared=is_shared, certificate=certificate
+        )
+        if certificate:
+            stack.callback(asyncio.create_task(certificate.follow()).cancel)
         if isinstance(app, HttpService):
             stack.push_async_callback(cut_off, acceptor, _CUT_OFF_S)
         stack.callback(acceptor.close)

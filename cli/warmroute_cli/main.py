@@ -12,6 +12,7 @@ from warmroute_cli.drain import run_drain
 from warmroute_cli.http_server import ServerConfig, local_url
 from warmroute_cli.servers import run_gateway, run_replica
 from warmroute_cli.up import run_up
+from warmroute_cli.usage import usage
 from warmroute_gateway.config import GatewayConfig, replica_name
 from warmroute_replica.config import DEMO_MODEL, ReplicaConfig
 
@@ -132,7 +133,7 @@ def drain(replica: str, undo: bool, **values: Any) -> None:
         reports.show_json(state)
 
 
-for command in (planning.analyze, planning.simulate, planning.replay):
+for command in (planning.analyze, planning.simulate, planning.replay, usage):
     main.add_command(command)
 
 

@@ -11,7 +11,10 @@ from warmroute_cli.http_server import ServerConfig
 from warmroute_cli.logs import FORMATS
 from warmroute_cli.params import (
     ADAPTER,
+    CA_CERTS,
+    COLLECTOR,
     CREDENTIAL,
+    ORIGIN,
     PORT,
     POSITIVE,
     SERVICE,
@@ -31,12 +34,18 @@ from warmroute_replica.shapes import SHAPES
 option = Options(GatewayConfig, ReplicaConfig, ServerConfig)
 _SECONDS: dict[str, Any] = {"type": Number(min=0), "metavar": "SECONDS"}
 _GIB: dict[str, Any] = {"type": Number(min=0), "metavar": "GIB"}
+_FILE = click.Path(exists=True, dir_okay=False)
 
 URLS = click.Argument(["urls"], nargs=-1, type=URL, envvar="WARMROUTE_URLS")
 REPLICAS = option("--replicas", "How many replicas to start.", type=POSITIVE, default=2)
 SUPERVISED_AS = click.Option(["--supervised-as"], hidden=True)
 
 HOST = option("--host", "The server's address.")
+OTLP = option(
+    "--otlp-traces-endpoint",
+    "Send OpenTelemetry spans there, over HTTP or to a grpc:// URL.",
+    type=COLLECTOR,
+)
 SERVER = [
     HOST,
     option("--port", "The port that serves the API.", type=PORT),
@@ -53,11 +62,18 @@ SERVER = [
         metavar="SECONDS",
     ),
     option("--log-format", "Of its log.", type=click.Choice(list(FORMATS))),
+    option(
+        "--ssl-certfile",
+        "Serve --port over TLS, with this PEM certificate. A renewed one is taken up by itself.",
+        type=_FILE,
+    ),
+    option("--ssl-keyfile", "Its private key, if that is in another file.", type=_FILE),
+    OTLP,
 ]
 CHAT_TEMPLATE = option(
     "--chat-template",
     "A Jinja file to use in place of the model's own chat template.",
-    type=click.Path(exists=True, dir_okay=False),
+    type=_FILE,
 )
 SECRET = option(
     "--secret",
@@ -75,6 +91,7 @@ K8S_SERVICE = option(
 )
 
 JSON = option("--json", "Print one JSON object.", is_flag=True)
+CSV = click.Option(["--csv"], is_flag=True, help="Print CSV.")
 ADMIN_TOKEN = option("--admin-token", "Needed on that port from other machines.", type=CREDENTIAL)
 ADMIN = [
     option("--admin-port", "The port for /metrics and operators.", type=PORT, default=8001),
@@ -87,10 +104,26 @@ GATEWAY = [
     *ADMIN,
     option(
         "--config",
-        "A YAML file of tenants, adapters, replicas and limits. Changes apply at once.",
-        type=click.Path(exists=True, dir_okay=False),
+        "A YAML file of tenants, aliases, adapters, replicas and limits. Changes apply at once.",
+        type=_FILE,
     ),
     option("--upstream-key", "A bearer token for every request to a replica.", type=CREDENTIAL),
+    option(
+        "--upstream-ca-certs",
+        "A PEM file of private authorities to trust, for replicas at https:// URLs.",
+        type=CA_CERTS,
+    ),
+    option(
+        "--allowed-origins",
+        "Let the web pages of this origin call the API. Repeatable.",
+        type=ORIGIN,
+        multiple=True,
+    ),
+    option(
+        "--usage-log",
+        "Add a line to this file for each request, with its tokens. It has no text.",
+        type=click.Path(dir_okay=False),
+    ),
     option("--enable-log-requests", "Log a line for each request.", is_flag=True),
     option(
         "--record",

@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
 import click
 
-from warmroute_gateway.config import replica_url, service_name, store_url
+from warmroute_gateway.config import replica_url, service_name, store_url, web_origin
+from warmroute_gateway.fleet.tls import upstream_tls
 
 POSITIVE = click.IntRange(min=1)
 COUNT = click.IntRange(min=0)
@@ -72,6 +74,23 @@ def _credential(value: str) -> str:
     return value.strip()
 
 
+def _ca_certs(path: str) -> str:
+    try:
+        upstream_tls(path)
+    except OSError as error:
+        raise ValueError(f"{path!r} is not a PEM file of certificates: {error.strerror}") from None
+    return path
+
+
+def _collector_url(text: str) -> str:
+    if not re.fullmatch(r"(?:https?|grpc)://[^\s/]+(?:/\S*)?", url := text.strip()):
+        raise ValueError(f"{text!r} is not like http://HOST:4318 or grpc://HOST:4317")
+    return url
+
+
+CA_CERTS = Parsed("FILE", _ca_certs)
+COLLECTOR = Parsed("URL", _collector_url)
+ORIGIN = Parsed("ORIGIN", web_origin)
 ADAPTER = Parsed("NAME=PATH", _name_and_path)
 CREDENTIAL = Parsed("TOKEN", _credential)
 SERVICE = Parsed("[NS/]NAME[:PORT]", service_name)

@@ -40,6 +40,7 @@ async def serving_gateway(
     def client_limits() -> ConnectionLimits:
         return server_limits(relays_to=len(gateway.state.fleet.replicas))
 
+    certificate = server.certificate()
     async with (
         open_gateway(config, ports.admin.getsockname()[:2]) as gateway,
         serving(gateway.admin_app, ports.admin, admin_limits, server.keep_alive_timeout),
@@ -48,7 +49,13 @@ async def serving_gateway(
         async with (
             WorkerPool(gateway.workers, gateway.state, server, ports.client).running()
             if gateway.workers
-            else serving(gateway.client_app, ports.client, client_limits, server.keep_alive_timeout)
+            else serving(
+                gateway.client_app,
+                ports.client,
+                client_limits,
+                server.keep_alive_timeout,
+                certificate=certificate,
+            )
         ) as clients_server:
             yield gateway, clients_server
 
@@ -56,7 +63,7 @@ async def serving_gateway(
 async def run_gateway(config: GatewayConfig, server: ServerConfig, admin_port: int) -> None:
     ports = GatewayPorts.claim(server.host, server.port, admin_port)
     async with serving_gateway(config, ports, server) as (_, http_server):
-        client, admin = url_of(ports.client), url_of(ports.admin)
+        client, admin = url_of(ports.client, server), url_of(ports.admin)
         log.info("Serving at %s/v1, with the live page at %s/", client, admin)
         await until_terminated(ignores_hangup=True)
         await http_server.wind_down(server.shutdown_delay, server.shutdown_timeout)
@@ -64,14 +71,16 @@ async def run_gateway(config: GatewayConfig, server: ServerConfig, admin_port: i
 
 async def run_replica(config: ReplicaConfig, server: ServerConfig) -> None:
     require_torch()
-    claimed = bind(server.host, server.port, "--port")
+    claimed, certificate = bind(server.host, server.port, "--port"), server.certificate()
     from warmroute_replica.api.server import open_replica  # imports torch
 
     async with (
         open_replica(config) as app,
-        serving(app, claimed, server_limits, server.keep_alive_timeout) as http_server,
+        serving(
+            app, claimed, server_limits, server.keep_alive_timeout, certificate=certificate
+        ) as http_server,
     ):
-        log.info("Serving at %s/v1", url_of(claimed))
+        log.info("Serving at %s/v1", url_of(claimed, server))
         await until_terminated()
         await http_server.wind_down(server.shutdown_delay, server.shutdown_timeout)
 

@@ -34,7 +34,10 @@ async def run_up(values: dict[str, Any], replica: ReplicaConfig) -> None:
     children = _plan_children(values, replica)
     urls = {child.name: child.url for child in children}
     config = options.make_config(GatewayConfig, values | {"replicas": urls})
-    SettingsFile(config)  # so that a mistake shows before the model has loaded
+    server = options.make_config(ServerConfig, values)
+    # So that a mistake shows before the model has loaded:
+    SettingsFile(config)
+    server.certificate()
     log.info("Starting %d replica(s) of %s", len(children), replica.model)
     started: list[ReplicaProcess] = []
     restarters: list[asyncio.Task[None]] = []
@@ -44,12 +47,18 @@ async def run_up(values: dict[str, Any], replica: ReplicaConfig) -> None:
             started.append(child)
         await _wait_until_ready(children)
         restarters = [asyncio.create_task(child.keep_running()) for child in children]
-        server = options.make_config(ServerConfig, values)
         async with serving_gateway(config, ports, server) as (gateway, http_server):
             hasher = gateway.state.fleet.catalog.models[replica.name].reader.hasher
             can_chat = hasher is None or hasher.tokenizer.has_chat_template
             needs_key = gateway.state.file.settings.tenants is not None
-            welcome = _welcome(ports, urls, replica.name, can_chat=can_chat, needs_key=needs_key)
+            welcome = _welcome(
+                url_of(ports.client, server),
+                url_of(ports.admin),
+                urls,
+                replica.name,
+                can_chat=can_chat,
+                needs_key=needs_key,
+            )
             print(welcome, flush=True)
             await until_terminated()
             await http_server.wind_down(server.shutdown_delay, server.shutdown_timeout)
@@ -69,7 +78,7 @@ def _plan_children(values: dict[str, Any], replica: ReplicaConfig) -> list[Repli
     ports = reserve_ports(len(resources), "--replicas")
     children = []
     for index, (own, port) in enumerate(zip(resources, ports, strict=True)):
-        arguments = options.to_arguments(options.REPLICA, values | own.options)
+        arguments = options.to_arguments([*options.REPLICA, options.OTLP], values | own.options)
         arguments += [f"--log-format={values['log_format']}", "--shutdown-delay=0"]
         arguments += [f"--port={port}", "--", replica.model]
         url, environment = local_url("127.0.0.1", port), inherited | own.environment
@@ -91,9 +100,8 @@ async def _wait_until_ready(children: list[ReplicaProcess]) -> None:
 
 
 def _welcome(
-    ports: GatewayPorts, urls: dict[str, str], model: str, *, can_chat: bool, needs_key: bool
+    base: str, admin: str, urls: dict[str, str], model: str, *, can_chat: bool, needs_key: bool
 ) -> str:
-    base, admin = url_of(ports.client), url_of(ports.admin)
     body: dict[str, Any] = {"model": model, "max_tokens": 40}
     if can_chat:
         path, body["messages"] = "chat/completions", [{"role": "user", "content": "Hello!"}]

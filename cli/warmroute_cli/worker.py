@@ -22,7 +22,12 @@ async def _serve(assignment: Assignment) -> None:
     async with (
         open_worker(assignment.config, carrier, on_loss=_give_up) as worker,
         serving(
-            worker.client_app, claimed, lambda: limits, server.keep_alive_timeout, is_shared=True
+            worker.client_app,
+            claimed,
+            lambda: limits,
+            server.keep_alive_timeout,
+            is_shared=True,
+            certificate=server.certificate(),
         ) as http_server,
     ):
         asyncio.get_running_loop().call_soon(worker.announce)  # once it can take a signal

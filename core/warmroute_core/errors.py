@@ -53,8 +53,10 @@ class ApiError(Exception):
         return b"data: %b\n\ndata: [DONE]\n\n" % self.body()
 
     def named_event(self) -> bytes:
-        """The same, for the Responses API."""
-        return b'event: error\ndata: {"type":"error",%b\n\n' % self.body()[1:]
+        """The same, for the Responses API. Some of its clients read it flat, and some nested."""
+        error = self._described(_TYPES, "server_error")
+        flat = error | {"type": "error", "code": error["type"], "sequence_number": 0}
+        return b"event: error\ndata: %b\n\n" % msgspec.json.encode(flat | {"error": error})
 
     def anthropic_event(self, request_id: str) -> bytes:
         return b"event: error\ndata: %b\n\n" % self.anthropic_body(request_id)

@@ -28,6 +28,9 @@ class Tokenizer:
         """From a folder or a Hugging Face name. Blocks, and may download."""
         return cls(load_pretrained(name), chat_template)
 
+    def with_template(self, chat_template: str | None) -> "Tokenizer":
+        return self if chat_template is None else Tokenizer(self._pretrained, chat_template)
+
     def to_bytes(self) -> bytes | None:
         """For another process of this release. None if it cannot be copied."""
         parcel = Parcel.of(self._pretrained._replace(chat_template=self._source))

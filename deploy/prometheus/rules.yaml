@@ -13,7 +13,9 @@ groups:
       - record: model:warmroute_queued_requests:sum
         expr: |
           sum by (namespace, model) (
-            sum by (namespace, model) (warmroute_held_requests)
+            sum by (namespace, model) (
+              warmroute_held_requests - warmroute_held_batch_requests or warmroute_held_requests
+            )
             or max by (namespace, model, replica) (warmroute_replica_waiting_requests)
           )
       # What the alerts judge. It is absent when there are too few requests to tell from chance.
@@ -195,3 +197,15 @@ groups:
           summary: A gateway's workers keep ending, and each cuts off its requests.
           runbook: >-
             The gateway's log says how each ended. SIGKILL usually means that it ran out of memory.
+
+      - alert: WarmrouteUsageLogFailing
+        expr: |
+          min by (namespace) (warmroute_usage_log_up) == 0
+          or sum by (namespace) (increase(warmroute_usage_log_lost_lines_total[10m])) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: A gateway cannot write its usage log.
+          runbook: >-
+            Requests are still served. Free its disk, and do not restart it first: about 100,000 lines
+            wait in its memory, and later ones are lost.

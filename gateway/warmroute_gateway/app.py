@@ -9,6 +9,7 @@ import aiohttp
 from aiohttp import web
 
 from warmroute_core.http_service import HttpService
+from warmroute_core.otel import open_tracing
 from warmroute_core.overload.heap import keep_trimming
 from warmroute_core.overload.loop_lag import LoopLag
 from warmroute_core.overload.manager import OverloadManager
@@ -24,6 +25,7 @@ from warmroute_gateway.monitoring.recording import PromptReport, PromptReporter,
 from warmroute_gateway.monitoring.request_reports import Report, RequestReporter
 from warmroute_gateway.monitoring.request_stats import RequestStats
 from warmroute_gateway.monitoring.sources import Sources
+from warmroute_gateway.monitoring.usage_log import UsageLog, UsageReport, UsageReporter
 from warmroute_gateway.monitoring.warnings import WarningLog
 from warmroute_gateway.pipeline.events import Listener
 from warmroute_gateway.pipeline.pipeline import Pipeline
@@ -59,25 +61,33 @@ async def open_gateway(
     config: GatewayConfig, admin_address: tuple[str, int]
 ) -> AsyncIterator[Gateway]:
     """Opens once each replica has been probed, whatever the outcome."""
-    file, tasks, overload = SettingsFile(config), Supervisor(), OverloadManager()
+    tasks, overload = Supervisor(), OverloadManager()
+    tokenizers = await asyncio.to_thread(TokenizerFinder, config, tasks)
+    file = await asyncio.to_thread(SettingsFile, config, tokenizers.load_named)
     async with contextlib.AsyncExitStack() as stack:
         if recording := Recording(config.record, config.secret) if config.record else None:
             stack.push_async_callback(recording.close)
             tasks.start("Recording", recording.keep_writing)
+        if usage_log := UsageLog(config.usage_log) if config.usage_log else None:
+            stack.push_async_callback(usage_log.close)
+            tasks.start("Writing the usage log", usage_log.keep_writing)
         http = await stack.enter_async_context(aiohttp.ClientSession())
-        upstreams = Upstreams(config.upstream_key, overload)
+        upstreams = Upstreams(config, overload)
         stack.callback(upstreams.close)
         stack.push_async_callback(tasks.close)
 
-        fleet = Fleet(config, await asyncio.to_thread(TokenizerFinder, config, tasks), tasks)
+        fleet = Fleet(config, tokenizers, tasks)
         stats, discovery = RequestStats(fleet.catalog), Discovery(fleet, http, tasks, overload.lag)
         state = await _new_state(fleet, file, admin_address, overload.lag)
         stack.push_async_callback(state.close)
-        sources = Sources(fleet, discovery, file, stats, overload, state, WorkerLoads())
+        sources = Sources(fleet, discovery, file, stats, overload, state, WorkerLoads(), usage_log)
         workers = WorkerService(sources, recording) if config.workers > 1 else None
-        listeners = _listeners(config, stats.count, recording.add if recording else None)
+        record = recording.add if recording else None
+        sinks = _Sinks(stats.count, record, usage_log.add if usage_log else None)
+        listeners = await _listeners(config, sinks, stack)
         pipeline = Pipeline(state, listeners)
         _start_upkeep(state, upstreams, overload, tasks)
+        file.subscribe(fleet.catalog.take_settings)
         file.subscribe(lambda settings: stats.keep_only(settings.tenants or ()))
         file.subscribe(lambda settings: fleet.adapters.declare_from_file(settings.adapters))
         file.subscribe(lambda settings: discovery.list_from_file(settings.replicas))
@@ -99,7 +109,7 @@ async def open_worker(
 ) -> AsyncIterator[Worker]:
     """Opens once it knows the fleet. `on_loss` gets the reason if the main process goes."""
     tasks, overload = Supervisor(), OverloadManager()
-    state, upstreams = WorkerState(config, carrier, tasks), Upstreams(config.upstream_key, overload)
+    state, upstreams = WorkerState(config, carrier, tasks), Upstreams(config, overload)
     channel = state.channel
 
     def report_load() -> None:
@@ -120,18 +130,34 @@ async def open_worker(
         await state.has_caught_up.wait()
         _start_upkeep(state, upstreams, overload, tasks)
         tasks.repeat("Reporting its load", UPKEEP_INTERVAL_S, report_load)
-        listeners = _listeners(config, channel.send, channel.send if config.record else None)
+        send = channel.send
+        sinks = _Sinks(send, send if config.record else None, send if config.usage_log else None)
+        listeners = await _listeners(config, sinks, stack)
         yield Worker(client_application(Pipeline(state, listeners), upstreams, overload), announce)
         await channel.ask(Ping(), Done)  # so the last reports have arrived
 
 
-def _listeners(
-    config: GatewayConfig,
-    count: Callable[[Report], None],
-    record: Callable[[PromptReport], None] | None,
+class _Sinks(NamedTuple):
+    """Where a process's reports go. None is for a kind that is not wanted."""
+
+    add_up: Callable[[Report], None]
+    record: Callable[[PromptReport], None] | None
+    log_usage: Callable[[UsageReport], None] | None
+
+
+async def _listeners(
+    config: GatewayConfig, sinks: _Sinks, stack: contextlib.AsyncExitStack
 ) -> list[Listener]:
-    log = AccessLog(logs_all=config.enable_log_requests)
-    return [log, *([PromptReporter(record)] if record else []), RequestReporter(count)]
+    listeners: list[Listener] = [AccessLog(logs_all=config.enable_log_requests)]
+    listeners += [PromptReporter(sinks.record)] if sinks.record else []
+    listeners += [UsageReporter(sinks.log_usage)] if sinks.log_usage else []
+    opening = open_tracing(config.otlp_traces_endpoint, "warmroute-gateway")
+    if not (tracing := await stack.enter_async_context(opening)):
+        return [*listeners, RequestReporter(sinks.add_up)]
+    from warmroute_gateway.monitoring.tracing import SpanWriter  # needs the `otel` extra
+
+    spans = SpanWriter(tracing)
+    return [*listeners, spans, RequestReporter(sinks.add_up, spans.finish)]
 
 
 def _start_upkeep(

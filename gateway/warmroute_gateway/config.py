@@ -35,10 +35,14 @@ class GatewayConfig:
     secret: str | None = None
     admin_token: str | None = None
     upstream_key: str | None = None
+    upstream_ca_certs: str | None = None
+    allowed_origins: tuple[str, ...] = ()
     config: str | None = None
     """The path of the config file, which has what can change while the gateway runs."""
     enable_log_requests: bool = False
     record: str | None = None
+    usage_log: str | None = None
+    otlp_traces_endpoint: str | None = None
     workers: int = 1
     state: str | None = field(default=None, repr=False)
     """The store's URL, which may hold a password."""
@@ -82,6 +86,18 @@ def store_url(text: str) -> str:
         if name in ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile") and not Path(path).is_file():
             raise ValueError(f"its {name} is {path!r}, and there is no such file")
     return url
+
+
+def web_origin(text: str) -> str:
+    """As a browser sends it, or `*` for any."""
+    if (origin := text.strip().lower().removesuffix("/")) == "*":
+        return origin
+    if not re.fullmatch(r"[a-z][-+.a-z0-9]*://(?:[-_.a-z0-9]+|\[[:0-9a-f]+\])(?::\d+)?", origin):
+        raise ValueError(
+            f"{text!r} is not one origin like https://app.example.com, with no path, or * for all"
+        )
+    default_port = {"http": ":80", "https": ":443"}.get(origin.partition(":")[0], "")
+    return origin.removesuffix(default_port)
 
 
 def service_name(text: str) -> ServiceName:

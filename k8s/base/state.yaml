@@ -1,4 +1,5 @@
-# The store through which the gateways act as one. It needs no volume: they fill it again.
+# The store through which the gateways act as one. It needs no volume: they fill it again,
+# but for stored responses.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

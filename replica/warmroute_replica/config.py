@@ -41,6 +41,7 @@ class ReplicaConfig:
     chat_template: str | None = None
     """The template itself, not its file."""
     secret: str | None = None
+    otlp_traces_endpoint: str | None = None
 
     @property
     def name(self) -> str:

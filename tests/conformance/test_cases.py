@@ -4,6 +4,7 @@ import asyncio
 import json
 import random
 
+import openai
 import pytest
 
 from tests.conformance.chats import (
@@ -62,6 +63,7 @@ def hits(engine, record_property):
 
 
 def routes_of(engine):
+    """Its own, which need no gateway."""
     return (CHAT, MESSAGES) if isinstance(engine, OurReplica) else (CHAT, MESSAGES, RESPONSES)
 
 
@@ -115,9 +117,52 @@ async def test_next_turn_hits_as_predicted(engine, gateway, fresh, hits):
         before = answer
 
 
+@pytest.fixture
+async def responses(gateway):
+    async with openai.AsyncOpenAI(base_url=gateway.url + "/v1", api_key="-", max_retries=0) as sdk:
+        yield sdk.responses
+
+
+async def test_stored_responses(gateway, responses, fresh):
+    """Each way of going on from an answer gives the same prompt."""
+    asked, question = {"model": gateway.model, "max_output_tokens": 4}, said("user", fresh())
+    first = await responses.create(input=[question], **asked)
+    assert (await responses.retrieve(first.id)).output_text == first.output_text != ""
+    more, reference = said("user", fresh(30)), {"type": "item_reference", "id": first.output[0].id}
+    answers = [
+        await responses.create(input=[more], previous_response_id=first.id, **asked),
+        await responses.create(input=[question, reference, more], **asked),
+        await responses.create(
+            input=[question, said("assistant", first.output_text), more], **asked
+        ),
+    ]
+    assert len({each.usage.input_tokens for each in answers}) == 1
+    assert answers[0].previous_response_id == first.id
+    await responses.delete(first.id)
+    with pytest.raises(openai.NotFoundError):
+        await responses.retrieve(first.id)
+
+
+async def test_streamed_response_in_openais_helper(gateway, responses, fresh):
+    async with responses.stream(model=gateway.model, input=fresh(), max_output_tokens=4) as stream:
+        events = [each async for each in stream]
+    text = "".join(each.delta for each in events if each.type == "response.output_text.delta")
+    assert (await responses.retrieve(events[-1].response.id)).output_text == text != ""
+
+
+async def test_structured_response(engine, gateway, responses, fresh):
+    if isinstance(engine, RealVllm):
+        pytest.skip("its forward pass may be a stand-in")
+    schema = {"type": "object", "properties": {"a": {"enum": [1]}}, "required": ["a"]}
+    shape = {"type": "json_schema", "name": "a", "schema": schema | {"additionalProperties": False}}
+    asked = {"model": gateway.model, "max_output_tokens": 3, "text": {"format": shape}}
+    text = (await responses.create(input=fresh(), **asked)).output_text
+    assert text.startswith(("{", "<", "`"))  # llama.cpp lets thoughts or a code fence come first
+
+
 async def test_hit_rate_on_each_route(servers, engine, fresh, record_property):
     """Of one prompt sent three times. Ollama's Responses say zero, whatever it had cached."""
-    for path in routes_of(engine):
+    for path in (CHAT, MESSAGES, RESPONSES):
         gateway, text = await engine.gateway(servers), fresh(150)
         body = body_for(gateway, text)
         if path == RESPONSES:

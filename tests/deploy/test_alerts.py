@@ -27,6 +27,8 @@ USUAL = {
     "state_up": 1,
     "routers": 1,
     "worker_restarts": 0,
+    "usage_log_up": 1,
+    "lost_lines": 0,
 }
 
 
@@ -65,6 +67,8 @@ def series_of(story):
         'ready{namespace="n"': [int(bool(minute["healthy"])) for minute in story],
         'config_valid{namespace="n"': gauge("config_valid"),
         'discovery_current{namespace="n",service="s"': gauge("discovery_current"),
+        'usage_log_up{namespace="n"': gauge("usage_log_up"),
+        'usage_log_lost_lines_total{namespace="n"': counter(lambda minute: minute["lost_lines"]),
         'state_up{namespace="n"': gauge("state_up"),
         f'routing_role{{{MODEL},role="alone"': [minute["routers"] / 2 for minute in story],
         f'routing_role{{{MODEL},role="follower"': [1 - minute["routers"] / 2 for minute in story],
@@ -127,6 +131,8 @@ STORIES = {
     "a blocked admin port": (WELL + minutes(5, routers=2), "RoutingApart"),
     "the router restarts": (WELL + minutes(1, routers=2) + WELL, None),
     "workers out of memory": (WELL + minutes(4, worker_restarts=1), "WorkerRestarting"),
+    "a full disk": (WELL + minutes(3, usage_log_up=0), "UsageLogFailing"),
+    "a stuck disk": (WELL + minutes(3, lost_lines=9), "UsageLogFailing"),
     "one worker dies": (WELL + minutes(1, worker_restarts=1) + WELL, None),
 }
 
@@ -150,7 +156,8 @@ def test_every_alert_has_a_story_a_runbook_and_a_line_in_the_manual():
 def test_queue_counts_each_gateways_held_and_each_replicas_waiting_once(
     tool, tmp_path, waiting, queued
 ):
-    values = {f'warmroute_held_requests{{{MODEL},pod="{p}"}}': n for p, n in (("a", 3), ("b", 4))}
+    values = {f'warmroute_held_requests{{{MODEL},pod="{p}"}}': n for p, n in (("a", 3), ("b", 9))}
+    values[f'warmroute_held_batch_requests{{{MODEL},pod="b"}}'] = 5
     for (replica, count), pod in itertools.product(waiting.items(), "ab"):
         name = f'warmroute_replica_waiting_requests{{{MODEL},replica="{replica}",pod="{pod}"}}'
         values[name] = count

@@ -7,6 +7,7 @@ import json
 import random
 import signal
 import sys
+from collections import Counter
 
 import aiohttp
 import pytest
@@ -16,6 +17,7 @@ from tests.support.commands import Command
 from tests.support.config_file import tenants
 from tests.support.servers import Client, eventually, has_metric
 from warmroute_gateway.config import replica_name
+from warmroute_gateway.monitoring.outcomes import HITS
 from warmroute_loadtest.benchmarks.mock import answer_to, spell
 
 pytestmark = pytest.mark.slow
@@ -29,6 +31,9 @@ class Load:
 
     def __init__(self, choose_gateway, prompts, expected, max_tokens=ANSWER_TOKENS):
         self.answered, self.is_over = 0, False
+        self.told, self.abandoned = Counter(), 0
+        """The usage of the finished answers, and how many streams were left after one token."""
+        self.abandons = False
         self.killed = set()
         """Gateways that may cut their requests off."""
         self._choose_gateway, self._prompts, self._expected = choose_gateway, prompts, expected
@@ -57,6 +62,9 @@ class Load:
 
     async def _ask(self, gateway, prompt, rng):
         body = self._body | {"prompt": prompt}
+        if self.abandons and rng.random() < 0.05:
+            await self._abandon(gateway, body | {"stream": True, "max_tokens": 2000})
+            return
         if rng.random() < 0.3:
             events = [await gateway.ask(PATH, body)]
         else:
@@ -70,6 +78,15 @@ class Load:
         )
         assert len({event["id"] for event in events}) == 1
         self.answered += 1
+        hits = usage["prompt_tokens_details"]["cached_tokens"]
+        self.told[usage["prompt_tokens"], hits, usage["completion_tokens"]] += 1
+
+    async def _abandon(self, gateway, body):
+        async with gateway.http.post(
+            gateway.url + PATH, json=body, headers=gateway.headers
+        ) as answer:
+            assert (await answer.content.readline()).startswith(b"data:")
+        self.abandoned += 1
 
 
 def client_of(servers, command, model):
@@ -96,7 +113,9 @@ class Chaos:
 
     async def start_gateway(self, model):
         file = self._config.path
-        command = Command(file.parent, "gateway", f"--config={file}", "--secret=s")
+        self._usage_log = file.parent / "usage.jsonl"
+        options = f"--config={file}", "--secret=s", f"--usage-log={self._usage_log}"
+        command = Command(file.parent, "gateway", *options)
         self.command = self._servers.enter_context(command)
         self.gateway = client_of(self._servers, command, model)
         self.gateway.headers = {"Authorization": "Bearer a-key"}
@@ -132,12 +151,32 @@ class Chaos:
         self.replicas.append(self._start_replica())
         self._write_config()
 
-    async def check_at_rest(self):
+    async def check_usage(self, load):
+        """Each request has one line, and they add up to the metrics."""
+        await eventually(
+            lambda: self._usage_log.read_text().count("\n") >= load.answered + load.abandoned
+        )
+        lines = [*map(json.loads, self._usage_log.read_text().splitlines())]
+        assert len({each["request_id"] for each in lines}) == len(lines)
+        assert Counter(e["estimated"] for e in lines) == Counter(
+            {False: load.answered, True: load.abandoned}
+        )
+        names = "prompt_tokens", "cached_tokens", "output_tokens"
+        assert Counter(tuple(map(e.get, names)) for e in lines if not e["estimated"]) == load.told
+        assert all(each["output_tokens"] for each in lines)
+        prompt, cached, output = (sum(each[name] for each in lines) for name in names)
+        await has_metric(self.gateway, "requests_total", len(lines))
+        await has_metric(self.gateway, "output_tokens_total", output)
+        await has_metric(self.gateway, "prompt_tokens_total", prompt)
+        total = "warmroute_prompt_tokens_total"
+        assert cached == sum([sum(await self.gateway.admin.metric(total, outcome=e)) for e in HITS])
+
+    async def check_at_rest(self, load):
+        await self.check_usage(load)
         await has_metric(self.gateway, "replica_requests_in_flight", 0)
         metric = self.gateway.admin.metric
         assert await metric("warmroute_held_requests") == [0]
-        total = "warmroute_requests_total"
-        assert sum(await metric(total)) == sum(await metric(total, status="200")) > 0
+        assert sum(await metric("warmroute_requests_total", status="200")) == load.answered > 0
         assert sum(await metric("warmroute_failed_attempts_total", kind="broken_stream")) > 0
         assert "Traceback" not in self.command.output
         for replica in self.replicas:
@@ -163,6 +202,7 @@ async def test_ten_thousand_requests_through_chaos_over_mocks(servers, llama, co
     chaos, rng = Chaos(servers, config, start_mock, 3), random.Random(0)
     gateway = await chaos.start_gateway("mock")
     load = Load(lambda: gateway, mock_prompt, mock_answer)
+    load.abandons = True
     async with load.running(clients=48):
         for faults in [
             [chaos.kill],
@@ -179,7 +219,7 @@ async def test_ten_thousand_requests_through_chaos_over_mocks(servers, llama, co
             )
             await chaos.until_whole()
         await load.more(10_000 - load.answered)
-    await chaos.check_at_rest()
+    await chaos.check_at_rest(load)
 
 
 async def test_no_request_to_a_live_gateway_fails_whatever_befalls_the_others_and_the_store(
@@ -299,9 +339,10 @@ async def test_greedy_text_is_unchanged_through_chaos_over_real_replicas(
         await load.more(20)
         await chaos.freeze(chaos.replicas[1])
         await chaos.until_whole()
-    await chaos.check_at_rest()
+    await chaos.check_at_rest(load)
 
 
+@pytest.mark.lengthy
 async def test_restarting_every_replica_and_both_gateways_fails_no_request(
     servers, tmp_path, start_replica
 ):

@@ -88,6 +88,7 @@ def test_wheel_runs_the_gateway_without_torch_and_everything_with_the_extra(envi
         check_serves(up)
 
 
+@pytest.mark.lengthy
 def test_git_url_installs_the_last_commit_and_it_serves(environment):
     environment.python("-m", "pip", "uninstall", "--yes", "warmroute")
     assert "No module named" in environment.python("-c", "import warmroute_cli").stderr

@@ -195,3 +195,30 @@ async def test_extreme_values_cross_between_processes(servers, deploy, no_tokeni
             assert response.status in (200, 400), fields[:40]
     await deployment.has_metric("requests_total", 20)
     await deployment.has_metric("worker_restarts_total", 0)
+
+
+async def test_requests_a_minute_usage_and_stored_responses_are_one_across_processes(
+    servers, deploy, config, llama, tmp_path
+):
+    allowed, log = tenants(a={}, b={"requests_per_minute": 5}), tmp_path / "usage.jsonl"
+    settings = config.write(tenants=allowed) | {"usage_log": str(log)}
+    deployment = await deploy([await servers.replica(llama) for _ in range(2)], **settings)
+    assert (
+        await deployment.statuses(12, "b", body=BODY | {"max_tokens": 1}) == [200] * 5 + [429] * 7
+    )
+    body, tokens = {"input": tiny.words(30, 0), "max_output_tokens": 2}, []
+    for _ in range(6):
+        made = await deployment.client("a").ask("/v1/responses", body)
+        body["previous_response_id"], path = made["id"], f"/v1/responses/{made['id']}"
+        tokens.append(made["usage"]["input_tokens"])
+        assert [(await deployment.client(name).get(path)).status for name in "aab"] == [
+            200,
+            200,
+            404,
+        ]
+    assert tokens == sorted(set(tokens))
+    assert (await deployment.client("a").delete(path)).status == 200
+    assert await deployment.statuses(4, "a", "/v1/responses", body) == [404] * 4
+    for gateway in deployment.gateways:
+        await gateway.stop()
+    assert len(log.read_text().splitlines()) == 12 + 6 + 4

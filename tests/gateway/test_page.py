@@ -1,9 +1,7 @@
 """The live page, in headless Chromium."""
 
-import os
-
 import pytest
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
 from tests.support import tiny
 from tests.support.servers import cached
@@ -11,30 +9,18 @@ from tests.support.servers import cached
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("hurried")]
 
 MARKUP = '<img src=x onerror="document.title=1"><b>tiny</b>'
-NO_CALLING_HOME = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-quic",
-    "--disable-sync",
-]
 
 
 @pytest.fixture
-async def page(tool, monkeypatch):
+async def page(browser, monkeypatch):
     monkeypatch.setattr("warmroute_gateway.monitoring.model_stats.PERIOD_S", 0.2)
-    program = tool("chromium")
     expect.set_options(timeout=30_000)
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(
-            executable_path=program, args=NO_CALLING_HOME, chromium_sandbox=os.geteuid() != 0
-        )
-        page = await browser.new_page()
-        page.asked, page.complaints = [], []
-        page.on("request", lambda request: page.asked.append(request.url))
-        page.on("pageerror", lambda error: page.complaints.append(error.message))
-        page.on("console", lambda message: page.complaints.append(message.text))
-        yield page
-        await browser.close()
+    page = await browser.new_page()
+    page.asked, page.complaints = [], []
+    page.on("request", lambda request: page.asked.append(request.url))
+    page.on("pageerror", lambda error: page.complaints.append(error.message))
+    page.on("console", lambda message: page.complaints.append(message.text))
+    return page
 
 
 async def test_page_follows_the_fleet_and_markup_in_a_name_stays_text(servers, llama, page):

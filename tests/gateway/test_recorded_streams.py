@@ -72,7 +72,11 @@ async def test_client_gets_what_it_would_without_the_gateway(servers, file, chun
                 continue
             head = response.status, response.headers["Content-Type"]
             assert head == (direct["status"], direct["type"]), (name, kind)
-            if played[-1] is direct:
+            if (name, recording["engine"]) == ("response", "llamacpp"):  # as the docs list
+                for (_, ours), (_, theirs) in zip(events_in(got), events_in(expected), strict=True):
+                    assert ours.pop("response", {}).items() >= theirs.pop("response", {}).items()
+                    assert ours.items() > theirs.items()
+            elif played[-1] is direct:
                 assert got == expected, (name, kind)
             else:
                 assert comparable(events_in(got)) == comparable(events_in(expected)), (name, kind)

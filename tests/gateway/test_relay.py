@@ -30,6 +30,7 @@ from warmroute_cli.http_server import serving, url_of
 from warmroute_core.errors import StartupError
 from warmroute_core.overload.loop_lag import LoopLag
 from warmroute_core.ports import bind
+from warmroute_gateway.config import GatewayConfig
 from warmroute_gateway.pipeline.apis import StreamMarkers
 from warmroute_gateway.relay import upstream
 from warmroute_gateway.relay.exchange import Outgoing, exchange
@@ -238,11 +239,9 @@ async def test_replica_behind_tls_is_verified(servers, monkeypatch):
     url = f"https://localhost:{runner.addresses[0][1]}/base"
 
     with pytest.raises(upstream.UnreachableError, match="certificate"):
-        await upstream.Upstream(url, None, LoopLag(), {}).connect()
-    client_side = ssl.create_default_context()
-    authority.configure_trust(client_side)
-    monkeypatch.setattr(upstream, "_tls_context", lambda: client_side)
-    assert (await relay_once(url))["path"] == "/base/x"
+        await upstream.Upstream(url, GatewayConfig({}), LoopLag(), {}).connect()
+    with authority.cert_pem.tempfile() as file:
+        assert (await relay_once(url, upstream_ca_certs=file))["path"] == "/base/x"
 
 
 async def test_replica_at_an_ipv6_address():
@@ -257,8 +256,8 @@ async def test_replica_at_an_ipv6_address():
         assert ["Host", url_of(claimed).removeprefix("http://")] in seen["headers"]
 
 
-async def relay_once(url):
-    replica = upstream.Upstream(url, None, LoopLag(), {})
+async def relay_once(url, **settings):
+    replica = upstream.Upstream(url, GatewayConfig({}, **settings), LoopLag(), {})
     outgoing = Outgoing([replica.request_head("/x", "", 2), b"{}"], {}, 60, 60)
     response = await exchange(outgoing, replica, None, AnswerScanner(None, StreamMarkers()))
     replica.close()

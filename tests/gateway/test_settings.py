@@ -5,7 +5,13 @@ from tests.support.servers import eventually, has_metric
 from tests.support.stand_ins import BODY, PATH, echo, gateway_for
 from warmroute_core.errors import StartupError
 from warmroute_gateway.settings.parse import SettingsError, parse_settings
-from warmroute_gateway.settings.schema import AdapterSettings, Limits, Settings, TenantSettings
+from warmroute_gateway.settings.schema import (
+    AdapterSettings,
+    Limits,
+    ModelSettings,
+    Settings,
+    TenantSettings,
+)
 
 KEY = hashed("k")
 FIRST_FORMAT = f"""\
@@ -40,9 +46,9 @@ limits:
 """Every key of version 1. Later releases must go on reading this text."""
 MEANING = Settings(
     replicas=("http://gpu-a:8100",),
-    models=("base",),
+    models={"base": ModelSettings()},
     adapters={"support": AdapterSettings("/adapters/süpport", "base", 3, "7")},
-    tenants={"search": TenantSettings((KEY[7:],), ("base", "support"), 64, 2_000_000, 2)},
+    tenants={"search": TenantSettings((KEY[7:],), ("base", "support"), 64, None, 2_000_000, 2)},
     allow_unsalted_engines=True,
     load_routed_paths=("/pooling",),
     limits=Limits(1, 2, 3, 4, 5, 6),

@@ -154,7 +154,7 @@ async def test_store_is_sent_no_text_key_salt_secret_or_response_id(servers, sta
 
     async def answer(request):
         salts.append((await request.json())["cache_salt"])
-        return await failing(200, body=b'{"id": "resp_private"}')(request)
+        return await failing(200, body=b'{"id": "resp_private", "output": []}')(request)
 
     limits = {"max_concurrent_requests": 9, "tokens_per_minute": 9999}
     settings = config.write(tenants=tenants(a=limits))
@@ -165,7 +165,7 @@ async def test_store_is_sent_no_text_key_salt_secret_or_response_id(servers, sta
         await eventually(lambda: "warmroute:1:responses" in valkey.contents())
         client.echo("the end")
         sent = "\n".join(iter(lambda: monitor.next_command()["command"], "ECHO the end"))
-    assert "tokens_per_minute" in sent
+    assert "warmroute:1:tokens:a" in sent and "warmroute:1:stored:shelf" in sent
     [digest] = tenants(a={})["a"]["keys"]
     for private in ("private", "a-key", digest[7:], settings["secret"], *salts):
         assert private not in sent

@@ -29,7 +29,7 @@ from warmroute_gateway.pipeline.salts import Salter
 from warmroute_gateway.settings.file import LiveSettings
 from warmroute_gateway.settings.schema import Settings, TenantSettings
 from warmroute_gateway.state.local import State
-from warmroute_gateway.state.quota import Quota
+from warmroute_gateway.state.quota import LeakyBucket, Quota
 
 pytestmark = pytest.mark.usefixtures("no_tokenizer", "hurried")
 
@@ -164,7 +164,7 @@ async def test_tokens_a_minute_come_back_evenly():
 
 async def test_idle_tenant_saves_up_no_more_than_a_minutes_worth_and_at_its_limit_gets_nothing():
     tenant = Tenant(Quota("a", TenantSettings((), tokens_per_minute=600)))
-    tenant.quota.adjust(600, 3600)  # a long answer has ended
+    tenant.quota.tokens.adjust(600, 3600)  # a long answer has ended
     with pytest.raises(ApiError):
         await tenant.spend(0, 3600)
 
@@ -173,7 +173,9 @@ async def test_idle_tenant_saves_up_no_more_than_a_minutes_worth_and_at_its_limi
 def charge_for(servers, llama, config, monkeypatch):
     """Gives a request's status, and what it added to its tenant's bucket before any leaked."""
     amounts = []
-    monkeypatch.setattr(Quota, "adjust", lambda _, tokens, now_s: amounts.append(tokens))
+    monkeypatch.setattr(
+        LeakyBucket, "adjust", lambda bucket, tokens, now_s: amounts.append((bucket, tokens))
+    )
 
     async def charge_for(answer, prompt=PROMPT, **limits):
         amounts.clear()
@@ -181,7 +183,8 @@ def charge_for(servers, llama, config, monkeypatch):
         gateway = await gateway_for(servers, answer, tokenizer=llama, **settings)
         response = await gateway.with_key("a-key").post(PATH, {"prompt": prompt})
         await has_metric(gateway, "requests_total", 1)
-        return response.status, sum(amounts)
+        own = gateway.state.quotas["a"].tokens
+        return response.status, sum(tokens for bucket, tokens in amounts if bucket is own)
 
     return charge_for
 

@@ -37,9 +37,9 @@ async def test_change_to_an_adapter_with_no_clear_base_model_is_refused(
     config.write(adapters=adapters, models=["new"])
     await has_metric(gateway, "config_valid", 0)
     assert "it needs a `model`, since there are several: llama, qwen" in caplog.text
-    assert gateway.file.settings.models == ()
+    assert gateway.file.settings.models == {}
     config.write(adapters={"red": "/red"}, models=["new"])
-    await eventually(lambda: gateway.file.settings.models == ("new",))
+    await eventually(lambda: gateway.file.settings.models.keys() == {"new"})
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from warmroute_loadtest.benchmarks.first_token import main
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_benchmark_hits_the_shares_that_it_names():
     arguments = ["tiny", "--load-format=dummy", "--threads=1", "--rounds=1"]
     report = json.loads(CliRunner().invoke(main, arguments, catch_exceptions=False).stdout)

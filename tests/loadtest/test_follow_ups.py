@@ -7,6 +7,7 @@ from warmroute_loadtest.benchmarks.follow_ups import main
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_benchmark_runs_and_auto_hits_where_round_robin_misses():
     arguments = ["tiny", "--load-format=dummy", "--tokens=2000", "--turns=3"]
     report = json.loads(CliRunner().invoke(main, arguments, catch_exceptions=False).stdout)

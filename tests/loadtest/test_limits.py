@@ -56,7 +56,7 @@ async def test_fairness_compares_the_quiet_tenants_median_alone_and_in_a_flood(m
     }
     open_requests, floods = Counter(), []
 
-    async def chat(_, messages, key):
+    async def chat(_, messages, key, **fields):
         if key == "quiet":
             floods.append(open_requests["flooder"])
         open_requests[key] += 1
@@ -71,16 +71,18 @@ async def test_fairness_compares_the_quiet_tenants_median_alone_and_in_a_flood(m
         "flooders_prefill_s": 0.002,
         "flooders_own_s": 0.7,
         "share_of_twice_alone_plus_a_prefill": pytest.approx(0.5 / 0.202),
+        "share_of_one_and_a_half_alone_plus_a_prefill": pytest.approx(0.5 / 0.152),
     }
     assert floods == [0, 0, 0, 4, 4, 4]
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_fairness_benchmark_runs_two_tenants_on_real_replicas(llama, monkeypatch):
     results, chat = defaultdict(list), fairness.chat
 
-    async def noted_chat(http, messages, key):
-        results[key].append(result := await chat(http, messages, key))
+    async def noted_chat(http, messages, key, **fields):
+        results[key].append(result := await chat(http, messages, key, **fields))
         return result
 
     monkeypatch.setattr(fairness, "chat", noted_chat)

@@ -7,6 +7,7 @@ from warmroute_loadtest.benchmarks.tiers import main
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_benchmark_hits_in_each_tier():
     arguments = ["tiny", "--load-format=dummy", "--threads=1", "--rounds=1", "--tokens=500"]
     report = json.loads(CliRunner().invoke(main, arguments, catch_exceptions=False).stdout)

@@ -102,6 +102,7 @@ def test_auto_is_bfloat16_if_processor_and_checkpoint_have_it(
 @pytest.mark.slow
 @pytest.mark.real_model
 @pytest.mark.parametrize("features", [{}, {"amx_bf16": True}], ids=["vectors", "amx"])
+@pytest.mark.lengthy
 def test_bfloat16_logits_are_as_close_to_float32_as_the_stock_models(monkeypatch, features):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)

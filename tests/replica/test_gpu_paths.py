@@ -39,6 +39,7 @@ def count_launches(engine, monkeypatch):
     return sizes
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("family", ["gemma2", "qwen3"] if gpu.HAS_GPU else ["gemma2"])
 def test_graphs_give_transformers_tokens_with_any_mix_of_adapters(
     tiny_model, family, tmp_path, monkeypatch
@@ -66,6 +67,7 @@ def test_graphs_give_transformers_tokens_with_any_mix_of_adapters(
     assert launched
 
 
+@pytest.mark.lengthy
 def test_step_too_large_for_a_graph_runs_the_layers_one_compilation(llama, monkeypatch):
     monkeypatch.setattr("warmroute_replica.model.cuda.graphs.MAX_TOKENS", 2)
     before = counters["stats"]["unique_graphs"]

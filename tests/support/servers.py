@@ -17,6 +17,8 @@ from warmroute_loadtest.benchmarks.mock import MockReplica
 from warmroute_replica.api.server import open_replica
 from warmroute_replica.config import ReplicaConfig
 
+PLAIN = ServerConfig()
+
 
 class Client:
     def __init__(self, http, url, model="tiny", headers=None):
@@ -34,6 +36,11 @@ class Client:
 
     async def get(self, path):
         async with self.http.get(self.url + path, headers=self.headers) as response:
+            response.data = await response.read()
+            return response
+
+    async def delete(self, path):
+        async with self.http.delete(self.url + path, headers=self.headers) as response:
             response.data = await response.read()
             return response
 
@@ -113,23 +120,25 @@ class Servers(contextlib.AsyncExitStack):
         self.http = await self.enter_async_context(aiohttp.ClientSession(connector=connector))
         return self
 
-    async def serve(self, opened, port=0, host="127.0.0.1"):
+    async def serve(self, opened, port=0, host="127.0.0.1", server=PLAIN):
         """Serve the application that a context manager gives. The client's `stop` ends it."""
         stack = await self.enter_async_context(contextlib.AsyncExitStack())
         claimed = bind(host, port, "--port")
-        client = Client(self.http, url_of(claimed))
+        client = Client(self.http, url_of(claimed, server))
         client.port, client.stop = claimed.getsockname()[1], stack.aclose
         app = await stack.enter_async_context(opened)
-        client.listener = await stack.enter_async_context(serving(app, claimed))
+        client.listener = await stack.enter_async_context(
+            serving(app, claimed, certificate=server.certificate())
+        )
         return client
 
     async def replica(self, model, port=0, **settings):
         defaults = {"served_model_name": "tiny", "dtype": "float32", "kv_blocks": 512, "threads": 1}
         return await self.serve(open_replica(ReplicaConfig(model, **defaults | settings)), port)
 
-    async def mock(self, tokenizer, port=0, **settings):
+    async def mock(self, tokenizer, port=0, server=PLAIN, **settings):
         app = MockReplica(tokenizer, **settings).application()
-        return await self.serve(contextlib.nullcontext(app), port)
+        return await self.serve(contextlib.nullcontext(app), port, server=server)
 
     async def stand_in(self, answer, root=None, engine=None, pages=None, **options):
         """A server that answers every POST with `answer`, and each GET from `pages`."""
@@ -148,15 +157,16 @@ class Servers(contextlib.AsyncExitStack):
         app.router.add_post("/{path:.*}", answer)
         return await self.serve(contextlib.nullcontext(app), **options)
 
-    async def gateway(self, replicas, awaits_events=True, **settings):
+    async def gateway(self, replicas, awaits_events=True, server=PLAIN, **settings):
         """Returns once it follows the events of each of our own replicas."""
         urls = {f"r{index}": replica.url for index, replica in enumerate(replicas)}
         ports = GatewayPorts.claim("127.0.0.1", 0, 0)
         stack = await self.enter_async_context(contextlib.AsyncExitStack())
         gateway, listener = await stack.enter_async_context(
-            serving_gateway(GatewayConfig(urls, **settings), ports, ServerConfig())
+            serving_gateway(GatewayConfig(urls, **settings), ports, server)
         )
-        client = Client(self.http, url_of(ports.client))
+        client = Client(self.http, url_of(ports.client, server))
+        client.port = ports.client.getsockname()[1]
         client.admin_port = ports.admin.getsockname()[1]
         client.stop, client.listener, client.fleet = stack.aclose, listener, gateway.state.fleet
         client.model = next(iter(gateway.state.fleet.catalog.models), client.model)

@@ -63,6 +63,7 @@ class Valkey:
                 "string": client.get,
                 "hash": client.hgetall,
                 "set": client.smembers,
+                "zset": lambda key: client.zrange(key, 0, -1, withscores=True),
                 "list": lambda key: client.lrange(key, 0, -1),
                 "none": lambda _: None,
             }

@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from email.utils import formatdate
 from http import HTTPStatus
 
@@ -29,6 +29,9 @@ class HttpResponse(msgspec.Struct, frozen=True):
 
 
 class HttpRequest:
+    amend_headers: Callable[[HeaderLines], HeaderLines] | None = None
+    """If it is set, the headers of whatever answer is sent go through it."""
+
     def __init__(
         self, head: RequestHead, transport: asyncio.Transport, writable: asyncio.Event
     ) -> None:
@@ -61,6 +64,8 @@ class HttpRequest:
 
     def _head(self, status: int, headers: HeaderLines, framing: str) -> bytes:
         self.has_answer = True
+        if self.amend_headers:
+            headers = self.amend_headers(headers)
         lines = "".join([f"\r\n{name}: {value}" for name, value in headers])
         if "\ndate:" not in lines:
             lines += _date_line(int(time.time()))

@@ -9,7 +9,7 @@ from warmroute_gateway.catalog.listing import Listing, ModelListing
 from warmroute_gateway.catalog.model import ServedModel
 from warmroute_gateway.catalog.tokenizers import TokenizerFinder
 from warmroute_gateway.config import GatewayConfig
-from warmroute_gateway.settings.schema import AdapterSettings
+from warmroute_gateway.settings.schema import AdapterSettings, ModelSettings, Settings
 
 
 class Resolved(NamedTuple):
@@ -19,6 +19,12 @@ class Resolved(NamedTuple):
     name: str
     """As the replicas list it."""
     is_adapter: bool = False
+    alias: str | None = None
+    """The name that was asked for, if it is one."""
+    is_fallback: bool = False
+    """Whether the alias would rather have another model."""
+    takes_overflow: bool = True
+    """Whether it stands in for a model that is busy, and not only for one that is down."""
 
 
 class Catalog:
@@ -34,6 +40,7 @@ class Catalog:
         self._config = config
         self._tokenizers = tokenizers
         self._listings = listings
+        self._settings: dict[str, ModelSettings] = {}
         self._by_name: dict[str, list[Resolved]] | None = None
         self._listed_entries: dict[str, Json] | None = None
 
@@ -42,8 +49,25 @@ class Catalog:
     ) -> ServedModel:
         if (name := listed.names[0]) not in self.models:
             self.models[name] = ServedModel(name, block_size, self._config)
-        await self._tokenizers.provide(self.models[name], tokenizer or listed.root)
-        return self.models[name]
+        model = self.models[name]
+        model.names |= dict.fromkeys(listed.names)
+        model.roots[tokenizer or listed.root] = None
+        self._configure(model)
+        await self._tokenizers.provide(model)
+        return model
+
+    def take_settings(self, settings: Settings) -> None:
+        self._settings = settings.models
+        for model in self.models.values():
+            self._configure(model)
+            self._tokenizers.review(model)
+
+    def _configure(self, model: ServedModel) -> None:
+        """By the first of its names that has any settings."""
+        none = ModelSettings()
+        given = (self._settings.get(name, none) for name in model.names)
+        model.settings = next((each for each in given if each != none), none)
+        model.router.policy = model.settings.policy or self._config.policy
 
     def note_change(self) -> None:
         """Call when a replica has come or gone, or lists something else."""

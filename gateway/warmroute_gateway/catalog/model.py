@@ -10,11 +10,13 @@ from warmroute_core.chat import DEFAULT_RULES, Rules
 from warmroute_core.events import Tier
 from warmroute_core.window import RollingWindow
 from warmroute_gateway.config import GatewayConfig
+from warmroute_gateway.engines.dialect import Dialect
 from warmroute_gateway.engines.registry import DIALECTS
 from warmroute_gateway.prompts.reader import UNKNOWN_LIMIT_TOKENS, PromptReader
 from warmroute_gateway.routing.endpoint import Endpoint
 from warmroute_gateway.routing.index import UNKNOWN_CAPACITY_TOKENS
 from warmroute_gateway.routing.router import Router
+from warmroute_gateway.settings.schema import ModelSettings
 
 _DEFAULT_BLOCK_SIZE = 16
 _MIN_BLOCK_SIZE = 4
@@ -44,6 +46,11 @@ class ServedModel:
         """Its chain has the block size of its first replica, unless that makes too many keys."""
         block_size = engine_block_size or 0
         self.name = name
+        self.names: dict[str, None] = {name: None}
+        """All that its replicas have listed."""
+        self.roots: dict[str | None, None] = {}
+        """Where they say that its tokenizer is. In a mixed fleet, only some may be right."""
+        self.settings = ModelSettings()
         # Gateways of one deployment make the same keys, so they can agree where a new chat goes.
         seed = xxhash.xxh3_64_intdigest((config.secret or "").encode())
         suits = block_size >= _MIN_BLOCK_SIZE
@@ -55,6 +62,11 @@ class ServedModel:
         """Its router's endpoints."""
         self.is_routed_elsewhere = False
         """Whether another process routes its requests, so that all of its load looks foreign."""
+        self.dialects: list[Dialect] = []
+        """Of its replicas' engines."""
+        self.engines_without_responses: set[str] = set()
+        self.forgetful_engines: set[str] = set()
+        """Those that have turned out to lack `/v1/responses`, and to keep no responses."""
         self.rules = DEFAULT_RULES
         """By which its chats are read."""
         self.other_rules: dict[str, Rules] = {}
@@ -78,10 +90,21 @@ class ServedModel:
         kinds = {(e.replica.engine, e.replica.max_model_len) for e in self.router.endpoints}
         self.reader.limit_tokens = max(length or UNKNOWN_LIMIT_TOKENS for _, length in kinds)
         engines = {engine for engine, _ in kinds}
-        dialects = [each for each in DIALECTS.values() if each.name in engines]
+        self.dialects = dialects = [each for each in DIALECTS.values() if each.name in engines]
         self.rules = dialects[0].rules
         self.other_rules = {each.name: each.rules for each in dialects if each.rules != self.rules}
         self.namespace_fields = {each.namespace_field for each in dialects if each.namespace_field}
+        self.engines_without_responses.clear()  # a new replica may be a newer release
+        self.forgetful_engines.clear()
+
+    def has_responses_route(self, dialect: Dialect) -> bool:
+        return dialect.may_have_responses and dialect.name not in self.engines_without_responses
+
+    def keeps_responses(self, endpoint: str | None) -> bool:
+        """Whether it is in service, and may have its own copy of those that it has made."""
+        able = {e.name for e in self.dialects if e.may_keep_responses} - self.forgetful_engines
+        named = (each for each in self.router.endpoints if each.name == endpoint)
+        return bool(able) and any(each.healthy and each.replica.engine in able for each in named)
 
     def note_departure(self, name: str, totals: Counts | None) -> None:
         self.departed_totals[name] = totals

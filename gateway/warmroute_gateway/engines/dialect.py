@@ -56,6 +56,13 @@ class Dialect:
     """Whether it is known to take `stream_options.include_usage`."""
     routes: tuple[str, ...] = ()
     """Those that it can serve, of the ones that not every engine has."""
+    may_have_responses = True
+    """Whether `/v1/responses` is worth a try. If it is not there, the engine is sent chats."""
+    may_keep_responses = False
+    """Whether it can be set up to follow a `previous_response_id`, and refuses one otherwise."""
+    has_unique_response_ids = True
+    has_bare_response_events = False
+    """Whether they lack the indices by which clients put a response together."""
     pads_responses = False
     """The Responses API demands `cached_tokens`. Whether its zero there may mean "not counted"."""
     steering_fields: tuple[str, ...] = ()
@@ -118,6 +125,10 @@ class Dialect:
     def short_name(self, listed: str) -> str:
         """Another name by which it takes a model that it lists."""
         return listed
+
+    def can_respond(self, body: Json) -> bool:
+        """Whether its `/v1/responses` does all that this request asks. If not, it gets a chat."""
+        return True
 
     def sanitize(self, body: Json) -> Json:
         """New values for any fields with which a request would mislead the gateway."""

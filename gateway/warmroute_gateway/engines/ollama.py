@@ -9,6 +9,7 @@ class Ollama(Dialect):
     title = "Ollama"
     serves_one_model = False
     routes = ("/v1/embeddings", "/v1/messages", "/v1/responses")
+    has_unique_response_ids = False  # it draws six digits
     pads_responses = True
     capabilities = {}
     health_route = None

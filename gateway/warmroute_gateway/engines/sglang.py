@@ -35,6 +35,7 @@ class Sglang(Dialect):
     title = "SGLang"
     rules = SglangRules()
     routes = (*COMMON_ROUTES, "/v1/rerank", "/v1/score")
+    may_keep_responses = True
     steering_fields = (
         *("bootstrap_host", "bootstrap_port", "bootstrap_room"),
         *("data_parallel_rank", "disagg_prefill_dp_rank", "routed_dp_rank"),

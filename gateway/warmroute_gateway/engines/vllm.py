@@ -43,6 +43,7 @@ class Vllm(Dialect):
     title = "vLLM"
     rules = VLLM_RULES
     routes = (*COMMON_ROUTES, "/v1/rerank", "/v1/score")
+    may_keep_responses = True
     steering_fields = (
         "ec_transfer_params",
         "kv_transfer_params",

@@ -10,6 +10,7 @@ class Warmroute(Dialect):
     name = "warmroute"
     title = "warmroute's own engine"
     routes = ("/tokenize", "/v1/messages", "/v1/messages/count_tokens")
+    may_have_responses = False
     unsupported_statuses = (400, *Dialect.unsupported_statuses)  # as for images
     capabilities = dict.fromkeys(Capability, ())
     adapter_routes = "/v1"

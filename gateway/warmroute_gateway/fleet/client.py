@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import functools
 import json
-import ssl
 import zlib
 from collections.abc import AsyncGenerator
 from urllib.parse import urlsplit
@@ -14,6 +12,7 @@ from warmroute_core.web import SECRET_HEADER
 from warmroute_gateway.config import GatewayConfig
 from warmroute_gateway.engines.control import ERRORS, PROBE_TIMEOUT_S, RANK_HEADER, StatusError
 from warmroute_gateway.fleet.connection import ControlConnection
+from warmroute_gateway.fleet.tls import upstream_tls
 
 MAX_PAGE_BYTES = 64 * 2**20
 _CONNECT_TIMEOUT_S = 5.0
@@ -27,7 +26,7 @@ class ControlClient:
         self.url = url
         self._parts = urlsplit(url)
         self._key, self._secret = config.upstream_key, config.secret
-        self._lag = lag
+        self._ca_certs, self._lag = config.upstream_ca_certs, lag
         self._idle: ControlConnection | None = None
         self._keeps_connection = True
 
@@ -110,7 +109,7 @@ class ControlClient:
         return await _answered(await self._connect(), request)
 
     async def _connect(self) -> ControlConnection:
-        tls = _tls_context() if self._parts.scheme == "https" else None
+        tls = upstream_tls(self._ca_certs) if self._parts.scheme == "https" else None
         host, port = self._parts.hostname or "", self._parts.port or (443 if tls else 80)
         loop = asyncio.get_running_loop()
         return (await loop.create_connection(ControlConnection, host, port, ssl=tls))[1]
@@ -140,8 +139,3 @@ def _inflate(page: bytes) -> bytes:
         return zlib.decompressobj(_GZIP_FORMAT).decompress(page, MAX_PAGE_BYTES + 1)
     except zlib.error as error:
         raise ValueError(f"its answer is not valid gzip ({error})") from None
-
-
-@functools.cache
-def _tls_context() -> ssl.SSLContext:
-    return ssl.create_default_context()

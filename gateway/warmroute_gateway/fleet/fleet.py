@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import heapq
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from warmroute_core.bodies import Json
+from warmroute_gateway.catalog.aliases import alias_entries
 from warmroute_gateway.catalog.catalog import Catalog
 from warmroute_gateway.catalog.listing import Listing
 from warmroute_gateway.catalog.tokenizers import TokenizerFinder
@@ -13,6 +14,7 @@ from warmroute_gateway.config import GatewayConfig
 from warmroute_gateway.fleet.adapters import Adapters
 from warmroute_gateway.fleet.replica import Replica
 from warmroute_gateway.fleet.schedule import SMALL_FLEET, ProbeSchedule
+from warmroute_gateway.settings.schema import AliasSettings
 from warmroute_gateway.tasks import Supervisor
 
 _PROBE_WAIT_S = 1.0
@@ -49,8 +51,10 @@ class Fleet:
     def ready(self) -> bool:
         return any(replica.healthy for replica in self.replicas.values())
 
-    def entries(self) -> dict[str, Json]:
-        return self.catalog.entries(self.adapters.declared)
+    def entries(self, aliases: Mapping[str, AliasSettings] | None = None) -> dict[str, Json]:
+        """Every name, as `/v1/models` lists it."""
+        entries = self.catalog.entries(self.adapters.declared)
+        return entries | alias_entries(aliases or {}, entries)
 
     async def probe_until(self, is_enough: Callable[[], bool]) -> None:
         """Probe now, as what we know can be old. Waits briefly, or until `is_enough`.

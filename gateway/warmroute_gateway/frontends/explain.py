@@ -44,6 +44,7 @@ async def explain_body(request: web.Request, pipeline: Pipeline) -> dict[str, An
     return {
         "model": parsed.model.name,
         "adapter": route.prompt.scope.adapter,
+        "alias": parsed.choice.alias,
         "tenant": tenant.name if tenant else None,
         "prompt_tokens": route.prompt.length,
         "by_text": route.prompt.by_text,
@@ -51,20 +52,21 @@ async def explain_body(request: web.Request, pipeline: Pipeline) -> dict[str, An
     }
 
 
-def explain_request(request_id: str, tenant: str | None, stats: RequestStats) -> dict[str, Any]:
-    """The latest with that id, of `tenant` if one is given."""
-    senders = [sender for each, sender in stats.records if each == request_id]
-    if not senders or (tenant is not None and tenant not in senders):
+def explain_request(identifier: str, tenant: str | None, stats: RequestStats) -> dict[str, Any]:
+    """The latest with that id, or whose answer has it. Of `tenant`, if one is given."""
+    found = stats.records_with(identifier)
+    if not (own := [each for each in found if tenant in (None, each[1].tenant)]):
         raise ApiError(
-            f"{quote(request_id)} is not among the last {REQUESTS_KEPT:,} prompts that this "
-            "gateway has had answered. With several gateways, ask each.",
+            f"{quote(identifier)} is not among the last {REQUESTS_KEPT:,} requests that this "
+            "gateway has answered, nor the last that failed. With several gateways, ask each.",
             status=404,
         )
-    record = stats.records[request_id, tenant or senders[-1]]
+    (request_id, record), senders = own[-1], dict.fromkeys(each.tenant for _, each in found)
     fields = msgspec.structs.asdict(record)
     matches = fields.pop("candidates").items()
     divergence = fields.pop("divergence")
     return fields | {
+        "request_id": request_id,
         "prompt_tokens": sum(record.outcomes.values()),
         "other_tenants": [each for each in senders if each != record.tenant],
         "parting": divergence._asdict() if divergence else None,

@@ -12,10 +12,13 @@ from warmroute_core.http_service import HttpService
 from warmroute_core.overload.manager import OverloadManager
 from warmroute_core.uploads import ENCODINGS
 from warmroute_core.web import Shutdown, as_api_error, bearer_token, request_id
-from warmroute_gateway.pipeline.apis import APIS, BY_LOAD
+from warmroute_gateway.frontends.cors import with_cors
+from warmroute_gateway.frontends.stored_responses import RESPONSE_PATH, serve_stored
+from warmroute_gateway.pipeline.apis import APIS, BY_LOAD, RESPONSES
 from warmroute_gateway.pipeline.pipeline import Pipeline
 from warmroute_gateway.pipeline.read import Incoming
 from warmroute_gateway.relay.relay import Relay, Upstreams
+from warmroute_gateway.relay.responses import ResponsesRelay
 
 _JSON_TYPES = re.compile("json|text/plain|octet-stream|urlencoded")
 """Clients send JSON under the last three when they are not told to give a type."""
@@ -32,11 +35,19 @@ def client_application(
         if method in ("GET", "HEAD") and (response := page(request)):
             return response
         if path not in APIS and path not in pipeline.file.settings.load_routed_paths:
+            if match := RESPONSE_PATH.fullmatch(path):
+                tenant, store = (
+                    pipeline.tenants.authenticate(_keys(request)),
+                    pipeline.state.responses,
+                )
+                return await serve_stored(method, match[1], tenant.name if tenant else None, store)
             raise ApiError(f"Not Found: {method} {quote(path)}", status=404)
         if method != "POST":
             message = f"Method Not Allowed: {method} {quote(path)}"
             raise ApiError(message, status=405, headers={"Allow": "POST"})
-        incoming, relay = _incoming(request), Relay(request, shutdown, upstreams, pipeline.file)
+        incoming = _incoming(request)
+        kind = ResponsesRelay if incoming.api is RESPONSES else Relay
+        relay = kind(request, shutdown, upstreams, pipeline.file)
         try:
             if reply := await pipeline.serve(incoming, relay):
                 return HttpResponse(reply.status, reply.headers, reply.body)
@@ -63,13 +74,16 @@ def client_application(
         return None
 
     def entries_for(request: HttpRequest) -> dict[str, Json]:
-        tenant, entries = pipeline.tenants.authenticate(_keys(request)), fleet.entries()
+        tenant, settings = pipeline.tenants.authenticate(_keys(request)), pipeline.file.settings
         if tenant is None:
-            return entries
-        return {name: _public(each) for name, each in entries.items() if tenant.may_use(name)}
+            return fleet.entries(settings.aliases)
+        own = {name: tenant.part_of(name, settings) for name in settings.aliases}
+        entries = fleet.entries(own).items()
+        return {name: _public(each) for name, each in entries if tenant.may_use(name, settings)}
 
     shutdown.on_begin.append(pipeline.state.stop_holding)
-    return HttpService(handle, overload, shutdown)
+    origins = fleet.config.allowed_origins
+    return HttpService(with_cors(handle, origins) if origins else handle, overload, shutdown)
 
 
 def _json(value: object) -> HttpResponse:
@@ -89,8 +103,8 @@ def _incoming(request: HttpRequest) -> Incoming:
     encoding = headers.get("content-encoding")
     is_opaque = not is_json or (encoding is not None and encoding.lower() not in ENCODINGS)
     api, session = APIS.get(path, BY_LOAD), headers.get("x-session-id")
-    keys, size = _keys(request), request.content_length or 0
-    return Incoming(request_id.get(), path, api, time.monotonic(), keys, session, is_opaque, size)
+    keys, size, now_s = _keys(request), request.content_length or 0, time.monotonic()
+    return Incoming(request_id.get(), path, api, now_s, keys, session, is_opaque, size, headers)
 
 
 def _keys(request: HttpRequest) -> list[str]:

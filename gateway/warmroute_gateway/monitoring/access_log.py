@@ -1,10 +1,9 @@
 """Logs each failed attempt and each 5xx, and with `--enable-log-requests` every request."""
 
 import logging
-import time
 
 from warmroute_gateway.pipeline.attempt import Attempt
-from warmroute_gateway.pipeline.events import Listener, RequestInfo
+from warmroute_gateway.pipeline.events import Listener, RequestInfo, Served
 
 log = logging.getLogger(__name__)
 
@@ -16,13 +15,13 @@ class AccessLog(Listener):
     def on_failed_attempt(self, attempt: Attempt, kind: str, reason: str) -> None:
         log.warning("%s failed this request: %s", attempt.endpoint.name, reason)
 
-    def on_end(self, info: RequestInfo) -> None:
+    def on_end(self, info: RequestInfo, served: Served | None) -> None:
         if info.status < 500 and not self._logs_all:
             return
         fields = {
             "path": info.incoming.path,
             "status": info.status,
-            "seconds": round(time.monotonic() - info.incoming.arrived_at, 3),
+            "seconds": round(info.ended_at - info.incoming.arrived_at, 3),
             "tenant": info.tenant.name if info.tenant else None,
             "replica": info.attempts[-1].endpoint.name if info.attempts else None,
         }

@@ -43,7 +43,8 @@ _MEANINGS = {
     "prefix_cache_rolling_hit_rate": "Hits over queries for the latest requests.",
     "prefix_cache_rolling_span_seconds": "How far back those requests reach.",
     "held_requests": "Requests waiting at the gateway for a replica.",
-    "longest_hold_seconds": "How long the oldest of those has waited.",
+    "held_batch_requests": "Those of them that wait for spare capacity.",
+    "longest_hold_seconds": "How long the oldest of the others has waited.",
     "healthy_replicas": "Replicas that are being sent requests.",
     "routing_by_text": "1 if prompts are routed by text, for want of a tokenizer.",
     "speeds_known": "0 until streams have shown how long a prefill takes.",
@@ -52,6 +53,10 @@ _MEANINGS = {
     "failed_attempts_total": "Times that a replica failed a request, even if another served it.",
     "unreadable_requests_total": "Requests routed by load, since their prompts could not be read.",
     "prompt_tokens_total": "Each prompt token through this gateway, once.",
+    "output_tokens_total": "Tokens of answers, with an estimate for those that were cut short.",
+    "alias_requests_total": "Requests for an alias, by the model that they ended on.",
+    "usage_log_up": "0 while --usage-log cannot be written, and its lines wait in memory.",
+    "usage_log_lost_lines_total": "Lines dropped, since too many were waiting.",
     "prediction_error_tokens_total": "By how much predicted hits were over or under the real ones.",
     "prefill_saved_seconds_total": "The learned prefill time of the tokens that were cached.",
     "ready": "1 if any replica is being sent requests.",
@@ -151,7 +156,8 @@ def _add_model(add: _Add, model: ServedModel, stats: ModelStats) -> None:
     router, now_s = model.router, time.monotonic()
     add("prefix_cache_rolling_hit_rate", model.window.hit_rate)
     add("prefix_cache_rolling_span_seconds", model.window.span_s(now_s))
-    add("held_requests", len(router.queue.entries))
+    add("held_requests", router.held_requests)
+    add("held_batch_requests", len(router.batch.queue.entries))
     add("longest_hold_seconds", router.queue.longest_hold_s(now_s))
     add("healthy_replicas", sum(each.healthy for each in router.endpoints))
     add("routing_by_text", model.reader.hasher is None)
@@ -165,6 +171,8 @@ def _add_model(add: _Add, model: ServedModel, stats: ModelStats) -> None:
     for (adapter, tenant), outcomes in stats.prompt_tokens.items():
         for outcome, tokens in outcomes.items():
             add("prompt_tokens_total", tokens, adapter=adapter, tenant=tenant, outcome=outcome)
+    for (adapter, tenant), tokens in stats.output_tokens.items():
+        add("output_tokens_total", tokens, adapter=adapter, tenant=tenant)
     for direction, tokens in stats.prediction_error_tokens.items():
         add("prediction_error_tokens_total", tokens, direction=direction)
 
@@ -181,6 +189,13 @@ def _add_gateway(add: _Add, sources: Sources) -> None:
         add("worker_resident_bytes", load.resident_bytes, worker=name)
     add("config_valid", sources.file.is_valid)
     add("state_up", sources.state.is_store_up)
+    if usage_log := sources.usage_log:
+        add("usage_log_up", usage_log.is_writable)
+        add("usage_log_lost_lines_total", usage_log.lost_lines)
+    for (alias, model, is_fallback), count in sources.stats.alias_requests.items():
+        if alias in sources.file.settings.aliases:
+            fallback = str(is_fallback).lower()
+            add("alias_requests_total", count, alias=alias, model=model, fallback=fallback)
     for model, own_role in sources.state.roles().items():
         for role in get_args(Role):
             add("routing_role", role == own_role, model=model, role=role)

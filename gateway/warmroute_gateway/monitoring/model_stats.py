@@ -63,6 +63,8 @@ class ModelStats:
     def __init__(self) -> None:
         self.prompt_tokens: dict[tuple[str, str], dict[str, int]] = {}
         """By adapter and tenant, and then by outcome."""
+        self.output_tokens: Counter[tuple[str, str]] = Counter()
+        """By adapter and tenant."""
         self.time_to_first_token = Histogram(0.005, 15)
         self.hold = Histogram(0.000625, 20)
         self.time_per_output_token = Histogram(0.001, 11)

@@ -9,13 +9,16 @@ from warmroute_gateway.catalog.catalog import Catalog
 from warmroute_gateway.monitoring import model_stats
 from warmroute_gateway.monitoring.model_stats import Divergence, ModelStats
 from warmroute_gateway.monitoring.request_reports import (
-    AnswerReport,
     EndReport,
+    RecordReport,
     Report,
     RequestRecord,
 )
 
 REQUESTS_KEPT = 2000
+
+_Records = OrderedDict[tuple[str, str | None], RequestRecord]
+"""By id and tenant, since clients choose their ids."""
 
 
 class RequestStats:
@@ -24,8 +27,11 @@ class RequestStats:
         self.by_model: defaultdict[str, ModelStats] = defaultdict(ModelStats)
         self.requests: Counter[tuple[str, str, str]] = Counter()
         """By model, tenant and status."""
-        self.records: OrderedDict[tuple[str, str | None], RequestRecord] = OrderedDict()
-        """By id and tenant, since clients choose their ids."""
+        self.alias_requests: Counter[tuple[str, str, bool]] = Counter()
+        """By alias and model, and whether that was a fallback."""
+        self._answered: _Records = OrderedDict()
+        self._failed: _Records = OrderedDict()
+        """They are apart, so that neither kind can push the other out."""
         self._tenants: Collection[str] = ()
 
     def keep_only(self, tenants: Collection[str]) -> None:
@@ -36,6 +42,15 @@ class RequestStats:
         for stats in self.by_model.values():
             kept = stats.prompt_tokens.items()
             stats.prompt_tokens = {key: each for key, each in kept if not self._has_left(key[1])}
+            for adapter_and_tenant in [
+                key for key in stats.output_tokens if self._has_left(key[1])
+            ]:
+                del stats.output_tokens[adapter_and_tenant]
+
+    def records_with(self, identifier: str) -> list[tuple[str, RequestRecord]]:
+        """Those whose request or answer has that id, with the request's. The latest comes last."""
+        records = (*self._failed.items(), *self._answered.items())
+        return [(key[0], each) for key, each in records if identifier in (key[0], each.answer_id)]
 
     def _has_left(self, tenant: str | None) -> bool:
         return bool(tenant) and tenant not in self._tenants
@@ -51,8 +66,10 @@ class RequestStats:
     def count(self, report: Report) -> None:
         if isinstance(report, EndReport):
             self._count_end(report)
-        elif isinstance(report, AnswerReport):
-            self._count_answer(report)
+        elif isinstance(report, RecordReport):
+            self._keep(report.id, report.record)
+            if report.record.model:
+                self._count_answer(report, report.record.model)
         else:
             self.by_model[report.model].failed_attempts[report.kind] += 1
 
@@ -63,26 +80,36 @@ class RequestStats:
             self.by_model[model].unreadable_requests += 1
         if report.held_s is not None:
             self.by_model[model].hold.observe(report.held_s)
+        if report.alias:
+            self.alias_requests[report.alias, model, report.is_fallback] += 1
 
-    def _count_answer(self, report: AnswerReport) -> None:
-        stats = self.by_model[report.model]
+    def _keep(self, request_id: str, record: RequestRecord) -> None:
+        key, records = (request_id, record.tenant), self._failed if record.error else self._answered
+        self._answered.pop(key, None)
+        self._failed.pop(key, None)
+        records[key] = record
+        if len(records) > REQUESTS_KEPT:
+            records.popitem(last=False)
+
+    def _count_answer(self, report: RecordReport, model: str) -> None:
+        stats, record = self.by_model[model], report.record
         if report.ttft_s is not None:
             stats.count_first_token(report.ttft_s)
         if report.output_token_s is not None:
             stats.time_per_output_token.observe(report.output_token_s)
-        if not (record := report.record):
+        adapter, tenant = (
+            record.adapter or "",
+            "" if self._has_left(record.tenant) else record.tenant,
+        )
+        stats.output_tokens[adapter, tenant or ""] += record.output_tokens
+        if not record.outcomes:
             return
-        tenant = None if self._has_left(record.tenant) else record.tenant
-        stats.count_prompt(record.adapter or "", tenant or "", record.outcomes)
+        stats.count_prompt(adapter, tenant or "", record.outcomes)
         if record.divergence:
             tokens = record.outcomes["prompt_changed"]
             stats.count_divergence(Divergence(record.tenant, *record.divergence, tokens))
         if record.reported_cached_tokens is not None and report.is_predictable:
-            stats.count_prediction(record.predicted_cached_tokens, record.reported_cached_tokens)
-        if (speed := self._catalog.models[report.model].router.speed).is_known:
+            predicted = record.predicted_cached_tokens or 0
+            stats.count_prediction(predicted, record.reported_cached_tokens)
+        if (speed := self._catalog.models[model].router.speed).is_known:
             stats.saved_s = (stats.saved_s or 0) + speed.prefill_s(0, report.hit_tokens)
-        key = report.id, record.tenant
-        self.records[key] = record
-        self.records.move_to_end(key)
-        if len(self.records) > REQUESTS_KEPT:
-            self.records.popitem(last=False)

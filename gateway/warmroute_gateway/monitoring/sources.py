@@ -7,6 +7,7 @@ from warmroute_gateway.fleet.discovery import Discovery
 from warmroute_gateway.fleet.fleet import Fleet
 from warmroute_gateway.monitoring.process_load import WorkerLoads
 from warmroute_gateway.monitoring.request_stats import RequestStats
+from warmroute_gateway.monitoring.usage_log import UsageLog
 from warmroute_gateway.settings.file import SettingsFile
 from warmroute_gateway.state.local import State
 
@@ -19,3 +20,4 @@ class Sources(NamedTuple):
     overload: OverloadManager
     state: State
     workers: WorkerLoads
+    usage_log: UsageLog | None

@@ -44,7 +44,8 @@ def _of_model(model: ServedModel, stats: ModelStats) -> dict[str, Any]:
         "rolling_hit_rate": model.window.hit_rate,
         "rolling_span_s": model.window.span_s(time.monotonic()),
         "cumulative_hit_rate": _share(totals.hits, totals.queries) if is_counted else None,
-        "held_requests": len(model.router.queue.entries),
+        "held_requests": model.router.held_requests,
+        "policy": model.router.policy,
         "mean_time_per_output_token_s": _share(gaps.sum_s, sum(gaps.counts)),
         "prefill_saved_s": stats.saved_s,
         "speed": {"fixed_s": speed.fixed_s, "token_s": speed.token_s, "depth_s": speed.depth_s}

@@ -20,6 +20,8 @@ def find_warnings(sources: Sources) -> Iterator[str]:
         yield "No replica is healthy."
     if not sources.file.is_valid:
         yield "The config file is bad, and an earlier one is in force. See the log."
+    if sources.usage_log and not sources.usage_log.is_writable:
+        yield "The usage log cannot be written. See the log."
     if sources.state.is_store_up is False:
         yield "The store cannot be used, so this gateway routes and counts limits by itself."
     elif alone := [name for name, role in sources.state.roles().items() if role == "alone"]:
@@ -56,19 +58,24 @@ def _without_effect(fleet: Fleet, settings: Settings) -> Iterator[str]:
     for model in fleet.catalog.models.values():
         for endpoint in model.router.slow_start.unused:
             if endpoint.healthy:
-                cause = _why_unused(endpoint, model, settings, fleet.config.policy)
+                cause = _why_unused(endpoint, model, settings)
                 yield f"{endpoint.name} has had no request since it joined: {cause}"
     for name, adapter in settings.adapters.items():
         if fleet.ready and (obstacle := fleet.adapters.obstacle(name, adapter)):
             yield f"The adapter {quote(name)} cannot be used: {obstacle}"
     weights = {each.weight for each in (settings.tenants or {}).values()}
-    if len(weights) > 1 and fleet.config.policy != "auto":
-        yield f"Tenants' `weight` has no effect under --policy {fleet.config.policy}."
+    policies = {each.router.policy for each in fleet.catalog.models.values()}
+    for policy in sorted(policies - {"auto"}) if len(weights) > 1 else ():
+        yield f"Tenants' `weight` has no effect under --policy {policy}."
+    for name, alias in settings.aliases.items() if fleet.ready else ():
+        for target in (*alias.sides, *alias.fallbacks):
+            if not (fleet.catalog.look_up(target) or target in fleet.adapters.declared):
+                yield f"The alias {quote(name)} leads to {quote(target)}, which no replica serves."
     for path in APIS.keys() & settings.load_routed_paths:
         yield f"{path} is always routed by prefix, though `load_routed_paths` has it."
 
 
-def _why_unused(endpoint: Endpoint, model: ServedModel, settings: Settings, policy: str) -> str:
+def _why_unused(endpoint: Endpoint, model: ServedModel, settings: Settings) -> str:
     replica = endpoint.replica
     needs_salts = settings.tenants is not None and not settings.allow_unsalted_engines
     if needs_salts and Capability.SALTS not in replica.capabilities:
@@ -78,6 +85,6 @@ def _why_unused(endpoint: Endpoint, model: ServedModel, settings: Settings, poli
         return f"it does not serve {quote(', '.join(lacking), 300)}, as others do."
     if (replica.max_model_len or model.reader.limit_tokens) < model.reader.limit_tokens:
         return f"its context of {replica.max_model_len} tokens is shorter than the others'."
-    if policy == "longest-prefix":
+    if model.router.policy == "longest-prefix":
         return "--policy longest-prefix keeps every prompt where its opening is cached."
     return "every prompt has gone on from one that another replica has cached."

@@ -8,8 +8,8 @@ from warmroute_core.bodies import Json
 from warmroute_core.errors import ApiError, quote, too_busy
 from warmroute_gateway.catalog.catalog import Catalog
 from warmroute_gateway.engines.registry import DIALECTS
-from warmroute_gateway.settings.schema import TenantSettings
-from warmroute_gateway.state.quota import Leave, Quota
+from warmroute_gateway.settings.schema import AliasSettings, Settings, TenantSettings
+from warmroute_gateway.state.quota import Leave, Quota, Unit
 
 _FREE_BYTES, _TOKEN_TEXT_BYTES = 2**16, 4
 """A refused request costs its tenant a token for so many bytes, after the first so many."""
@@ -29,8 +29,24 @@ class Tenant:
     def settings(self) -> TenantSettings:
         return self.quota.settings
 
-    def may_use(self, model: str) -> bool:
-        return self.settings.models is None or model in self.settings.models
+    @property
+    def is_batch(self) -> bool:
+        return self.settings.service_class == "batch"
+
+    def may_use(self, name: object, settings: Settings) -> bool:
+        """An alias is open to it if it is listed, or if any of its sides is."""
+        if (allowed := self.settings.models) is None or name in allowed:
+            return True
+        alias = settings.aliases.get(name) if isinstance(name, str) else None
+        return alias is not None and any(each in allowed for each in alias.sides)
+
+    def part_of(self, name: str, settings: Settings) -> AliasSettings:
+        """An alias, less the models that it would lead this tenant to against its list."""
+        alias, allowed = settings.aliases[name], self.settings.models
+        if allowed is None or name in allowed:
+            return alias
+        weights = {each: weight for each, weight in alias.weights.items() if each in allowed}
+        return AliasSettings(weights, tuple(each for each in alias.fallbacks if each in allowed))
 
     async def admit(self, body_bytes: int, now_s: float) -> Leave:
         """Check its limits, and count a request against them until the result is called."""
@@ -38,20 +54,26 @@ class Tenant:
         if not (leave := await self.quota.enter()):
             limit = self.settings.max_concurrent_requests
             raise too_busy(f"This tenant already has its limit of {limit} concurrent requests.", 1)
+        try:
+            if excess := await self.quota.buckets["requests"].spend(1, now_s):
+                raise self._over_rate("requests", excess)
+        except BaseException:
+            leave()
+            raise
         return leave
 
     def check_budget(self, body_bytes: int, now_s: float) -> None:
         """Before any work on a body. One as large as the last that was refused counts as that."""
         refused_bytes, refused_tokens = self._last_refused
         tokens = refused_tokens if body_bytes >= 0.9 * refused_bytes else 0
-        if excess := self.quota.excess(tokens, now_s):
-            raise self._over_rate(excess)
+        if excess := self.quota.tokens.excess(tokens, now_s):
+            raise self._over_rate("tokens", excess)
 
     async def spend(self, tokens: int, now_s: float, body_bytes: int = 0) -> None:
-        if excess := await self.quota.spend(tokens, now_s):
+        if excess := await self.quota.tokens.spend(tokens, now_s):
             if body_bytes > _FREE_BYTES:
                 self._last_refused = body_bytes, tokens
-            raise self._over_rate(excess)
+            raise self._over_rate("tokens", excess)
         if body_bytes >= 0.9 * self._last_refused[0]:
             self._last_refused = 0, 0
 
@@ -60,13 +82,13 @@ class Tenant:
         if (tokens := (body_bytes - _FREE_BYTES) // _TOKEN_TEXT_BYTES) <= 0:
             return
         self._last_refused = body_bytes, tokens
-        room = max(0.0, (self.settings.tokens_per_minute or 0) - self.quota.spent_tokens(now_s))
-        self.quota.adjust(min(tokens, int(room)), now_s)
+        bucket = self.quota.tokens
+        bucket.adjust(min(tokens, int(max(0.0, bucket.limit - bucket.spent(now_s)))), now_s)
 
-    def _over_rate(self, excess: float) -> ApiError:
-        limit = self.settings.tokens_per_minute or math.inf  # a reload may just have lifted it
-        message = f"This tenant is over its limit of {limit:,} tokens a minute."
-        return too_busy(message, math.ceil(60 * excess / limit))
+    def _over_rate(self, unit: Unit, excess: float) -> ApiError:
+        bucket = self.quota.buckets[unit]
+        message = f"This tenant is over its limit of {bucket.limit:,} {unit} a minute."
+        return too_busy(message, math.ceil(bucket.leak_s(excess)))
 
 
 class Tenants:
@@ -93,10 +115,11 @@ class Tenants:
         raise ApiError(message, status=401, headers={"WWW-Authenticate": "Bearer"})
 
 
-def check_rights(tenant: Tenant, body: Json, catalog: Catalog) -> None:
+def check_rights(tenant: Tenant, body: Json, catalog: Catalog, settings: Settings) -> None:
     """A model is refused in the same words whether it exists or not."""
     model = body.get("model") or (next(iter(catalog.models)) if len(catalog.models) == 1 else None)
-    if (allowed := tenant.settings.models) is not None and model not in allowed:
+    if not tenant.may_use(model, settings):
+        allowed = tenant.settings.models or ()
         asked = f"may not use {quote(model)}" if model else "must name a model"
         message = f"This key {asked}. It may use: {', '.join(allowed) or 'nothing'}."
         raise ApiError(message, "model", status=403)

@@ -13,6 +13,7 @@ from warmroute_gateway.prompts.reader import PromptReader
 from warmroute_gateway.routing.endpoint import Capability
 from warmroute_gateway.routing.prompt import Prompt
 
+CHAT_PATH = "/v1/chat/completions"
 MAX_TOKENS_NAMES = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 
 
@@ -71,7 +72,7 @@ BY_LOAD = Api("by load", PromptReader.read_nothing, StreamMarkers())
 
 # Exact paths, never a prefix: an engine's adapter routes sit under /v1 too.
 APIS = {
-    "/v1/chat/completions": CHAT,
+    CHAT_PATH: CHAT,
     "/v1/completions": Api("completions", PromptReader.read_completion, _CHOICES, has_choices=True),
     "/v1/messages": MESSAGES,
     "/v1/responses": RESPONSES,

@@ -10,7 +10,7 @@ from warmroute_core.resume import Resume
 from warmroute_gateway.fleet.adapters import Adapters
 from warmroute_gateway.fleet.live_endpoint import LiveEndpoint
 from warmroute_gateway.fleet.replica import Replica
-from warmroute_gateway.pipeline.apis import RESPONSES
+from warmroute_gateway.pipeline.apis import CHAT, RESPONSES
 from warmroute_gateway.pipeline.body import Pieces
 from warmroute_gateway.pipeline.read import ParsedRequest
 from warmroute_gateway.routing.endpoint import Capability
@@ -77,6 +77,13 @@ class Attempt:
         assert isinstance(plan.leg.endpoint, LiveEndpoint)
         self.request, self.plan, self.upstream_id = request, plan, upstream_id
         self.endpoint, self.replica = plan.leg.endpoint, plan.leg.endpoint.replica
+        self.is_translated = bool(
+            request.turn and request.turn.is_translated_for(self.replica.engine)
+        )
+        """Whether a request to `/v1/responses` goes as a chat."""
+        self.api = CHAT if self.is_translated else request.api
+        self.trace_headers: dict[str, str] | None = None
+        """To send in place of the client's, if the gateway has spans of its own."""
         self.adds_usage = bool(request.options_with_usage) and self.replica.dialect.streams_usage
         """Whether we ask for a usage event that the client did not, and must not get."""
         self.can_resume = request.may_resume and Capability.RESUME in self.replica.capabilities
@@ -85,6 +92,7 @@ class Attempt:
         self._on_output = on_output
         self.began_at = time.monotonic()
         self.first_token_at: float | None = None
+        self.ended_at = self.began_at
         self.was_sent = self.was_prefilled = False
         self.was_refused = False
         """Whether it ended with an error, and not by a time limit or the client's leaving."""
@@ -93,14 +101,21 @@ class Attempt:
         # The transport notes what the answer said.
         self.usage: Usage | None = None
         self.answer_id: str | None = None
-        self.events = 0
+        self.output_events = 0
+        self.is_whole = self.is_usage_final = False
+        """Whether the answer came to its end, and whether `usage` counts all of it."""
         self.error_status: int | None = None
         """If the stream opened with an error event, under status 200."""
 
     async def run(self, transport: Transport, overrides: Json, adapters: Adapters) -> Reply | None:
-        overrides, leg = overrides | self._overrides(adapters), self.plan.leg
+        overrides, leg, turn = (
+            overrides | self._overrides(adapters),
+            self.plan.leg,
+            self.request.turn,
+        )
         try:
-            body = await self.request.body.to_send(overrides)
+            source = turn.body_for(self.replica.engine) if turn else self.request.body
+            body = await source.to_send(overrides)
             if self.endpoint.has_left:
                 raise UpstreamError("it no longer serves this model")
             self.was_sent = True
@@ -111,9 +126,9 @@ class Attempt:
         if reply and (reply.status != 200 or self.error_status):
             self.was_refused = True
             return reply._replace(body=self._redact(reply.body, overrides.get("cache_salt")))
-        self.was_prefilled = True
+        self.was_prefilled = self.is_whole = True
         if leg.prompt.length:
-            api, predicted = self.request.api, leg.cached_tokens
+            api, predicted = self.api, leg.cached_tokens
             self.usage = self.endpoint.note_answer(
                 api.name, self.usage, predicted, api is RESPONSES
             )

@@ -1,7 +1,7 @@
 """A request's body: parsed to be read, and kept as bytes to be sent on."""
 
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Callable, Collection
+from typing import NamedTuple, TypeVar
 
 from warmroute_core.bodies import Json, NotTextError, parse_if_light
 from warmroute_core.errors import ApiError
@@ -11,11 +11,20 @@ from warmroute_gateway.prompts.abridge import abridge
 from warmroute_gateway.prompts.edit import may_repeat_a_name, with_fields, with_new_fields
 
 Pieces = list[bytes | memoryview]
+_T = TypeVar("_T")
 
 _COPIED_BYTES = 2**18
 """New fields are added to a larger body with no copy."""
 _CHECKED_NAMES = frozenset(
-    {"model", "cache_salt", "previous_response_id", "stream", "kv_cache_report_mode"}.union(
+    {
+        "model",
+        "cache_salt",
+        "previous_response_id",
+        "store",
+        "service_tier",
+        "stream",
+        "kv_cache_report_mode",
+    }.union(
         *(name.split(".") for each in DIALECTS.values() for name in each.steering_fields),
         (each.namespace_field for each in DIALECTS.values() if each.namespace_field),
     )
@@ -36,7 +45,10 @@ class RequestBody:
     def __init__(self, raw: bytes, allowance: Allowance, *, is_opaque: bool) -> None:
         """`is_opaque` says that its headers are not those of plain JSON."""
         self.raw, self.size, self.allowance = raw, len(raw), allowance
+        self.held_bytes = self.size
+        """With those of any body that it was derived from."""
         self.is_light = True
+        self._derived: tuple[RequestBody, ...] = ()
         self._is_opaque = is_opaque
         self._names: Collection[str] = ()
         """Of all its fields, if it is large and they are known."""
@@ -68,12 +80,24 @@ class RequestBody:
         are_new = self._names and overrides.keys().isdisjoint(self._names)
         if are_new and (pieces := with_new_fields(self.raw, overrides)):
             return pieces
-        if self.is_light:
-            edited = with_fields(self.raw, overrides)
-        else:
-            edited = await self.allowance.in_subprocess(with_fields, self.raw, overrides)
-        self.allowance.hold(self.size + len(edited))
+        edited = await self.run(with_fields, overrides)
+        self.allowance.hold(self.held_bytes + len(edited))
         return [edited]
+
+    async def run(self, function: Callable[..., _T], *arguments: object) -> _T:
+        """Call it with these bytes, in a subprocess if they are heavy."""
+        if self.is_light:
+            return function(self.raw, *arguments)
+        return await self.allowance.in_subprocess(function, self.raw, *arguments)
+
+    def derive(self, raw: bytes) -> "RequestBody":
+        """The same request in another form, which is released with this one."""
+        derived = RequestBody(raw, self.allowance, is_opaque=False)
+        derived.is_light, derived.held_bytes = self.is_light, self.held_bytes + len(raw)
+        self._derived += (derived,)
+        return derived
 
     def release(self) -> None:
         self.raw = b""
+        for each in self._derived:
+            each.release()

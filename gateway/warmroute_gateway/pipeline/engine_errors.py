@@ -10,10 +10,14 @@ from warmroute_gateway.pipeline.attempt import Attempt, Reply
 
 _BARE = re.compile(rb"not found|not allowed|not support|not implemented|^$", re.IGNORECASE)
 _NAMES_A_RESPONSE = re.compile(rb"response\b", re.IGNORECASE)
+_NAMES_A_THING = re.compile(rb"(?:response|model|item)\b", re.IGNORECASE)
+_NO_ROUTE_STATUSES = (404, 405, 501)
 _PROMPT_TOKENS = re.compile(
     rb"(\d+) (?:input tokens|tokens from the input|in the messages)"
     rb"|(?:[Ii]nput(?: length)?|request) \((\d+) tokens\)|\(length (\d+)\)"
 )
+_MESSAGE = re.compile(rb'"(?:message|detail|error)": ?"((?:[^"\\]|\\.)*)')
+_READ_BYTES = 1024
 _POOLING_ROUTES = ("embeddings", "rerank", "score")
 
 
@@ -25,9 +29,21 @@ def has_lost_name(attempt: Attempt, status: int, reply: Reply) -> bool:
     )
 
 
+def message_in(reply: Reply) -> str:
+    """The start of its words, as they were written."""
+    head = reply.body[:_READ_BYTES]
+    found = _MESSAGE.search(head)
+    return (found[1] if found else head).decode(errors="replace")
+
+
+def lacks_route(reply: Reply) -> bool:
+    is_bare = _BARE.search(reply.body) and not _NAMES_A_THING.search(reply.body)
+    return reply.status in _NO_ROUTE_STATUSES and bool(is_bare)
+
+
 def reword(attempt: Attempt, reply: Reply, path: str) -> ApiError | None:
     """None if the engine's own words will do."""
-    if reply.status in (404, 405, 501):
+    if reply.status in _NO_ROUTE_STATUSES:
         return _no_such_route(reply, path)
     return _too_long(attempt, reply) if attempt.request.api is MESSAGES else None
 

@@ -1,7 +1,5 @@
 """What the pipeline tells whoever listens. It knows no listener by name."""
 
-import time
-
 import msgspec
 
 from warmroute_gateway.pipeline.admit import Tenant
@@ -22,9 +20,12 @@ class RequestInfo(msgspec.Struct):
     attempts: list[Attempt] = []
     status: int = 499
     """Unless we learn otherwise, the client has left."""
+    error: str | None = None
+    """What it was told, if it failed."""
+    ended_at: float = 0.0
 
     def held_s(self) -> float | None:
-        began_at = self.attempts[0].began_at if self.attempts else time.monotonic()
+        began_at = self.attempts[0].began_at if self.attempts else self.ended_at
         return None if self.routed_at is None else began_at - self.routed_at
 
 
@@ -36,6 +37,9 @@ class Served(msgspec.Struct, frozen=True):
     plan: LivePlan
     """Of the last attempt that was prefilled."""
     usage: Usage | None
+    output_tokens: int
+    is_estimated: bool
+    """Whether no engine has counted them, as when its client left."""
     ttft_s: float | None
     """From its arrival, for a stream."""
     output_token_s: float | None
@@ -51,11 +55,17 @@ class Served(msgspec.Struct, frozen=True):
 class Listener:
     """Overrides the events that it wants. They run on the event loop, so must be brief."""
 
+    def on_start(self, info: RequestInfo) -> None:
+        """Before anything is known of it but its headers."""
+
+    def on_attempt(self, info: RequestInfo, attempt: Attempt) -> None:
+        """Before it is sent. It comes only to those who want `on_start` too."""
+
     def on_failed_attempt(self, attempt: Attempt, kind: str, reason: str) -> None:
         """A replica failed a request, whether or not another then serves it."""
 
-    def on_served(self, served: Served) -> None:
-        """Comes after the answer has been written."""
-
-    def on_end(self, info: RequestInfo) -> None:
+    def on_end(self, info: RequestInfo, served: Served | None) -> None:
         """Comes exactly once for every request, however it ended."""
+
+    def on_served(self, served: Served) -> None:
+        """Comes later, after the answer has been written, and so may do more work."""

@@ -12,13 +12,16 @@ from warmroute_gateway.pipeline.admit import Tenant, Tenants, check_rights
 from warmroute_gateway.pipeline.apis import RESPONSES
 from warmroute_gateway.pipeline.attempt import Attempt, Reply, Transport, UpstreamError
 from warmroute_gateway.pipeline.body import RequestBody
+from warmroute_gateway.pipeline.engine_errors import message_in
 from warmroute_gateway.pipeline.events import Listener, RequestInfo, Served
 from warmroute_gateway.pipeline.plan import next_plan
-from warmroute_gateway.pipeline.read import Incoming, ParsedRequest, read
+from warmroute_gateway.pipeline.rate_limit_headers import rate_limit_headers
+from warmroute_gateway.pipeline.read import Incoming, ParsedRequest, Reading, read
 from warmroute_gateway.pipeline.resolve import resolve
 from warmroute_gateway.pipeline.retry import Retries
 from warmroute_gateway.pipeline.retry_budget import RetryBudget
 from warmroute_gateway.pipeline.settle import settle_attempt, settle_body, settle_request
+from warmroute_gateway.pipeline.turn import Turn
 from warmroute_gateway.state.local import State
 
 
@@ -28,12 +31,15 @@ class Pipeline:
         self.tenants = Tenants()
         self.file.subscribe(lambda settings: self.tenants.apply(settings.tenants, state.quotas))
         self._listeners = listeners
+        self._early_listeners = [e for e in listeners if type(e).on_start is not Listener.on_start]
         self._budget = RetryBudget()
         self._ids_in_use: set[str] = set()
 
     async def serve(self, incoming: Incoming, transport: Transport) -> Reply | None:
         """Gives the answer to send, or None if the transport has streamed it."""
         info, allowance, body, leave = RequestInfo(incoming), current_allowance.get(), None, None
+        for listener in self._early_listeners:
+            listener.on_start(info)
         try:
             info.tenant = tenant = self.tenants.authenticate(incoming.api_keys)
             if tenant:
@@ -45,18 +51,18 @@ class Pipeline:
             info.request = await self.prepare(incoming, body, tenant)
             reply = await self._answer(info, info.request, transport)
             info.status = reply.status if reply else 200
+            info.error = message_in(reply) if reply and info.attempts[-1].was_refused else None
             return reply
         except Exception as error:
-            if not isinstance(error, ConnectionError):
-                info.status = error.status if isinstance(error, ApiError) else 500
+            if isinstance(error, ApiError):
+                _note_refusal(info, error)
+            elif not isinstance(error, ConnectionError):
+                info.status = 500
             raise
         finally:
             if leave:
                 leave()
-            if body:
-                settle_body(info, body)
-            for listener in self._listeners:
-                listener.on_end(info)
+            self._end(info, body)
 
     async def prepare(
         self,
@@ -66,24 +72,28 @@ class Pipeline:
         choices: list[Resolved] | None = None,
     ) -> ParsedRequest:
         """The steps before a plan. `/explain` takes these too, and so does a fall-back."""
-        fleet, settings = self.fleet, self.file.settings
+        fleet, settings, turn = self.fleet, self.file.settings, None
         parsed = await body.parse(is_tenants=tenant is not None)
+        if tenant and choices is None:
+            check_rights(tenant, parsed.fields or {}, fleet.catalog, settings)
+            tenant.check_budget(body.size, time.monotonic())  # others may have spent it since
+        if incoming.api is RESPONSES and parsed.fields is not None:
+            turn = Turn(body, tenant.name if tenant else None, self.state)
+            parsed = await turn.recall(parsed)
+        reading = Reading(incoming, body, parsed, tenant, turn, is_first=choices is None)
         if choices is None:
-            if tenant:
-                check_rights(tenant, parsed.fields or {}, fleet.catalog)
-                tenant.check_budget(body.size, time.monotonic())  # others may have spent it since
-            previous = (parsed.fields or {}).get("previous_response_id")
-            if previous and incoming.api is RESPONSES:
-                await self.state.recall_response(str(previous))
-            choices = await resolve(parsed.fields or {}, incoming.session, fleet, settings)
-        request = await read(incoming, body, parsed, tenant, choices, fleet, settings)
+            choices = await resolve(parsed.fields or {}, incoming.session, tenant, fleet, settings)
+        request = await read(reading, choices, fleet, settings)
         body.allowance.release_parsed()
         body.allowance.hold(request.routing.size_bytes)
         return request
 
-    async def _fall_back(self, incoming: Incoming, request: ParsedRequest) -> ParsedRequest:
-        """Read it again, for the next model that has the name."""
-        again = await self.prepare(incoming, request.body, request.tenant, request.fallbacks)
+    async def _fall_back(
+        self, incoming: Incoming, request: ParsedRequest, choices: list[Resolved]
+    ) -> ParsedRequest:
+        """Read it again, for the next model that may serve it."""
+        request.routing.history.note_unserved()
+        again = await self.prepare(incoming, request.body, request.tenant, choices)
         return replace(again, prompt_tokens=request.prompt_tokens)  # as it has been charged
 
     async def _answer(
@@ -100,20 +110,31 @@ class Pipeline:
         retries = Retries(request, info.incoming.path, self._budget, transport)
         try:
             while True:
-                if plan := await next_plan(retries, self.fleet, self.state):
+                if plan := await next_plan(retries, self.state):
                     attempt = Attempt(request, plan, upstream_id, retries.suspects.blame_all_but)
                     info.attempts.append(attempt)
-                    await self._try(attempt, retries, transport)
+                    await self._try(info, attempt, retries, transport)
                 elif retries.can_fall_back:
-                    request = info.request = await self._fall_back(info.incoming, request)
+                    request = await self._fall_back(info.incoming, request, retries.fallbacks)
                     retries.turn_to(request)
+                    info.request = request
                 else:
-                    break
-            return retries.final_reply()
+                    return retries.final_reply()
         finally:
             self._ids_in_use.remove(upstream_id)
-            if served := settle_request(info, request):
-                self._announce(served)
+
+    def _end(self, info: RequestInfo, body: RequestBody | None) -> None:
+        info.ended_at, served = time.monotonic(), None
+        if info.status == 499 and info.attempts and info.attempts[-1].is_whole:
+            info.status = 200  # a client may hang up as soon as it has the last event
+        if info.request and info.routed_at is not None:
+            served = settle_request(info, info.request)
+        if body:
+            settle_body(info, body)
+        for listener in self._listeners:
+            listener.on_end(info, served)
+        if served:
+            self._announce(served)
 
     def _announce(self, served: Served) -> None:
         """The answer goes first, and so do streams under way when many requests end together."""
@@ -126,9 +147,13 @@ class Pipeline:
 
         allowance.manager.pacer.defer(allowance.flow, size, notify)
 
-    async def _try(self, attempt: Attempt, retries: Retries, transport: Transport) -> None:
+    async def _try(
+        self, info: RequestInfo, attempt: Attempt, retries: Retries, transport: Transport
+    ) -> None:
         try:
             try:
+                for listener in self._early_listeners:
+                    listener.on_attempt(info, attempt)
                 reply = await attempt.run(transport, retries.overrides, self.fleet.adapters)
             finally:
                 settle_attempt(attempt, self.state)
@@ -139,3 +164,10 @@ class Pipeline:
             if attempt.failure:
                 for listener in self._listeners:
                     listener.on_failed_attempt(attempt, *attempt.failure)
+
+
+def _note_refusal(info: RequestInfo, error: ApiError) -> None:
+    info.status, info.error = error.status, str(error)
+    if info.tenant:
+        limits = rate_limit_headers(info.tenant.quota, info.incoming.path)
+        error.headers = {**(error.headers or {}), **limits}

@@ -1,7 +1,8 @@
 """Read: from a request's body to its prompt's keys, and all else that later steps need of it."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import msgspec
 
@@ -18,6 +19,7 @@ from warmroute_gateway.pipeline import apis
 from warmroute_gateway.pipeline.admit import Tenant
 from warmroute_gateway.pipeline.body import ParsedBody, RequestBody
 from warmroute_gateway.pipeline.salts import Salter
+from warmroute_gateway.pipeline.turn import Turn
 from warmroute_gateway.routing.prompt import Prompt
 from warmroute_gateway.routing.request import RouteRequest
 from warmroute_gateway.settings.schema import Settings
@@ -50,6 +52,7 @@ class Incoming(msgspec.Struct, frozen=True):
     is_opaque: bool = False
     """Whether its headers say that its body is not plain JSON."""
     declared_bytes: int = 0
+    headers: Mapping[str, str] = {}
 
 
 class ParsedRequest(msgspec.Struct, frozen=True):
@@ -57,12 +60,14 @@ class ParsedRequest(msgspec.Struct, frozen=True):
 
     body: RequestBody
     api: apis.Api
+    choice: Resolved
     model: ServedModel
+    """That of `choice`."""
     tenant: Tenant | None
     routing: RouteRequest
     salter: Salter
     fallbacks: list[Resolved]
-    """The other models that have the name which it asks for."""
+    """What else may serve it, in order."""
     is_unreadable: bool
     """If so, it is routed by load."""
     overrides: Json
@@ -74,30 +79,36 @@ class ParsedRequest(msgspec.Struct, frozen=True):
     is_predictable: bool
     """Whether its usage can be compared with what we counted and predicted."""
     may_resume: bool
+    turn: Turn | None
+    """For a request to `/v1/responses`."""
+    temperature: float | None
+    top_p: float | None
+
+
+class Reading(NamedTuple):
+    """A request on its way from its parsed body to its model."""
+
+    incoming: Incoming
+    source: RequestBody
+    parsed: ParsedBody
+    tenant: Tenant | None
+    turn: Turn | None
+    is_first: bool
+    """Whether it has yet to be tried anywhere."""
 
 
 async def read(
-    incoming: Incoming,
-    source: RequestBody,
-    parsed: ParsedBody,
-    tenant: Tenant | None,
-    choices: list[Resolved],
-    fleet: Fleet,
-    settings: Settings,
+    reading: Reading, choices: list[Resolved], fleet: Fleet, settings: Settings
 ) -> ParsedRequest:
     """For the first of `choices`."""
-    api, body, (model, name, is_adapter) = incoming.api, parsed.fields or {}, choices[0]
-    adapter, given_salt = name if is_adapter else None, body.get("cache_salt")
-    client_salt = given_salt if isinstance(given_salt, str) else None
-    namespace = next(filter(None, map(body.get, model.namespace_fields)), None)
-    salter = Salter(fleet.config.secret, tenant.name if tenant else None, client_salt, namespace)
-    # The scope is the root of the hash chain, so this is where the salt enters every key.
-    scope = Scope(model.name, adapter, salter.salt(fleet.adapters.version_in_use(adapter)))
-    replaces_salt = scope.salt != client_salt
-    if replaces_salt and not isinstance(given_salt, str | None):  # the engine will never see it
-        raise ApiError("`cache_salt` must be a string.", "cache_salt")
-
-    prompts = None if parsed.fields is None else await _read_prompts(api, model, body, scope)
+    incoming, source, parsed, tenant, turn, is_first = reading
+    api, body, choice = incoming.api, parsed.fields or {}, choices[0]
+    model, salter = choice.model, _salter(body, choice.model, tenant, fleet.config.secret)
+    scope = _scope(body, choice, salter, fleet)
+    chat = await turn.suit(choice, body, may_pin=is_first) if turn else None
+    prompts = None
+    if parsed.fields is not None:
+        prompts = await _read_prompts(apis.CHAT if chat else api, model, chat or body, scope)
     prompt, variants = prompts or (Prompt(scope, [], 0, exact=False), {})
     if parsed.unread_bytes and prompt.length:
         length = prompt.length + parsed.unread_bytes // _TOKEN_TEXT_BYTES
@@ -113,31 +124,65 @@ async def read(
         max_tokens=apis.max_tokens_in(body),
         clamps_max_tokens=api is apis.MESSAGES,
         priority=priority if type(priority := body.get("priority")) is int else 0,
-        size_bytes=source.size + len(prompt.text) + _OVERHEAD_BYTES,
+        size_bytes=(turn or source).held_bytes + len(prompt.text) + _OVERHEAD_BYTES,
         session=session if isinstance(session, str) else None,
         variants=variants,
         flow=tenant.flow if tenant else None,
         needs=api.salts if tenant and not settings.allow_unsalted_engines else None,
-        name=name,
-        pinned_to=_holder_of_previous(body, model, tenant) if api is apis.RESPONSES else None,
+        name=choice.name,
+        is_batch=body.get("service_tier") == "flex" or (tenant is not None and tenant.is_batch),
     )
+    fallbacks = choices[1:]
+    if turn:
+        unable = (e for e in model.router.endpoints if e.replica.engine in turn.unable_engines)
+        excluded = frozenset(unable if turn.unable_engines else ())
+        route = msgspec.structs.replace(route, pinned_to=turn.holder, excluded=excluded)
+        if turn.holder:  # with its history written out, any of this model's replicas will do
+            fallbacks = choices if turn.has_history else []
+    overrides = {k: v for each in _SANITIZERS for k, v in each.sanitize(body).items()}
+    if choice.alias:
+        overrides["model"] = choice.name
     is_openai_stream = route.streamed and api.has_choices
+    is_chat_stream = is_openai_stream or (route.streamed and turn is not None)
     return ParsedRequest(
         source,
         api,
+        choice,
         model,
         tenant,
         route,
         salter,
-        fallbacks=choices[1:],
+        fallbacks,
         is_unreadable=prompts is None,
-        overrides={k: v for each in _SANITIZERS for k, v in each.sanitize(body).items()},
+        overrides=overrides,
         prompt_tokens=prompt.length + sum(map(_rough_tokens, batch[1:])),
         options_with_usage=_with_usage(body.get("stream_options")) if is_openai_stream else None,
         is_predictable=sequences == 1
         and all(body[name] is None for name in body.keys() & _UNPREDICTABLE_FIELDS),
-        may_resume=is_openai_stream and sequences == 1 and RESUME_FIELD not in body,
+        may_resume=is_chat_stream and sequences == 1 and RESUME_FIELD not in body,
+        turn=turn,
+        temperature=_number(body.get("temperature")),
+        top_p=_number(body.get("top_p")),
     )
+
+
+def _salter(body: Json, model: ServedModel, tenant: Tenant | None, secret: str | None) -> Salter:
+    client_salt = given if isinstance(given := body.get("cache_salt"), str) else None
+    namespace = next(filter(None, map(body.get, model.namespace_fields)), None)
+    return Salter(secret, tenant.name if tenant else None, client_salt, namespace)
+
+
+def _scope(body: Json, choice: Resolved, salter: Salter, fleet: Fleet) -> Scope:
+    """It is the root of the hash chain, so this is where the salt enters every key."""
+    adapter = choice.name if choice.is_adapter else None
+    salt = salter.salt(fleet.adapters.version_in_use(adapter))
+    if salt != salter.client_salt and not isinstance(body.get("cache_salt"), str | None):
+        raise ApiError("`cache_salt` must be a string.", "cache_salt")  # no engine will see it
+    return Scope(choice.model.name, adapter, salt)
+
+
+def _number(value: object) -> float | None:
+    return float(value) if isinstance(value, (int, float)) and abs(value) < 1e9 else None
 
 
 async def _read_prompts(
@@ -167,14 +212,3 @@ def _rough_tokens(prompt: object) -> int:
     if isinstance(prompt, str):
         return len(prompt.encode()) // _TOKEN_TEXT_BYTES
     return len(prompt) if isinstance(prompt, list) else 0
-
-
-def _holder_of_previous(body: Json, model: ServedModel, tenant: Tenant | None) -> str | None:
-    """An engine would give any client any stored conversation, so a tenant gets only its own."""
-    if not (response_id := body.get("previous_response_id")):
-        return None
-    holder, owner = model.responses.get(str(response_id), (None, None))
-    if tenant and owner != tenant.name:
-        message = "This gateway knows of no response of yours with that `previous_response_id`."
-        raise ApiError(message, "previous_response_id", status=404)
-    return holder

@@ -1,33 +1,36 @@
 """Resolve: from a request's `model` to the models that can serve it now, the best first."""
 
-import msgspec
-
 from warmroute_core.bodies import Json
 from warmroute_core.errors import ApiError, quote, unavailable, unknown_model
+from warmroute_gateway.catalog.aliases import rank_sides
 from warmroute_gateway.catalog.catalog import Resolved
 from warmroute_gateway.fleet.fleet import Fleet
+from warmroute_gateway.pipeline.admit import Tenant
+from warmroute_gateway.prompts.conversation import conversation_label
 from warmroute_gateway.routing.affinity import rendezvous_weight
-from warmroute_gateway.settings.schema import Settings
-
-_LABEL_BYTES = 4096
+from warmroute_gateway.routing.endpoint import Endpoint
+from warmroute_gateway.settings.schema import AliasSettings, Settings
 
 
 async def resolve(
-    body: Json, session: str | None, fleet: Fleet, settings: Settings
+    body: Json, session: str | None, tenant: Tenant | None, fleet: Fleet, settings: Settings
 ) -> list[Resolved]:
     name, look_up = body.get("model"), fleet.catalog.look_up
     if name is not None and not isinstance(name, str):
         raise ApiError(f"`model` must be a string, not {type(name).__name__}.", "model")
+    if name in settings.aliases:
+        alias = tenant.part_of(name, settings) if tenant else settings.aliases[name]
+        return await _follow_alias(name, alias, body, conversation_label(body, session), fleet)
     found = look_up(name)
     if name in fleet.adapters.declared and all(each.is_adapter for each in found):
         await fleet.adapters.ensure_loaded(name)  # not if a base model has that name too
     elif not found:  # it may have been loaded a moment ago
         await fleet.probe_until(lambda: bool(look_up(name)))
     if len(found := look_up(name)) > 1:
-        return _best_first(found, body, session, fleet.config.policy)
+        return _holder_first(_best_first(found, conversation_label(body, session), fleet), body)
     if found:
         return found
-    if not (entries := fleet.entries()):
+    if not (entries := fleet.entries(settings.aliases)):
         raise unavailable("No replica has answered yet.")
     if not name:
         raise ApiError(f"`model` is missing. Choose one of: {', '.join(entries)}.", "model")
@@ -37,30 +40,58 @@ async def resolve(
     raise unknown_model(name, entries)
 
 
-def _best_first(
-    found: list[Resolved], body: Json, session: str | None, policy: str
+async def _follow_alias(
+    name: str, alias: AliasSettings, body: Json, label: bytes, fleet: Fleet
 ) -> list[Resolved]:
+    """Its side, its fallbacks, and then its other sides: a canary must not get all the overflow."""
+    own_side, *other_sides = rank_sides({each: alias.weights[each] for each in alias.sides}, label)
+    targets = dict.fromkeys((own_side, *alias.fallbacks), True)
+    targets |= {each: False for each in other_sides if each not in targets}
+
+    def choices() -> list[Resolved]:
+        return [
+            each._replace(alias=name, is_fallback=target != own_side, takes_overflow=takes_overflow)
+            for target, takes_overflow in targets.items()
+            for each in _best_first(_meanings(target, fleet), label, fleet)
+        ]
+
+    if not (found := choices()):
+        await fleet.probe_until(lambda: bool(choices()))
+    if not (found := found or choices()):
+        raise unavailable(f"No replica serves a model of the alias {quote(name)} yet.")
+    return _holder_first(found, body)
+
+
+def _meanings(name: str, fleet: Fleet) -> list[Resolved]:
+    """As the catalog has them, or else as it will once an adapter has been loaded."""
+    found, adapter = fleet.catalog.look_up(name), fleet.adapters.declared.get(name)
+    if found or not adapter:
+        return found
+    return [Resolved(each.model, name, True) for each in fleet.catalog.look_up(adapter.model)]
+
+
+def _holder_first(found: list[Resolved], body: Json) -> list[Resolved]:
+    """Only one model will do for a response whose history the gateway does not have."""
+    response_id = str(body.get("previous_response_id"))
+    return sorted(found, key=lambda each: response_id not in each.model.responses)
+
+
+def _best_first(found: list[Resolved], label: bytes, fleet: Fleet) -> list[Resolved]:
     """For a name that several models share. Their keys and costs cannot be compared.
 
     So a conversation is hashed to one of all their replicas, and goes to that one's model, unless
     that has over twice the load of another. Gateways agree on this, and a chat keeps its cache.
     """
-    able = {
-        each: [
-            e for e in each.model.router.endpoints if e.healthy and each.name in e.replica.weights
-        ]
-        for each in found
-    }
+    if len(found) < 2:
+        return found
+    able, policy = {each: _able(each) for each in found}, fleet.config.policy
     loads = {
-        each: (len(each.model.router.queue.entries) + sum(len(e.in_flight) for e in own)) / len(own)
+        each: (each.model.router.held_requests + sum(len(e.in_flight) for e in own)) / len(own)
         for each, own in able.items()
         if own
     }
-    label, response_id = _conversation(body, session), str(body.get("previous_response_id"))
 
     def score(each: Resolved) -> tuple[float, ...]:
-        if response_id in each.model.responses:
-            return (2,)
         if each not in loads:
             return (0,)
         if policy in ("round-robin", "least-loaded"):
@@ -72,12 +103,6 @@ def _best_first(
     return sorted(found, key=score, reverse=True)
 
 
-def _conversation(body: Json, session: str | None) -> bytes:
-    """What stays the same from turn to turn, and differs between chats under one system prompt."""
-    turns = session or body.get("messages") or body.get("input") or body.get("prompt")
-    if isinstance(turns, list) and turns and isinstance(turns[0], dict):
-        users = (each for each in turns if isinstance(each, dict) and each.get("role") == "user")
-        turns = next(users, turns[0]).get("content")
-        if isinstance(turns, list):  # a cache breakpoint moves from turn to turn
-            turns = [each.get("text") if isinstance(each, dict) else each for each in turns]
-    return msgspec.json.encode(turns)[:_LABEL_BYTES]
+def _able(choice: Resolved) -> list[Endpoint]:
+    endpoints = choice.model.router.endpoints
+    return [each for each in endpoints if each.healthy and choice.name in each.replica.weights]

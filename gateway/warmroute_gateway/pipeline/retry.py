@@ -17,7 +17,7 @@ from warmroute_gateway.pipeline.attempt import (
     UpstreamError,
 )
 from warmroute_gateway.pipeline.blame import Suspects
-from warmroute_gateway.pipeline.engine_errors import has_lost_name, reword
+from warmroute_gateway.pipeline.engine_errors import has_lost_name, lacks_route, reword
 from warmroute_gateway.pipeline.read import ParsedRequest
 from warmroute_gateway.pipeline.retry_budget import RetryBudget
 from warmroute_gateway.routing.endpoint import Capability, Endpoint
@@ -48,6 +48,8 @@ class Retries:
         self._is_decided = False
         """Whether another try could do no better."""
         self._is_streamed_whole = False
+        self._was_turned_away = False
+        """Whether its last try was refused for load. That is no fault of the request's."""
         self.turn_to(parsed)
 
     def turn_to(self, parsed: ParsedRequest) -> None:
@@ -55,7 +57,9 @@ class Retries:
         self.model, self._router, self._tries = parsed.model, parsed.model.router, 0
         self.route_request = parsed.routing
         """What to ask the router next."""
-        self._has_fallback = bool(parsed.fallbacks) and not parsed.routing.pinned_to
+        self.fallbacks = parsed.fallbacks
+        if self._was_turned_away:
+            self._failures, self._is_decided, self._was_turned_away = 0, False, False
 
     @property
     def are_over(self) -> bool:
@@ -64,7 +68,13 @@ class Retries:
 
     @property
     def can_fall_back(self) -> bool:
-        return self._has_fallback and not self.are_over and not self._transport.has_output
+        may_go_on = self._was_turned_away or not self.are_over
+        return bool(self.fallbacks) and may_go_on and not self._transport.has_output
+
+    def take_refusal(self, error: ApiError) -> None:
+        """Of the model's router."""
+        self._result, self._is_decided = error, True
+        self._note_status(error.status)
 
     def readmit(self) -> None:
         """With no other to go to, one that broke a connection may be back, or never have gone."""
@@ -76,10 +86,21 @@ class Retries:
         status, replica = attempt.error_status or (reply.status if reply else 200), attempt.replica
         self._result, self._is_streamed_whole = reply, reply is None
         self._tries += 1
+        self._note_status(status)
+        turn = attempt.request.turn
         if reply is None or status == 200:
             replica.note_success()
             self.suspects.blame_all_but(replica)
             self._is_decided = True
+        elif turn and turn.holder and turn.has_history and status in (400, 404):
+            self.model.forgetful_engines.add(replica.engine)
+            self._result = None
+            self._exclude(attempt.endpoint)
+        elif turn and not attempt.is_translated and lacks_route(reply):
+            self.model.engines_without_responses.add(replica.engine)
+            self.fallbacks = [attempt.request.choice, *attempt.request.fallbacks]
+            self._result = None
+            self._exclude(*self._router.endpoints)
         elif has_lost_name(attempt, status, reply):
             replica.probe_soon()
             self._may_recover.add(attempt.endpoint)  # the gateway may load an adapter there again
@@ -111,7 +132,7 @@ class Retries:
 
     async def take_error(self, attempt: Attempt, error: UpstreamError) -> None:
         """The replica gave no whole answer."""
-        self._tries += 1
+        self._tries, self._was_turned_away = self._tries + 1, False
         if attempt.first_token_at is not None:
             self._failures = self._tries = 0
         has_output, is_unreachable = self._transport.has_output, isinstance(error, UnreachableError)
@@ -138,6 +159,11 @@ class Retries:
         if self._transport.has_begun:
             raise _broken_off(f"the next replica answered with status {self._result.status}")
         return self._result
+
+    def _note_status(self, status: int) -> None:
+        self._was_turned_away = status in (429, 503)
+        if status == 429:
+            self.fallbacks = [each for each in self.fallbacks if each.takes_overflow]
 
     def _count_no_answer(self, attempt: Attempt, error: UpstreamError) -> None:
         """Count a missing answer against the request's tries, and perhaps against the replica."""

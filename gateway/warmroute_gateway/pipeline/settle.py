@@ -16,30 +16,28 @@ def settle_attempt(attempt: Attempt, state: State) -> None:
     """Release its load, exactly once, however it ended."""
     request, leg, model = attempt.request, attempt.plan.leg, attempt.request.model
     usage = attempt.usage if request.is_predictable and leg.prompt.length else None
+    attempt.ended_at = time.monotonic()
     attempt.plan.release(was_prefilled=attempt.was_prefilled, usage=usage)
     if usage and usage.prompt_tokens:
         model.reader.check_count(leg.prompt, attempt.replica.engine, usage.prompt_tokens)
-    if attempt.answer_id and request.api is RESPONSES:
+    if attempt.answer_id and attempt.api is RESPONSES:
         owner = ResponseOwner(model.name, leg.endpoint.name, request.salter.tenant)
         state.remember_response(attempt.answer_id, owner)
 
 
 def settle_request(info: RequestInfo, request: ParsedRequest) -> Served | None:
     """After its last attempt. None if no replica computed its prompt."""
-    now_s, prefilled = time.monotonic(), [each for each in info.attempts if each.was_prefilled]
-    if request.tenant:  # it was charged for its prompt on arrival
-        request.tenant.quota.adjust(
-            _cost(request, info.attempts, prefilled) - request.prompt_tokens, now_s
-        )
-    if not prefilled:
+    served, attempts = _served(info, request), info.attempts
+    if not served:
         request.routing.history.note_unserved()
-        return None
-    first_at, usage = prefilled[0].first_token_at, prefilled[-1].usage
-    later_tokens = usage.output_tokens // request.routing.sequences - 1 if usage else 0
-    token_s = (now_s - first_at) / later_tokens if first_at and later_tokens > 0 else None
-    ttft_s = first_at and first_at - request.routing.arrived_at
-    raw = request.body.raw if request.body.is_light and request.body.size <= _KEPT_BYTES else None
-    return Served(info, request, prefilled[-1].plan, usage, ttft_s, token_s, raw)
+    if request.tenant:  # it was charged for its prompt on arrival
+        if served:
+            counted = served.usage.prompt_tokens if served.usage else 0
+            cost = (counted or request.prompt_tokens) + served.output_tokens
+        else:
+            cost = request.prompt_tokens if attempts and not attempts[-1].was_refused else 0
+        request.tenant.quota.tokens.adjust(cost - request.prompt_tokens, info.ended_at)
+    return served
 
 
 def settle_body(info: RequestInfo, body: RequestBody) -> None:
@@ -51,11 +49,20 @@ def settle_body(info: RequestInfo, body: RequestBody) -> None:
         info.tenant.charge_for_reading(body.size, time.monotonic())
 
 
-def _cost(request: ParsedRequest, attempts: list[Attempt], prefilled: list[Attempt]) -> int:
-    """In tokens, against its tenant's limit."""
-    if prefilled and (usage := prefilled[-1].usage) and usage.prompt_tokens:
-        return usage.prompt_tokens + usage.output_tokens
-    if not prefilled and (not attempts or attempts[-1].was_refused):
-        return 0
-    # With no usage, as when a client leaves early, each event counts as a token.
-    return request.prompt_tokens + sum(each.events for each in attempts)
+def _served(info: RequestInfo, request: ParsedRequest) -> Served | None:
+    if not (prefilled := [each for each in info.attempts if each.was_prefilled]):
+        return None
+    first_at, last = prefilled[0].first_token_at, prefilled[-1]
+    usage = last.usage
+    output_tokens = usage.output_tokens if usage else 0
+    later_tokens = output_tokens // request.routing.sequences - 1
+    token_s = (info.ended_at - first_at) / later_tokens if first_at and later_tokens > 0 else None
+    ttft_s = first_at and first_at - request.routing.arrived_at
+    if is_estimated := not (
+        usage and usage.prompt_tokens and (last.is_whole or last.is_usage_final)
+    ):
+        output_tokens = max(output_tokens, sum([each.output_events for each in prefilled]))
+    raw = request.body.raw if request.body.is_light and request.body.size <= _KEPT_BYTES else None
+    return Served(
+        info, request, last.plan, usage, output_tokens, is_estimated, ttft_s, token_s, raw
+    )

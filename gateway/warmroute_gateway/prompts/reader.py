@@ -51,8 +51,9 @@ class PromptReader:
         return self.hasher or self._set_aside
 
     def use_tokenizer(self, tokenizer: Tokenizer) -> None:
-        if not self.any_hasher:
-            self.hasher = PromptHasher(tokenizer, self._chain)
+        """It starts with a clean record, in place of any other."""
+        self.hasher = PromptHasher(tokenizer, self._chain)
+        self._set_aside, self._disagreements = None, {}
 
     def tells_apart(self, one: Rules, other: Rules) -> bool:
         """False where two engines differ only in what this model's template does not print."""

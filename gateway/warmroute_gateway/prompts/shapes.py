@@ -97,10 +97,19 @@ def digest_media(messages: object) -> None:
         digest_media(each.get("content") or each.get("output"))
 
 
+def part_identity(part: Any) -> Any:
+    """Its text, or else its digest."""
+    if not isinstance(part, dict):
+        return part
+    return (
+        part.get("text") if part.get("type") in _TEXT_TYPES else part.get(_DIGEST) or _digest(part)
+    )
+
+
 def _as_text(part: Any, fillers: Iterator[str]) -> Any:
     if not isinstance(part, dict) or part.get("type") in _TEXT_TYPES:
         return part
-    return f"[{part.get(_DIGEST) or _digest(part)}]{next(fillers, '') if _is_media(part) else ''}"
+    return f"[{part_identity(part)}]{next(fillers, '') if _is_media(part) else ''}"
 
 
 def _is_media(part: Json) -> bool:

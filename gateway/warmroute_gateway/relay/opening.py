@@ -61,6 +61,11 @@ def error_status_of(event: bytes, data: Any) -> int | None:
     return 500
 
 
+def answer_id_in(data: Any) -> str | None:
+    answer = data.get("response") or data.get("message") or data if isinstance(data, dict) else None
+    return found if isinstance(answer, dict) and type(found := answer.get("id")) is str else None
+
+
 def _has_output(choice: Any) -> bool:
     if not isinstance(choice, dict) or any(map(choice.get, _CHOICE_OUTPUTS)):
         return True

@@ -1,16 +1,20 @@
 """The pipeline's transport for a client that speaks HTTP to the gateway."""
 
+import string
 from collections import OrderedDict
+from urllib.parse import quote
 
 from warmroute_core.http1.messages import HttpRequest
 from warmroute_core.overload.manager import OverloadManager
 from warmroute_core.resume import Resume
 from warmroute_core.uploads import read_body
 from warmroute_core.web import Shutdown, request_id
+from warmroute_gateway.config import GatewayConfig
 from warmroute_gateway.fleet.replica import Replica
-from warmroute_gateway.pipeline.apis import MESSAGES
+from warmroute_gateway.pipeline.apis import CHAT_PATH, MESSAGES
 from warmroute_gateway.pipeline.attempt import Attempt, Reply
 from warmroute_gateway.pipeline.body import Pieces
+from warmroute_gateway.pipeline.rate_limit_headers import rate_limit_headers
 from warmroute_gateway.relay.downstream import Downstream
 from warmroute_gateway.relay.exchange import Outgoing, exchange
 from warmroute_gateway.relay.headers import lines_to_replica
@@ -19,19 +23,22 @@ from warmroute_gateway.relay.transcript import Transcript
 from warmroute_gateway.relay.upstream import IdleConnections, Upstream
 from warmroute_gateway.settings.file import LiveSettings
 
+_TRACE_HEADERS = ("traceparent", "tracestate")
+_SAFE_IN_HEADERS = string.punctuation.replace("%", "")
+
 
 class Upstreams:
     """The connections to each replica, kept until it has left the fleet and is idle."""
 
-    def __init__(self, key: str | None, overload: OverloadManager) -> None:
-        self._key = key
+    def __init__(self, config: GatewayConfig, overload: OverloadManager) -> None:
+        self._config = config
         self._overload = overload
         self._by_replica: dict[Replica, Upstream] = {}
         self._idle: IdleConnections = OrderedDict()
 
     def of(self, replica: Replica) -> Upstream:
         if (upstream := self._by_replica.get(replica)) is None:
-            upstream = Upstream(replica.url, self._key, self._overload.lag, self._idle)
+            upstream = Upstream(replica.url, self._config, self._overload.lag, self._idle)
             self._by_replica[replica] = upstream
         if not upstream.pool.idle:
             self._free_a_file()
@@ -63,6 +70,9 @@ class Upstreams:
 class Relay(Downstream):
     """For one request: it feeds the client's stream from as many replicas as that takes."""
 
+    scanner: AnswerScanner
+    """Of the latest attempt."""
+
     def __init__(
         self, request: HttpRequest, shutdown: Shutdown, upstreams: Upstreams, file: LiveSettings
     ) -> None:
@@ -77,20 +87,17 @@ class Relay(Downstream):
     async def send(self, attempt: Attempt, body: Pieces) -> Reply | None:
         upstream, endpoint = self._upstreams.of(attempt.replica), attempt.endpoint
         given, is_tenant = self.request.header_lines, attempt.request.tenant is not None
+        if traced := attempt.trace_headers:
+            given = [*(each for each in given if each[0] not in _TRACE_HEADERS), *traced.items()]
         lines = lines_to_replica(given, attempt.upstream_id, endpoint.rank, is_tenant=is_tenant)
-        head = upstream.request_head(self.request.target, lines, sum(map(len, body)))
-        headers = {
-            "x-request-id": request_id.get(),
-            "x-warmroute-replica": endpoint.name,
-            "x-warmroute-predicted-cached-tokens": str(endpoint.in_engine_tokens(attempt.plan.leg)),
-        }
-        if attempt.request.api is MESSAGES:
-            headers["request-id"] = request_id.get()
+        target = CHAT_PATH if attempt.is_translated else self.request.target
+        head = upstream.request_head(target, lines, sum(map(len, body)))
+        headers = self._own_headers(attempt)
         limits, is_streamed = self._file.settings.limits, attempt.request.routing.streamed
         first_s = limits.first_token_s if is_streamed else limits.unstreamed_answer_s
-        scanner = AnswerScanner(
+        self.scanner = scanner = AnswerScanner(
             attempt.on_first_token,
-            attempt.request.api.markers,
+            attempt.api.markers,
             hides_usage=attempt.adds_usage,
             keep=self._transcript.add if attempt.can_resume else None,
         )
@@ -99,8 +106,26 @@ class Relay(Downstream):
             outgoing = Outgoing([head, *body], headers, first_s, limits.next_token_s, private)
             return await exchange(outgoing, upstream, self, scanner)
         finally:
-            attempt.usage, attempt.answer_id = scanner.usage, scanner.answer_id
-            attempt.events, attempt.error_status = scanner.events, scanner.error_status
+            attempt.usage, attempt.is_usage_final = scanner.usage, scanner.is_usage_final
+            attempt.answer_id, attempt.error_status = scanner.answer_id, scanner.error_status
+            attempt.is_whole = has_end = self.has_output and scanner.saw_end()
+            attempt.output_events = max(0, scanner.events - scanner.opening_events - has_end)
+
+    def _own_headers(self, attempt: Attempt) -> dict[str, str]:
+        """For its answer."""
+        request, endpoint = attempt.request, attempt.endpoint
+        headers = {
+            "x-request-id": request_id.get(),
+            "x-warmroute-replica": endpoint.name,
+            "x-warmroute-predicted-cached-tokens": str(endpoint.in_engine_tokens(attempt.plan.leg)),
+        }
+        if request.api is MESSAGES:
+            headers["request-id"] = request_id.get()
+        if request.choice.alias:
+            headers["x-warmroute-model"] = quote(request.choice.name, safe=_SAFE_IN_HEADERS)
+        if request.tenant:
+            headers |= rate_limit_headers(request.tenant.quota, self.request.path)
+        return headers
 
     def resume_point(self) -> tuple[Resume, bool] | None:
         return self._transcript.read() if self.has_whole_events else None

@@ -8,7 +8,7 @@ import msgspec
 
 from warmroute_gateway.pipeline.apis import StreamMarkers
 from warmroute_gateway.relay import sse
-from warmroute_gateway.relay.opening import ENVELOPE, error_status_of, is_output
+from warmroute_gateway.relay.opening import ENVELOPE, answer_id_in, error_status_of, is_output
 from warmroute_gateway.routing.prompt import Usage
 
 _USAGE_MARK = b'_tokens"'
@@ -61,6 +61,7 @@ class AnswerScanner:
     __slots__ = (  # they lie together in memory, which counts for code that runs for each token
         *("usage", "answer_id", "events", "error_status", "is_opening", "_on_first_token"),
         *("_markers", "_hides_usage", "_keep", "_opening", "_latest", "_finish"),
+        *("is_usage_final", "opening_events"),
     )
 
     def __init__(
@@ -73,9 +74,11 @@ class AnswerScanner:
     ) -> None:
         """`hides_usage` is for when we asked for the usage event and the client did not."""
         self.usage: Usage | None = None
+        self.is_usage_final = False
+        """Whether that counts the whole answer. Some streams give a count before their end."""
         self.answer_id: str | None = None
-        self.events = 0
-        """Since the opening ended."""
+        self.events = self.opening_events = 0
+        """Zero until the opening has ended."""
         self.error_status: int | None = None
         """If an error event came before any output, under status 200."""
         self.is_opening = True
@@ -145,6 +148,7 @@ class AnswerScanner:
         self.answer_id = inner.id or self.answer_id
         if inner.usage:
             self._take(inner.usage)
+            self.is_usage_final = not (answer.choices or answer.message)
         return answer
 
     def _see_opening(self, events: bytes) -> bytes:
@@ -152,12 +156,14 @@ class AnswerScanner:
         self._opening += events
         for event in sse.each_event(events):
             data = sse.decode(event)
+            self.answer_id = self.answer_id or answer_id_in(data)
             if status := error_status_of(event, data):
                 self.error_status = status
                 break
             if is_output(event, data):
                 self._on_first_token()
                 break
+            self.opening_events += data is not None
         else:
             if len(self._opening) < _MAX_OPENING_BYTES:
                 return b""

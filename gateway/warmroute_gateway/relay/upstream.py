@@ -5,8 +5,6 @@ straight on, which halves the cost of a stream.
 """
 
 import asyncio
-import functools
-import ssl
 from collections import OrderedDict
 from typing import Protocol, cast
 from urllib.parse import urlsplit
@@ -16,7 +14,9 @@ import httptools
 from warmroute_core.errors import unavailable
 from warmroute_core.http1.messages import HeaderLines
 from warmroute_core.overload.loop_lag import LoopLag
+from warmroute_gateway.config import GatewayConfig
 from warmroute_gateway.engines.control import is_own_shortage
+from warmroute_gateway.fleet.tls import upstream_tls
 from warmroute_gateway.pipeline.attempt import (
     ConnectTimeoutError,
     SilenceError,
@@ -256,10 +256,12 @@ class Connection(asyncio.Protocol):
 
 
 class Upstream:
-    def __init__(self, url: str, key: str | None, lag: LoopLag, all_idle: IdleConnections) -> None:
+    def __init__(
+        self, url: str, config: GatewayConfig, lag: LoopLag, all_idle: IdleConnections
+    ) -> None:
         self._lag = lag
-        parts = urlsplit(url)
-        self._tls = _tls_context() if parts.scheme == "https" else None
+        parts, key = urlsplit(url), config.upstream_key
+        self._tls = upstream_tls(config.upstream_ca_certs) if parts.scheme == "https" else None
         self._host = parts.hostname or ""
         self._port = parts.port or (443 if self._tls else 80)
         self._prefix = parts.path
@@ -294,8 +296,3 @@ class Upstream:
     def close(self) -> None:
         while connection := self.pool.take_idle():
             connection.close()
-
-
-@functools.cache
-def _tls_context() -> ssl.SSLContext:
-    return ssl.create_default_context()

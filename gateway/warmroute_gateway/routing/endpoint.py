@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from warmroute_core.events import KVEvent
+from warmroute_gateway.routing.batch_window import BatchWindow
 from warmroute_gateway.routing.index import UNKNOWN_CAPACITY_TOKENS, PrefixIndex
 from warmroute_gateway.routing.prefill_queue import Prefill, PrefillQueue
 from warmroute_gateway.routing.prompt import Prompt, Usage
@@ -93,6 +94,7 @@ class Endpoint:
         self.index = index
         self.prefills = PrefillQueue(traffic.speed)
         self.tier_speed = TierSpeed(traffic.speed)
+        self.batch_window = BatchWindow()
         self.in_flight: set[Leg] = set()
         self.chosen_at = 0.0
         self.on_freed: Callable[[Endpoint], None] = lambda _: None
@@ -108,6 +110,10 @@ class Endpoint:
     @property
     def healthy(self) -> bool:
         return self.replica.healthy and not self.has_left
+
+    @property
+    def all_sequences(self) -> int:
+        return self.sequences + self.foreign_sequences
 
     def own_kv_tokens(self) -> int:
         return self.index.tree.active_blocks * self.index.block_size + self._reserved_tokens
@@ -237,6 +243,8 @@ class Endpoint:
         others = max(0, gauges.running + gauges.waiting - self._peak_sequences) if gauges else 0
         self.foreign_sequences, self.foreign_waiting, self.foreign_tokens = others, 0, 0
         self._size_index()
+        if gauges:
+            self.batch_window.take_gauges(gauges.running, gauges.waiting)
         if gauges and others:
             self.foreign_waiting = min(others, gauges.waiting)
             held = (gauges.kv_share or 0) * self.index.capacity_tokens - self._peak_tokens

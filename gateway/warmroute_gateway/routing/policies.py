@@ -15,7 +15,7 @@ def _longest_prefix(endpoint: Endpoint, cached_tokens: int) -> tuple[int, ...]:
 
 
 def least_loaded(endpoint: Endpoint, cached_tokens: int) -> tuple[int, ...]:
-    return (endpoint.sequences + endpoint.foreign_sequences,)
+    return (endpoint.all_sequences,)
 
 
 def _round_robin(endpoint: Endpoint, cached_tokens: int) -> tuple[int, ...]:

@@ -12,6 +12,10 @@ from warmroute_gateway.routing.request import Flow, RouteRequest
 
 FRONT_REQUESTS = 24
 """So many of those that wait for one endpoint are considered at a time, among all flows."""
+AGEING = 0.03
+"""Seconds of prefill that a held request is forgiven for each second that it has waited."""
+MAX_ESTIMATES = 1024
+"""For one pass over a queue, so that a large fleet never stalls the event loop."""
 _numbers = itertools.count()
 _by_order = attrgetter("order")
 
@@ -68,9 +72,9 @@ class FairQueue:
     def is_awaited(self, endpoint: Endpoint) -> bool:
         return endpoint in self._lines
 
-    def hold(self, entry: QueueEntry, endpoint: Endpoint, order: tuple[float, float]) -> None:
+    def hold(self, entry: QueueEntry, endpoint: Endpoint, prefill_s: float) -> None:
         """Add it, or move it if it is already held."""
-        flow = entry.request.flow
+        request, flow = entry.request, entry.request.flow
         if entry.awaited:
             self._leave_line(entry, entry.awaited)
         else:
@@ -80,7 +84,10 @@ class FairQueue:
             self.entries[entry] = self._timely[entry] = None
             self._count(entry, 1)
         if entry.is_overdue:
-            order = -math.inf, entry.request.arrived_at
+            order = -math.inf, request.arrived_at
+        else:
+            priority = request.priority if endpoint.prefills.policy == "priority" else 0
+            order = priority, prefill_s + AGEING * request.arrived_at
         entry.awaited, entry.order = endpoint, (*order, entry.number)
         bisect.insort(
             self._lines.setdefault(endpoint, {}).setdefault(flow, []), entry, key=_by_order
@@ -91,7 +98,7 @@ class FairQueue:
             entry, _ = self._timely.popitem(last=False)
             entry.is_overdue = True
             assert entry.awaited
-            self.hold(entry, entry.awaited, entry.order[:2])
+            self.hold(entry, entry.awaited, 0.0)
 
     def remove(self, *entries: QueueEntry) -> None:
         """Those that have already left are passed over."""

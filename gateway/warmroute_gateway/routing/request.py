@@ -43,6 +43,8 @@ class RouteRequest(msgspec.Struct, frozen=True, eq=False):
     """What must be behind that name, for a stream to go on."""
     pinned_to: str | None = None
     """The name of the only endpoint that will do."""
+    is_batch: bool = False
+    """Whether it is to use only spare capacity."""
     excluded: frozenset[Endpoint] = frozenset()
     history: PrefixHistory = msgspec.field(default_factory=PrefixHistory)
     """Shared by the copies, so that a prompt is counted once however often it is routed."""

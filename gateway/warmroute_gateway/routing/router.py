@@ -11,12 +11,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from warmroute_core.chain import HashChain
+from warmroute_gateway.routing.batch import BatchRouter
 from warmroute_gateway.routing.cost import CostModel
 from warmroute_gateway.routing.eligibility import able_to_serve, is_too_long
 from warmroute_gateway.routing.endpoint import Candidates, Endpoint, Plan, ReplicaState
 from warmroute_gateway.routing.index import PrefixIndex
 from warmroute_gateway.routing.policies import PLAIN_POLICIES, least_loaded
-from warmroute_gateway.routing.queue import FairQueue, QueueEntry
+from warmroute_gateway.routing.queue import MAX_ESTIMATES, FairQueue, QueueEntry
 from warmroute_gateway.routing.recent import RecentPrefixes
 from warmroute_gateway.routing.request import RouteRequest
 from warmroute_gateway.routing.shortlist import Shortlist, look_up
@@ -24,8 +25,6 @@ from warmroute_gateway.routing.slow_start import SlowStart
 from warmroute_gateway.routing.terms import Estimate
 from warmroute_gateway.routing.traffic import TrafficStats
 
-AGEING = 0.03
-"""Seconds of prefill that a held request is forgiven for each second that it has waited."""
 LEAD_FIXED, LEAD_PREFILLS = 1.5, 0.25
 """A replica gets its next request when its queue is down to so many fixed times and typical
 prefills. The first keeps short prompts batched; the second hides the trip from here."""
@@ -42,8 +41,7 @@ OUTPUT_RESERVE = 1.5
 _REVIEWS_PER_OPENING = 2
 _FREED_KEPT = 2
 _SHORTEST_REVIEW_S, _LONGEST_REVIEW_S = 0.005, 0.25
-_MAX_ESTIMATES_FOR_REVIEWS, _MAX_ESTIMATES = 512, 1024
-"""For one pass over the held requests, so that a large fleet never stalls the event loop."""
+_MAX_ESTIMATES_FOR_REVIEWS = MAX_ESTIMATES // 2
 
 
 class Preview(NamedTuple):
@@ -58,7 +56,9 @@ class Router:
         self.endpoints: list[Endpoint] = []
         """The one chosen longest ago comes first."""
         self.traffic, self.queue, self.slow_start = TrafficStats(), FairQueue(), SlowStart()
+        self.batch = BatchRouter(self)
         self.speed = self.traffic.speed
+        self.policy = policy
         self.holds = True
         """False while the gateway is stopping."""
         self.held_s = math.inf
@@ -69,7 +69,6 @@ class Router:
         self._chain = chain
         self._recent = RecentPrefixes(chain.block_size)
         self._was_busy: set[Endpoint] = set()
-        self._score = PLAIN_POLICIES.get(policy)
         self._costs = CostModel(self.traffic)
         self._freed: deque[Endpoint] = deque(maxlen=_FREED_KEPT)
         self._shortlist = Shortlist(self.endpoints, self._freed, chain.block_size)
@@ -87,7 +86,7 @@ class Router:
 
     def route(self, request: RouteRequest, now_s: float) -> Plan | QueueEntry | None:
         """A plan, or its entry in the queue if it has to wait, or None if nothing can serve it."""
-        if not (candidates := self._candidates(request, now_s)):
+        if not (candidates := self.candidates(request, now_s)):
             return None
         if request.prompt.length and not request.history.placement:
             self._recent.look_up(request.prompt.keys, request.history)
@@ -96,16 +95,45 @@ class Router:
             )
             self.traffic.seen_tokens.add(request.history.seen_tokens)
         entry = self._new_entry(request)
+        if request.is_batch:
+            best, can_start = self.batch.choose(entry, candidates, now_s)
+            if (can_start and not self.batch.queue.entries) or is_too_long(request, best.endpoint):
+                return self.plan(entry, best.endpoint, candidates, now_s)
+            self.batch.queue.hold(entry, best.endpoint, best.prefill_s)
+            return entry
         if endpoint := self._plain_choice(request, candidates):
-            return self._plan(entry, endpoint, candidates, now_s)
+            return self.plan(entry, endpoint, candidates, now_s)
         best = self._cheapest(entry, candidates, now_s)
         if self._goes_at_once(entry, best, now_s):
-            return self._plan(entry, best.endpoint, candidates, now_s)
+            return self.plan(entry, best.endpoint, candidates, now_s)
         self._hold(entry, best, now_s)
+        return entry
+
+    @property
+    def held_requests(self) -> int:
+        return len(self.queue.entries) + len(self.batch.queue.entries)
+
+    def cancel(self, entry: QueueEntry) -> None:
+        """Nothing happens if it is no longer held."""
+        (self.batch.queue if entry in self.batch.queue.entries else self.queue).remove(entry)
+
+    def shed(self, limit_bytes: float) -> QueueEntry | None:
+        """Cancel one request, if those that are held take more than that. Batch ones go first."""
+        if self.queue.size_bytes + self.batch.queue.size_bytes <= limit_bytes:
+            return None
+        queue = self.batch.queue if self.batch.queue.entries else self.queue
+        queue.remove(entry := queue.first_to_shed())
         return entry
 
     def route_held(self, now_s: float) -> list[QueueEntry]:
         """Give the entries that have left the queue, each with its `plan` if it can be served."""
+        if not self.batch.queue.entries:
+            return self._route_interactive(now_s)
+        self.batch.queue.mark_overdue(now_s - OVERDUE_SHARE * self.held_s)
+        self.batch.promote_due(now_s)
+        return self._route_interactive(now_s) + self.batch.route_held(now_s)
+
+    def _route_interactive(self, now_s: float) -> list[QueueEntry]:
         self.queue.mark_overdue(now_s - OVERDUE_SHARE * self.held_s)
         decided = []
         lead_s = self.lead_s()
@@ -120,9 +148,9 @@ class Router:
                 if not is_due or estimates >= _MAX_ESTIMATES_FOR_REVIEWS:
                     continue
                 reviews -= 1
-            if estimates >= _MAX_ESTIMATES:
+            if estimates >= MAX_ESTIMATES:
                 break
-            if not (candidates := self._candidates(request, now_s)):
+            if not (candidates := self.candidates(request, now_s)):
                 decided.append(entry)
                 continue
             estimates += len(candidates)
@@ -133,7 +161,7 @@ class Router:
                 if entry.is_overdue or self._keeps_its_place(request, best, now_s):
                     reserved.add(endpoint)
             else:
-                entry.plan = self._plan(entry, endpoint, candidates, now_s)
+                entry.plan = self.plan(entry, endpoint, candidates, now_s)
                 decided.append(entry)
                 if endpoint.prefills.seconds(now_s) > lead_s:
                     busy.add(endpoint)
@@ -144,13 +172,16 @@ class Router:
     def preview(self, request: RouteRequest, now_s: float) -> Preview:
         """What `route` would do. Only the request's `history` is changed."""
         self._recent.look_up(request.prompt.keys, request.history)
-        if not (candidates := self._candidates(request, now_s)):
+        if not (candidates := self.candidates(request, now_s)):
             return Preview(None, False, {}, [])
         entry = self._new_entry(request)
         shown = candidates
         if self._shortlist.is_on:
             shown = candidates | look_up(request, able_to_serve(request, self.endpoints), now_s)
         estimates = self._costs.estimates(entry, shown, now_s, dry_run=True)
+        if request.is_batch:
+            best, can_start = self.batch.choose(entry, candidates, now_s)
+            return Preview(best.endpoint, not can_start, shown, estimates)
         if endpoint := self._plain_choice(request, candidates):
             return Preview(endpoint, False, shown, estimates)
         best = self._cheapest(entry, candidates, now_s, dry_run=True)
@@ -187,8 +218,19 @@ class Router:
         """When `route_held` is due even with no news: an unstreamed prefill ends unannounced."""
         return min(_LONGEST_REVIEW_S, max(_SHORTEST_REVIEW_S, self.lead_s()))
 
-    def _candidates(self, request: RouteRequest, now_s: float) -> Candidates:
+    def candidates(self, request: RouteRequest, now_s: float) -> Candidates:
         return self.slow_start.narrow(request, self._shortlist.candidates(request, now_s), now_s)
+
+    def best_of(self, entry: QueueEntry, candidates: Candidates, now_s: float) -> Estimate:
+        """Under any policy."""
+        if endpoint := self._plain_choice(entry.request, candidates):
+            candidates = {endpoint: candidates[endpoint]}
+        return self._cheapest(entry, candidates, now_s)
+
+    def has_little_prefill(self, endpoint: Endpoint, now_s: float) -> bool:
+        if not self.speed.is_known:
+            return not _has_visible_prefill(endpoint)
+        return endpoint.prefills.seconds(now_s) <= self.lead_s()
 
     def _new_entry(self, request: RouteRequest) -> QueueEntry:
         typical = int(OUTPUT_RESERVE * self.traffic.output_tokens.value)
@@ -197,7 +239,9 @@ class Router:
 
     def _plain_choice(self, request: RouteRequest, candidates: Candidates) -> Endpoint | None:
         """None if the choice goes by cost."""
-        if score := self._score or (None if request.prompt.length else least_loaded):
+        if score := PLAIN_POLICIES.get(
+            self.policy, None if request.prompt.length else least_loaded
+        ):
             return min(candidates, key=lambda each: score(each, candidates[each]))
         return None
 
@@ -260,13 +304,10 @@ class Router:
         return has_waited or self.queue.is_contested or not best.overflow_tokens
 
     def _hold(self, entry: QueueEntry, best: Estimate, now_s: float) -> None:
-        request = entry.request
-        priority = request.priority if best.endpoint.prefills.policy == "priority" else 0
-        order = priority, best.prefill_s + AGEING * request.arrived_at
-        self.queue.hold(entry, best.endpoint, order)
+        self.queue.hold(entry, best.endpoint, best.prefill_s)
         entry.review_at = now_s + REVIEW_PREFILLS * self.traffic.typical_prefill_s()
 
-    def _plan(
+    def plan(
         self, entry: QueueEntry, endpoint: Endpoint, candidates: Candidates, now_s: float
     ) -> Plan:
         request, prompt = entry.request, entry.request.prompt_for(endpoint)
@@ -278,6 +319,7 @@ class Router:
         if placement := request.history.placement:
             placement.went_to(endpoint, request.prompt.length)
         self.queue.charge(entry)
+        self.batch.note_sent(entry, now_s)
         self.slow_start.note_request(endpoint, self._shortlist.healthy_endpoints)
         sequences, reserve_tokens = request.sequences, entry.reserve_tokens
         leg = endpoint.acquire(prompt, sequences, reserve_tokens, now_s, streamed=request.streamed)

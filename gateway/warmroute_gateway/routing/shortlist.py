@@ -55,7 +55,9 @@ class _Pool:
         self.members = dict.fromkeys(endpoints)
         self.rendezvous = Rendezvous(endpoints)
         self.rankings = (
-            _Ranking(endpoints, 4, lambda e: (e.prefills.seconds(now_s), _load(e), e.chosen_at)),
+            _Ranking(
+                endpoints, 4, lambda e: (e.prefills.seconds(now_s), e.all_sequences, e.chosen_at)
+            ),
             _Ranking(endpoints, 4, lambda e: (-e.index.spare_tokens(), e.index.tree.oldest_use())),
             _Ranking(endpoints, 1, lambda e: (e.chosen_at,)),
         )
@@ -81,7 +83,9 @@ class Shortlist:
     def note_added(self, endpoint: Endpoint) -> None:
         was_on, self._surveyed_at = self.is_on, -math.inf
         self.is_on |= len(self._endpoints) > SMALL_FLEET
-        for each in [endpoint] if was_on else self._endpoints if self.is_on else ():
+        if not self.is_on:
+            return
+        for each in [endpoint] if was_on else self._endpoints:
             self._listed[number := next(self._numbers)] = each
             each.index.list_in(self.directory, number)
 
@@ -148,7 +152,3 @@ def _verify(request: RouteRequest, endpoints: Iterable[Endpoint], now_s: float) 
     """They may have changed since they were ranked."""
     in_order = sorted(endpoints, key=lambda each: (each.chosen_at, each.name))
     return look_up(request, able_to_serve(request, in_order), now_s)
-
-
-def _load(endpoint: Endpoint) -> int:
-    return endpoint.sequences + endpoint.foreign_sequences

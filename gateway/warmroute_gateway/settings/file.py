@@ -34,8 +34,11 @@ class LiveSettings:
 
 
 class SettingsFile(LiveSettings):
-    def __init__(self, config: GatewayConfig) -> None:
-        """Raises `StartupError` if the file is bad."""
+    def __init__(self, config: GatewayConfig, *loaders: Callable[[Settings], None]) -> None:
+        """Raises `StartupError` if the file is bad.
+
+        `loaders` fetch what its settings need before they apply, and may block or refuse them.
+        """
         super().__init__()
         self.is_valid = True
         """Whether the file, as it now stands, is what is in force."""
@@ -43,6 +46,7 @@ class SettingsFile(LiveSettings):
         self._has_secret = bool(config.secret)
         self.checks: list[Callable[[Settings], None]] = []
         """Each may refuse a change, with a `SettingsError`, before any of it applies."""
+        self._loaders = loaders
         if self._path is not None:
             self._content = self._fetch()
             try:
@@ -86,11 +90,13 @@ class SettingsFile(LiveSettings):
     def _parse(self, content: bytes | str) -> Settings:
         if isinstance(content, str):
             raise SettingsError(content)
-        settings = parse_settings(content)
+        settings = parse_settings(content, Path(self._path or "").parent)
         if settings.tenants is None and self.settings.tenants is not None:
             raise SettingsError(
                 "`tenants` has gone, which would let everyone in. Restart for that."
             )
         if settings.tenants is not None and not self._has_secret:
             raise SettingsError("`tenants` needs --secret, from which their salts are made.")
+        for load in self._loaders:
+            load(settings)
         return settings

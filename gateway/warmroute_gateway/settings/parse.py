@@ -4,21 +4,29 @@ No message repeats what may be an API key.
 """
 
 import difflib
+import math
 import re
 import unicodedata
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+from jinja2 import TemplateSyntaxError
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from warmroute_core.errors import quote
+from warmroute_core.template_sandbox import SANDBOX
 from warmroute_gateway.config import replica_url
+from warmroute_gateway.routing.policies import POLICIES
 from warmroute_gateway.settings.schema import (
     VERSION,
     AdapterSettings,
+    AliasSettings,
     Limits,
+    ModelSettings,
     Settings,
     TenantSettings,
 )
@@ -28,7 +36,7 @@ _ODD_SPACE = re.compile("[\u00a0\u2000-\u200b\u202f\u3000]")
 
 _FLAGS = (
     *("host", "port", "admin_port", "admin_token", "secret", "upstream_key"),
-    *("policy", "tokenizer", "chat_template", "record", "k8s_service"),
+    *("record", "k8s_service", "usage_log", "allowed_origins", "otlp_traces_endpoint"),
 )
 """Those that an operator may well look for in the file."""
 
@@ -42,9 +50,10 @@ class SettingsError(Exception):
     pass
 
 
-def parse_settings(data: bytes) -> Settings:
+def parse_settings(data: bytes, folder: Path = Path()) -> Settings:
+    """It reads the chat templates that it names, whose paths start from `folder`."""
     try:
-        return _settings(_load(data) or {})
+        return _settings(_load(data) or {}, folder)
     except SettingsError as error:
         raise SettingsError(f"{error}{_pasted_in(data)}") from None
 
@@ -61,7 +70,7 @@ def _pasted_in(data: bytes) -> str:
     return ""
 
 
-def _settings(document: object) -> Settings:
+def _settings(document: object, folder: Path) -> Settings:
     if not isinstance(document, dict):
         raise SettingsError(f"It must be keys and values, starting with `version: {VERSION}`.")
     version = {_spelling(name): value for name, value in document.items()}.get("version")
@@ -73,7 +82,8 @@ def _settings(document: object) -> Settings:
         document,
         "",
         replicas=_list_of(_url),
-        models=_list_of(_text),
+        models=partial(_models, folder),
+        aliases=_named(_alias),
         adapters=_named(_adapter),
         tenants=_named(_tenant),
         load_routed_paths=_list_of(_path),
@@ -84,7 +94,18 @@ def _settings(document: object) -> Settings:
         for key in tenant.keys:
             if owners.setdefault(key, name) != name:
                 raise SettingsError(f"`tenants.{name}.keys` has a key of `{owners[key]}` too.")
+    _refuse_chains(settings.aliases)
     return settings
+
+
+def _refuse_chains(aliases: dict[str, AliasSettings]) -> None:
+    """An alias that lists itself has a model's name, and in any list that means the model."""
+    listed = {name: (*alias.weights, *alias.fallbacks) for name, alias in aliases.items()}
+    for name, targets in listed.items():
+        for target in targets:
+            if target in listed and target not in listed[target]:
+                message = f"`aliases.{name}` leads to {quote(target)}, which is an alias too."
+                raise SettingsError(f"{message} Name its models instead.")
 
 
 def _load(data: bytes) -> Any:
@@ -104,7 +125,7 @@ def _section(kind: type[_S], given: Any, where: str, **readers: _Reader[Any]) ->
     fields: dict[str, Any] = {}
     prefix = where and f"{where}."
     for written, value in _mapping(given, where).items():
-        name, known = _spelling(written), kind.__struct_fields__
+        name, known = _spelling(written), kind.__struct_encode_fields__
         if name not in known:
             similar = difflib.get_close_matches(name, known, n=1)
             hint = f"Did you mean `{similar[0]}`?" if similar else f"Use: {', '.join(known)}."
@@ -132,9 +153,10 @@ def _where_it_belongs(name: str) -> str | None:
     """For a key that is known, though not at the top of the file."""
     if name in Limits.__struct_fields__:
         return "Indent it under `limits`."
-    if name in _FLAGS:
-        return f"It is set by --{name.replace('_', '-')}, and needs a restart."
-    return None
+    remedy = f"It is set by --{name.replace('_', '-')}, and needs a restart."
+    if name in ModelSettings.__struct_fields__:
+        return f"{remedy} For one model, indent it under that model's name in `models`."
+    return remedy if name in _FLAGS else None
 
 
 def _spelling(key: object) -> str:
@@ -167,7 +189,66 @@ def _list_of(read: _Reader[_T]) -> _Reader[list[_T]]:
 
 
 def _tenant(value: Any, where: str) -> TenantSettings:
-    return _section(TenantSettings, value, where, keys=_list_of(_key_hash), models=_list_of(_text))
+    readers: dict[str, _Reader[Any]] = {"keys": _list_of(_key_hash), "models": _list_of(_text)}
+    readers["class"] = _one_of("interactive", "batch", default="interactive")
+    return _section(TenantSettings, value, where, **readers)
+
+
+def _models(folder: Path, value: Any, where: str) -> dict[str, ModelSettings]:
+    if not isinstance(value, dict):
+        return dict.fromkeys(_list_of(_text)(value, where), ModelSettings())
+    template, policy = partial(_template, folder), _one_of(*POLICIES)
+    read = partial(_section, ModelSettings, chat_template=template, policy=policy)
+    return _named(read)(value, where)
+
+
+def _template(folder: Path, value: Any, where: str) -> str | None:
+    if value is None:
+        return None
+    try:
+        SANDBOX.parse(source := (folder / str(value)).read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise SettingsError(f"`{where}`: cannot read {quote(value)}: {error.strerror}.") from None
+    except (ValueError, TemplateSyntaxError) as error:
+        raise SettingsError(f"`{where}`: {quote(value)} is not Jinja in UTF-8: {error}") from None
+    return source
+
+
+def _alias(value: Any, where: str) -> AliasSettings:
+    value = value if isinstance(value, dict) else {"weights": value}
+    return _section(AliasSettings, value, where, weights=_weights, fallbacks=_list_of(_text))
+
+
+def _weights(value: Any, where: str) -> dict[str, float]:
+    if not isinstance(value, dict | str):
+        raise SettingsError(f"`{where}` must be one model's name, or lines of `model: weight`.")
+    weights = (
+        {_text(value, where): 1.0} if isinstance(value, str) else _named(_weight)(value, where)
+    )
+    if not any(weights.values()):
+        raise SettingsError(f"`{where}` needs a model with a weight above 0.")
+    return weights
+
+
+def _weight(value: Any, where: str) -> float:
+    try:
+        weight = float(str(value).removesuffix("%"))
+    except ValueError:
+        weight = math.nan
+    if not 0 <= weight < math.inf:
+        raise SettingsError(f"`{where}` must be a number, 0 or more. It is {quote(value, 40)}.")
+    return weight
+
+
+def _one_of(*choices: str, default: str | None = None) -> _Reader[str | None]:
+    def read(value: Any, where: str) -> str | None:
+        if value is None:
+            return default
+        if (choice := _spelling(value).replace("_", "-")) not in choices:
+            raise SettingsError(f"`{where}` is {quote(value, 40)}. Use: {', '.join(choices)}.")
+        return choice
+
+    return read
 
 
 def _adapter(value: Any, where: str) -> AdapterSettings:

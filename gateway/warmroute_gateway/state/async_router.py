@@ -44,13 +44,12 @@ class AsyncRouter:
     async def plan(self, request: RouteRequest, limits: Limits) -> Plan | None:
         """None if no replica can take it. If this raises, the request has left no load behind."""
         self._router.held_s = limits.held_s
-        entry, queue = self._router.route(request, time.monotonic()), self._router.queue
+        entry = self._router.route(request, time.monotonic())
         if not isinstance(entry, QueueEntry):
             return entry
         decided = self._waiters[entry] = asyncio.get_running_loop().create_future()
         try:
-            while queue.size_bytes > limits.held_mib * 2**20:
-                queue.remove(victim := queue.first_to_shed())
+            while victim := self._router.shed(limits.held_mib * 2**20):
                 if not (waiter := self._waiters[victim]).done():
                     evidence = f"{limits.held_mib:g} MiB of requests are already waiting"
                     waiter.set_exception(_overloaded(evidence))
@@ -58,7 +57,7 @@ class AsyncRouter:
             async with asyncio.timeout(limits.held_s):
                 await decided
         except BaseException as error:
-            queue.remove(entry)
+            self._router.cancel(entry)
             if plan := entry.plan:  # made just before the client left
                 plan.leg.endpoint.release(plan.leg, time.monotonic(), was_prefilled=False)
             self._wake()
@@ -71,7 +70,7 @@ class AsyncRouter:
 
     def _wake(self) -> None:
         """Changes in one turn of the loop share a pass over the queue."""
-        if self._router.queue.entries and not self._soon:
+        if self._router.held_requests and not self._soon:
             self._soon = asyncio.get_running_loop().call_soon(self._route_held)
 
     def _route_held(self) -> None:
@@ -88,7 +87,7 @@ class AsyncRouter:
         for entry in entries:
             if not (decided := self._waiters[entry]).done():
                 decided.set_result(None)
-        if self._router.queue.entries:
+        if self._router.held_requests:
             delay_s = self._router.review_delay_s()
             self._timer = asyncio.get_running_loop().call_later(delay_s, self._wake)
 

@@ -1,5 +1,5 @@
 -- Brings one gateway's counts up to date, and decides on the requests that wait there.
--- For each tenant it gives the places granted, the bucket's level, and each spend's excess.
+-- For each tenant it gives the places granted, and each bucket's level with each spend's excess.
 local prefix, batch = KEYS[1], cjson.decode(ARGV[1])
 local own = prefix .. 'gateway:' .. batch.id
 local members = redis.call('SMEMBERS', prefix .. 'gateways')
@@ -24,23 +24,24 @@ local function grant_places(tenant)
 end
 
 -- The same leaking bucket as in quota.py.
-local function spend_tokens(tenant)
-  local key, limit, excesses = prefix .. 'tokens:' .. tenant.name, tenant.tokens_per_minute, {}
+local function spend(tenant, asked)
+  local key, limit, excesses = prefix .. asked.unit .. ':' .. tenant.name, asked.limit, {}
   if limit == 0 then
-    return 0, {}
+    return {'0', {}}
   end
   local bucket = redis.call('HMGET', key, 'spent', 'at_ms')
   local leaked = math.max(0, now_ms - (bucket[2] or now_ms)) * limit / 60000
-  local spent = math.max(math.max(0, (bucket[1] or 0) - leaked) + tenant.adjustment, tenant.least)
-  for at, tokens in ipairs(tenant.spends) do
-    excesses[at] = math.ceil(math.max(0, spent + math.min(math.max(1, tokens), limit) - limit))
-    if excesses[at] == 0 then
-      spent = spent + tokens
+  local spent = math.max(math.max(0, (bucket[1] or 0) - leaked) + asked.adjustment, asked.least)
+  for at, amount in ipairs(asked.spends) do
+    local excess = math.max(0, spent + math.min(math.max(1, amount), limit) - limit)
+    excesses[at] = tostring(excess)
+    if excess == 0 then
+      spent = spent + amount
     end
   end
   redis.call('HSET', key, 'spent', spent, 'at_ms', now_ms)
   redis.call('PEXPIRE', key, math.min(2 ^ 31, math.ceil(60000 * (1 + spent / limit))))
-  return math.floor(spent), excesses
+  return {tostring(spent), excesses}
 end
 
 -- A batch that its gateway has given up on can still arrive, after a later one.
@@ -51,7 +52,11 @@ redis.call('HSET', own, 'batch', batch.number)
 
 local results = {}
 for at, tenant in ipairs(batch.tenants) do
-  results[at] = {grant_places(tenant), spend_tokens(tenant)}
+  local levels = {}
+  for place, asked in ipairs(tenant.buckets) do
+    levels[place] = spend(tenant, asked)
+  end
+  results[at] = {grant_places(tenant), levels}
 end
 redis.call('PEXPIRE', own, batch.lease_ms)
 return results

@@ -9,6 +9,7 @@ from warmroute_core.bodies import Json
 from warmroute_gateway.catalog.model import ServedModel
 from warmroute_gateway.fleet.fleet import Fleet
 from warmroute_gateway.fleet.replica import Replica
+from warmroute_gateway.responses.store import ResponseStore
 from warmroute_gateway.routing.request import RouteRequest
 from warmroute_gateway.settings.file import LiveSettings
 from warmroute_gateway.settings.schema import AdapterSettings, Settings, TenantSettings
@@ -36,6 +37,7 @@ class State:
         self.fleet, self.file = fleet, file
         self.quotas: dict[str, Quota] = {}
         """By tenant."""
+        self.responses = ResponseStore(lambda: file.settings.limits.responses_mib * 2**20)
         self.admin_routes: dict[str, Callable[[Any], Awaitable[Any]]] = {}
         """Handlers of GET for the admin port, by path. They do their own authentication."""
         self._routers: dict[ServedModel, AsyncRouter] = {}
@@ -114,7 +116,7 @@ class State:
         earlier, self.quotas = self.quotas, {}
         for name, tenant in (settings.tenants or {}).items():
             quota = self.quotas[name] = earlier.get(name) or self._new_quota(name, tenant)
-            quota.settings, quota.flow.weight = tenant, tenant.weight
+            quota.take_settings(tenant)
 
 
 async def look_twice(look: Callable[[], Awaitable[_T | None]]) -> _T | None:

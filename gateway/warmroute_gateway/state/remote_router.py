@@ -42,6 +42,7 @@ class Ask(WireMessage):
     weights: str | None
     pinned_to: str | None
     excluded: list[str]
+    is_batch: bool = False
 
 
 class AskPreview(Ask):
@@ -184,4 +185,5 @@ def _ask(kind: type[Ask], model: ServedModel, request: RouteRequest, shunned: li
         request.weights,
         request.pinned_to,
         shunned + [each.address for each in excluded if isinstance(each, LiveEndpoint)],
+        request.is_batch,
     )

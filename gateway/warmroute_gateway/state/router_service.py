@@ -88,6 +88,7 @@ class RouterService:
             name=ask.name,
             weights=ask.weights,
             pinned_to=ask.pinned_to,
+            is_batch=ask.is_batch,
             excluded=frozenset(filter(None, map(model.by_address.get, ask.excluded))),
         )
 

@@ -30,7 +30,8 @@ from warmroute_gateway.state.registers import Registers
 from warmroute_gateway.state.remote_router import RemoteRouter
 from warmroute_gateway.state.router_service import RouterService
 from warmroute_gateway.state.shared_limits import SharedLimits, SharedQuota
-from warmroute_gateway.state.shared_responses import SharedResponses
+from warmroute_gateway.state.shared_owners import SharedOwners
+from warmroute_gateway.state.shared_responses import SharedResponseStore
 from warmroute_gateway.state.store import Store, StoreError
 from warmroute_gateway.tasks import Supervisor
 
@@ -51,7 +52,7 @@ class SharedState(State):
         self._membership = Membership(own, secret, self._store, self._registers)
         self._peers = Peers(own, secret, self._tasks, lag, self._assign_routers)
         self._limits = SharedLimits(self._store, own.id)
-        self._responses = SharedResponses(self._store)
+        self._owners = SharedOwners(self._store)
         self._drains = Drains(fleet, self._registers)
         self._service = RouterService(self, serves_peers=True)
         self._remotes: dict[ServedModel, RemoteRouter] = {}
@@ -59,6 +60,7 @@ class SharedState(State):
         self._waiting: defaultdict[ServedModel, set[asyncio.Timeout]] = defaultdict(set)
         self._may_route = False
         super().__init__(fleet, file)
+        self.responses = SharedResponseStore(self.responses.budget_bytes, self._store, secret)
         self.admin_routes[PATH] = self._route_for_peer
 
     async def start(self) -> None:
@@ -66,7 +68,7 @@ class SharedState(State):
         await self._beat(is_starting=True)
         self._tasks.start("Keeping in touch with the store", self._keep_beating)
         self._tasks.start("Sharing limits", self._limits.keep_sending)
-        self._tasks.start("Sharing responses' owners", self._responses.keep_sending)
+        self._tasks.start("Sharing responses' owners", self._owners.keep_sending)
 
     async def join(self) -> None:
         """Become each model's router or find it, so that no first request is routed alone."""
@@ -116,12 +118,12 @@ class SharedState(State):
 
     def remember_response(self, response_id: str, owner: ResponseOwner) -> None:
         super().remember_response(response_id, owner)
-        self._responses.remember(response_id, owner)
+        self._owners.remember(response_id, owner)
 
     async def recall_response(self, response_id: str) -> ResponseOwner | None:
         if owner := await super().recall_response(response_id):
             return owner
-        if owner := await look_twice(lambda: self._responses.look_up(response_id)):
+        if owner := await look_twice(lambda: self._owners.look_up(response_id)):
             super().remember_response(response_id, owner)
         return owner
 

@@ -4,15 +4,18 @@ import asyncio
 import contextlib
 import itertools
 import time
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn, cast
 
 from warmroute_core.bodies import Json
 from warmroute_gateway.settings.schema import TenantSettings
 from warmroute_gateway.state.local import look_twice
-from warmroute_gateway.state.quota import Leave, Quota
+from warmroute_gateway.state.quota import LeakyBucket, Leave, Quota, Unit
 from warmroute_gateway.state.store import LEASE_S, Store, StoreError
 
 _Spend = tuple[int, asyncio.Future[float]]
+_BucketResult = tuple[bytes, list[bytes]]
+"""Its level, and each spend's excess. They are text, since a script's numbers come back whole."""
 
 
 class SharedLimits:
@@ -50,41 +53,34 @@ class SharedQuota(Quota):
     """Its own counts follow the store's, and stand in while that is down."""
 
     def __init__(self, name: str, settings: TenantSettings, limits: SharedLimits) -> None:
-        super().__init__(name, settings)
         self.entering: list[asyncio.Future[Leave | None]] = []
-        self.spending: list[_Spend] = []
-        self.adjustment = self.least_spent = 0
-        """For the store's bucket, with the next batch."""
         self._limits = limits
+        super().__init__(name, settings)
 
     async def enter(self) -> Leave | None:
         if not (self.settings.max_concurrent_requests and self._limits.store.is_up):
             return await super().enter()
         return await look_twice(self._enter_once)
 
-    async def spend(self, tokens: int, now_s: float) -> float:
-        if not (self.settings.tokens_per_minute and self._limits.store.is_up):
-            return await super().spend(tokens, now_s)
-        self.spending.append((tokens, decided := asyncio.Future[float]()))
-        self._limits.send_soon(self)
-        return await decided
-
-    def adjust(self, tokens: int, now_s: float) -> None:
-        super().adjust(tokens, now_s)
-        if tokens and self.settings.tokens_per_minute and self._limits.store.is_up:
-            self.adjustment += tokens
-            self._limits.send_soon(self)
-
     def restate(self) -> None:
         """For a store that has missed some of our counts, or lost them."""
-        if self.settings.max_concurrent_requests or self.settings.tokens_per_minute:
-            self.least_spent = int(self.spent_tokens(time.monotonic()))
+        if self.settings.max_concurrent_requests or self.limited_buckets():
+            for bucket in self.limited_buckets().values():
+                bucket.least_spent = bucket.spent(time.monotonic())
             self._limits.send_soon(self)
 
     def leave(self) -> None:
         super().leave()
         if self.settings.max_concurrent_requests:
             self._limits.send_soon(self)
+
+    def limited_buckets(self) -> dict[Unit, "_SharedBucket"]:
+        """With any whose limit has been lifted while a request waited for it."""
+        buckets = cast("dict[Unit, _SharedBucket]", self.buckets)
+        return {unit: each for unit, each in buckets.items() if each.limit or each.spending}
+
+    def _new_bucket(self, unit: Unit) -> LeakyBucket:
+        return _SharedBucket(self._limits.store, lambda: self._limits.send_soon(self))
 
     async def _enter_once(self) -> Leave | None:
         self.entering.append(decided := asyncio.Future[Leave | None]())
@@ -97,39 +93,76 @@ class SharedQuota(Quota):
             raise
 
 
+class _SharedBucket(LeakyBucket):
+    def __init__(self, store: Store, send_soon: Callable[[], None]) -> None:
+        super().__init__()
+        self.spending: list[_Spend] = []
+        self.adjustment, self.least_spent = 0, 0.0
+        """For the store's bucket, with the next batch."""
+        self._store, self._send_soon = store, send_soon
+
+    async def spend(self, amount: int, now_s: float) -> float:
+        if not (self.limit and self._store.is_up):
+            return await super().spend(amount, now_s)
+        self.spending.append((amount, decided := asyncio.Future[float]()))
+        self._send_soon()
+        return await decided
+
+    def adjust(self, amount: int, now_s: float) -> None:
+        super().adjust(amount, now_s)
+        if amount and self.limit and self._store.is_up:
+            self.adjustment += amount
+            self._send_soon()
+
+
 class _TenantBatch:
     """One tenant's part of a round trip."""
 
     def __init__(self, quota: SharedQuota) -> None:
-        self._quota, settings = quota, quota.settings
-        self._entering, self._spending = quota.entering, quota.spending
+        self._quota, self._entering, quota.entering = quota, quota.entering, []
+        self._buckets = [_BucketBatch(*each) for each in quota.limited_buckets().items()]
         self.fields: Json = {
             "name": quota.flow.name,
-            "max_requests": settings.max_concurrent_requests or 2**31,
-            "tokens_per_minute": settings.tokens_per_minute or 0,
+            "max_requests": quota.settings.max_concurrent_requests or 2**31,
             "requests": quota.requests,
-            "wanted": len(quota.entering),
-            "adjustment": quota.adjustment,
-            "least": quota.least_spent,
-            "spends": [tokens for tokens, _ in quota.spending],
+            "wanted": len(self._entering),
+            "buckets": [each.fields for each in self._buckets],
         }
-        quota.entering, quota.spending, quota.adjustment, quota.least_spent = [], [], 0, 0
 
-    def decide(self, result: tuple[int, int, list[int]] | None) -> None:
+    def decide(self, result: tuple[int, list[_BucketResult]] | None) -> None:
         """With no result from the store, by this gateway's own counts."""
-        quota, now_s = self._quota, time.monotonic()
-        granted, spent, excesses = result or (self.fields["max_requests"] - quota.requests, 0, [])
+        quota = self._quota
+        granted = result[0] if result else self.fields["max_requests"] - quota.requests
         for place, entered in enumerate(self._entering):
             quota.requests += place < granted
             if not entered.done():
                 entered.set_result(quota.leave if place < granted else None)
             elif place < granted:
                 quota.leave()
-        if result:
-            quota.set_spent(spent + quota.adjustment, now_s)
-        for place, (tokens, decided) in enumerate(self._spending):
-            excess = excesses[place] if excesses else quota.spend_here(tokens, now_s)
+        for place, bucket in enumerate(self._buckets):
+            bucket.decide(result[1][place] if result else None)
+
+
+class _BucketBatch:
+    def __init__(self, unit: Unit, bucket: _SharedBucket) -> None:
+        self._bucket, self._spending = bucket, bucket.spending
+        self.fields: Json = {
+            "unit": unit,
+            "limit": bucket.limit,
+            "adjustment": bucket.adjustment,
+            "least": bucket.least_spent,
+            "spends": [amount for amount, _ in bucket.spending],
+        }
+        bucket.spending, bucket.adjustment, bucket.least_spent = [], 0, 0.0
+
+    def decide(self, result: _BucketResult | None) -> None:
+        bucket, now_s = self._bucket, time.monotonic()
+        spent, excesses = result or (None, [])
+        if spent is not None:
+            bucket.set_spent(float(spent) + bucket.adjustment, now_s)
+        for place, (amount, decided) in enumerate(self._spending):
+            excess = float(excesses[place]) if excesses else bucket.spend_here(amount, now_s)
             if not decided.done():
                 decided.set_result(excess)
             elif not excess:
-                quota.adjust(-tokens, now_s)
+                bucket.adjust(-amount, now_s)

@@ -1,56 +1,86 @@
-"""Keeps in the store who owns each stored response, under a digest of its id."""
+"""Keeps responses in the store, sealed under the deployment's secret, since they hold prompts."""
 
-import asyncio
+import base64
 import contextlib
-import hashlib
-from collections import deque
-from typing import NoReturn
+import hmac
+import os
+from collections.abc import Callable, Collection
 
 import msgspec
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from warmroute_gateway.catalog.model import MAX_RESPONSES
-from warmroute_gateway.state.local import ResponseOwner
+from warmroute_gateway.responses.store import (
+    ENTRY_BYTES,
+    ResponsePart,
+    ResponseStore,
+    StoredResponse,
+    chain_keys,
+)
 from warmroute_gateway.state.store import Store, StoreError
 
-_MAX_UNSENT, _BATCH = 20_000, 500
-_RETRY_S = 0.5
+_NONCE_BYTES, _NAME_BYTES = 12, 16
 
 
-class SharedResponses:
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._unsent: deque[tuple[str, str]] = deque(maxlen=_MAX_UNSENT)
-        self._has_unsent = asyncio.Event()
+class SharedResponseStore(ResponseStore):
+    """What is made while the store is down stays in this process."""
 
-    def remember(self, response_id: str, owner: ResponseOwner) -> None:
-        self._unsent.append((_digest(response_id), msgspec.json.encode(owner).decode()))
-        self._has_unsent.set()
+    def __init__(self, budget_bytes: Callable[[], float], store: Store, secret: str | None) -> None:
+        super().__init__(budget_bytes)
+        self._store, self._secret = store, (secret or "").encode()
 
-    async def look_up(self, response_id: str) -> ResponseOwner | None:
-        with contextlib.suppress(StoreError):
-            argument = {"owners": [], "wanted": _digest(response_id)}
-            if self._store.is_up and (found := await self._store.run("responses", argument)):
-                return msgspec.json.decode(found, type=ResponseOwner)
-        return None
+    async def put(self, tenant: str | None, response: StoredResponse) -> None:
+        if not await super().find(tenant, [response.id], "output"):
+            with contextlib.suppress(StoreError):
+                if self._store.is_up:
+                    return await self._send(_Seal(self._secret, tenant), response)
+        return await super().put(tenant, response)
 
-    async def keep_sending(self) -> NoReturn:
-        while True:
-            await self._has_unsent.wait()
-            self._has_unsent.clear()
-            while self._unsent:
-                if not (self._store.is_up and await self._send_some()):
-                    await asyncio.sleep(_RETRY_S)
+    async def find(
+        self, tenant: str | None, ids: Collection[str], part: ResponsePart
+    ) -> list[StoredResponse]:
+        found, seal = await super().find(tenant, ids, part), _Seal(self._secret, tenant)
+        with contextlib.suppress(StoreError, InvalidTag):
+            if self._store.is_up:
+                asked = {"tenant": seal.shelf, "ids": [*map(seal.name_for, ids)], "part": part}
+                for own, *last_first in await self._store.run("stored_responses", asked):
+                    response = msgspec.msgpack.decode(seal.open(own), type=StoredResponse)
+                    items = [*map(seal.open, reversed(last_first))]
+                    found.append(msgspec.structs.replace(response, conversation=items))
+        return found
 
-    async def _send_some(self) -> bool:
-        owners = [self._unsent.popleft() for _ in range(min(_BATCH, len(self._unsent)))]
-        try:
-            await self._store.run("responses", {"owners": owners, "most": MAX_RESPONSES})
-        except StoreError:
-            self._unsent.extend(owners)
-            return False
-        return True
+    async def _send(self, seal: "_Seal", response: StoredResponse) -> None:
+        keys = [each[:_NAME_BYTES].hex() for each in chain_keys(seal.root, response.conversation)]
+        kept = {
+            "body": seal.close(msgspec.msgpack.encode(response.only("body"))),
+            "output": seal.close(msgspec.msgpack.encode(response.only("output"))),
+            "items": [*map(seal.name_for, response.output)],
+            "last": keys[-1] if keys else "",
+        }
+        links = [*zip(keys, map(seal.close, response.conversation), strict=True)]
+        sizes = {"entry_bytes": ENTRY_BYTES, "budget_bytes": self.budget_bytes()}
+        asked = {"tenant": seal.shelf, "id": seal.name_for(response.id), "response": kept}
+        await self._store.run("stored_responses", asked | sizes | {"links": links})
 
 
-def _digest(response_id: str) -> str:
-    """Whoever has an id can read that conversation from its engine."""
-    return hashlib.sha256(response_id.encode()).hexdigest()[:32]
+class _Seal:
+    """One tenant's keys."""
+
+    def __init__(self, secret: bytes, tenant: str | None) -> None:
+        def key(use: str) -> bytes:
+            return hmac.digest(secret, msgspec.json.encode(["responses", use, tenant]), "sha256")
+
+        self.root, self.shelf = key("names"), key("shelf")[:_NAME_BYTES].hex()
+        self._cipher = AESGCM(key("cipher"))
+
+    def name_for(self, identifier: str) -> str:
+        return hmac.digest(self.root, identifier.encode(), "sha256")[:_NAME_BYTES].hex()
+
+    def close(self, data: bytes) -> bytes:
+        """JSON writes the result in base64."""
+        nonce = os.urandom(_NONCE_BYTES)
+        return nonce + self._cipher.encrypt(nonce, data, None)
+
+    def open(self, text: bytes) -> bytes:
+        sealed = base64.b64decode(text)
+        return self._cipher.decrypt(sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:], None)

@@ -27,7 +27,7 @@ LEASE_S = 2.0
 """How long what a gateway has in the store outlasts its last word: its leases and its counts."""
 _CONNECT_S = 3.0
 _CONNECTIONS = 8
-_SCRIPTS = ("heartbeat", "limits", "responses")
+_SCRIPTS = ("heartbeat", "limits", "owners", "stored_responses")
 
 
 class StoreError(Exception):

@@ -2,10 +2,12 @@
 
 from typing import Literal, NamedTuple
 
+from warmroute_gateway.responses.store import ResponsePart, StoredResponse
 from warmroute_gateway.routing.endpoint import Capability
 from warmroute_gateway.routing.prompt import Usage
 from warmroute_gateway.state.channel import WireMessage
 from warmroute_gateway.state.local import ResponseOwner
+from warmroute_gateway.state.quota import Unit
 
 SILENCE_S = 30.0
 """After so long, either takes the other to be stuck."""
@@ -85,7 +87,8 @@ class Answered(WireMessage):
 
 class Adjust(WireMessage):
     tenant: str
-    tokens: int
+    unit: Unit
+    amount: int
 
 
 class Remember(WireMessage):
@@ -108,12 +111,13 @@ class Entered(WireMessage):
 
 class Spend(WireMessage):
     tenant: str
-    tokens: int
+    unit: Unit
+    amount: int
 
 
 class Spent(WireMessage):
     excess: float
-    spent_tokens: float
+    spent: float
 
 
 class Recall(WireMessage):
@@ -122,6 +126,21 @@ class Recall(WireMessage):
 
 class Recalled(WireMessage):
     owner: ResponseOwner | None
+
+
+class PutResponse(WireMessage):
+    tenant: str | None
+    response: StoredResponse
+
+
+class FindResponses(WireMessage):
+    tenant: str | None
+    ids: list[str]
+    part: ResponsePart
+
+
+class FoundResponses(WireMessage):
+    responses: list[StoredResponse]
 
 
 class ProbeNow(WireMessage):

@@ -13,6 +13,7 @@ import msgspec
 from warmroute_core.errors import quote
 from warmroute_gateway.catalog.model import ServedModel
 from warmroute_gateway.fleet.replica import Replica
+from warmroute_gateway.prompts.hasher import PromptHasher
 from warmroute_gateway.state.channel import Channel, WireMessage
 from warmroute_gateway.state.local import State
 from warmroute_gateway.workers.messages import (
@@ -36,7 +37,7 @@ class NewsFeed:
         self._fleet, self._file = state.fleet, state.file
         self._numbers = itertools.count()
         self._told: WeakKeyDictionary[Replica, ReplicaNews] = WeakKeyDictionary()
-        self._had_tokenizer: dict[ServedModel, bool] = {}
+        self._told_hashers: dict[ServedModel, PromptHasher | None] = {}
         self._fleet.observers.append(self._observe)
         self._fleet.adapters.on_change = lambda: self._publish(self._adapter_news())
         self._file.subscribe(lambda _: self._publish(self._settings_news()))
@@ -49,15 +50,14 @@ class NewsFeed:
     def _all_so_far(self) -> Iterator[WireMessage]:
         yield self._settings_news()
         yield self._adapter_news()
-        yield from map(_model_news, self._had_tokenizer)
+        yield from map(_model_news, self._told_hashers)
         yield from (self._told[each] for each in self._fleet.replicas.values())
         yield CaughtUp()
 
     def _observe(self, replica: Replica) -> None:
         for model in self._fleet.catalog.models.values():
-            has_tokenizer = model.reader.any_hasher is not None
-            if self._had_tokenizer.get(model) is not has_tokenizer:
-                self._had_tokenizer[model] = has_tokenizer
+            if self._told_hashers.get(model, ...) is not model.reader.any_hasher:
+                self._told_hashers[model] = model.reader.any_hasher
                 if self.channels:
                     self._publish(_model_news(model))
         told = self._told.get(replica)

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from warmroute_gateway.fleet.live_endpoint import LiveEndpoint
 from warmroute_gateway.monitoring.process_load import ProcessLoad
 from warmroute_gateway.monitoring.recording import PromptReport, Recording
-from warmroute_gateway.monitoring.request_reports import AnswerReport, EndReport, FailureReport
+from warmroute_gateway.monitoring.request_reports import EndReport, FailureReport, RecordReport
 from warmroute_gateway.monitoring.sources import Sources
+from warmroute_gateway.monitoring.usage_log import UsageReport
 from warmroute_gateway.state import router_service
 from warmroute_gateway.state.channel import Call, Carrier, Channel, Done, Handlers
 from warmroute_gateway.workers import messages
@@ -21,8 +22,9 @@ class WorkerService:
         self._news = NewsFeed(self._state)
         self._handlers: Handlers = {
             **router_service.RouterService(self._state, serves_peers=False).handlers,
-            **dict.fromkeys((AnswerReport, EndReport, FailureReport), sources.stats.count),
+            **dict.fromkeys((EndReport, FailureReport, RecordReport), sources.stats.count),
             **({PromptReport: recording.add} if recording else {}),
+            **({UsageReport: sources.usage_log.add} if sources.usage_log else {}),
             messages.ReplicaReport: self._take_report,
             messages.Answered: self._take_answer,
             messages.Adjust: self._adjust,
@@ -30,6 +32,8 @@ class WorkerService:
             messages.Enter: self._keep_place,
             messages.Spend: self._spend,
             messages.Recall: self._recall,
+            messages.PutResponse: self._put_response,
+            messages.FindResponses: self._find_responses,
             messages.ProbeNow: self._probe,
             messages.EnsureLoaded: self._ensure_loaded,
         }
@@ -67,7 +71,7 @@ class WorkerService:
 
     def _adjust(self, message: messages.Adjust) -> None:
         if quota := self._state.quotas.get(message.tenant):
-            quota.adjust(message.tokens, time.monotonic())
+            quota.buckets[message.unit].adjust(message.amount, time.monotonic())
 
     async def _keep_place(self, message: messages.Enter, call: Call) -> None:
         quota = self._state.quotas.get(message.tenant)
@@ -81,13 +85,22 @@ class WorkerService:
 
     async def _spend(self, message: messages.Spend, call: Call) -> None:
         if quota := self._state.quotas.get(message.tenant):
-            excess = await quota.spend(message.tokens, time.monotonic())
-            call.send(messages.Spent(excess, quota.spent_tokens(time.monotonic())))
+            bucket = quota.buckets[message.unit]
+            excess = await bucket.spend(message.amount, time.monotonic())
+            call.send(messages.Spent(excess, bucket.spent(time.monotonic())))
         else:
             call.send(messages.Spent(0, 0))
 
     async def _recall(self, message: messages.Recall, call: Call) -> None:
         call.send(messages.Recalled(await self._state.recall_response(message.response_id)))
+
+    async def _put_response(self, message: messages.PutResponse, call: Call) -> None:
+        await self._state.responses.put(message.tenant, message.response)
+        call.send(Done())
+
+    async def _find_responses(self, message: messages.FindResponses, call: Call) -> None:
+        found = await self._state.responses.find(message.tenant, message.ids, message.part)
+        call.send(messages.FoundResponses(found))
 
     async def _probe(self, _: messages.ProbeNow, call: Call) -> None:
         await self._state.fleet.probe_until(lambda: False)

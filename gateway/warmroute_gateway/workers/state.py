@@ -2,26 +2,34 @@
 
 import asyncio
 import time
+from collections.abc import Callable, Collection
 
 import msgspec
 
 from warmroute_core.overload.loop_lag import LoopLag
 from warmroute_gateway.catalog.model import ServedModel
 from warmroute_gateway.config import GatewayConfig
+from warmroute_gateway.responses.store import ResponsePart, ResponseStore, StoredResponse
 from warmroute_gateway.routing.request import RouteRequest
 from warmroute_gateway.settings.file import LiveSettings
 from warmroute_gateway.settings.schema import Settings, TenantSettings
 from warmroute_gateway.state import remote_router
 from warmroute_gateway.state.async_router import LivePlan
-from warmroute_gateway.state.channel import Carrier, Channel, Handlers
+from warmroute_gateway.state.channel import Carrier, Channel, Done, Handlers
 from warmroute_gateway.state.local import ResponseOwner, State, look_twice
-from warmroute_gateway.state.quota import Leave, Quota
+from warmroute_gateway.state.quota import LeakyBucket, Leave, Quota, Unit
 from warmroute_gateway.tasks import Supervisor
 from warmroute_gateway.workers import messages
 from warmroute_gateway.workers.mirror import MirroredFleet
 
 _NEWS = messages.SettingsNews, messages.AdapterNews, messages.ModelNews, messages.ReplicaNews
-_REPLIES = messages.Entered, messages.Spent, messages.Recalled, *remote_router.REPLIES
+_REPLIES = (
+    messages.Entered,
+    messages.Spent,
+    messages.Recalled,
+    messages.FoundResponses,
+    *remote_router.REPLIES,
+)
 _LONGEST_ID = 1024
 _PING_S = 0.5
 
@@ -34,6 +42,7 @@ class WorkerState(State):
         self.has_caught_up = asyncio.Event()
         self._router = remote_router.RemoteRouter(self.channel)
         super().__init__(MirroredFleet(config, self.channel, tasks), LiveSettings())
+        self.responses = _WorkerResponseStore(self.responses.budget_bytes, self.channel)
 
     async def follow(self, lag: LoopLag) -> None:
         """Until the channel closes."""
@@ -73,29 +82,33 @@ class WorkerState(State):
         return _WorkerQuota(name, settings, self.channel)
 
 
-class _WorkerQuota(Quota):
-    """Its own bucket follows the real one, so that a flood is refused before it is read."""
+class _WorkerResponseStore(ResponseStore):
+    def __init__(self, budget_bytes: Callable[[], float], channel: Channel) -> None:
+        super().__init__(budget_bytes)
+        self._channel = channel
 
+    async def put(self, tenant: str | None, response: StoredResponse) -> None:
+        await self._channel.ask(messages.PutResponse(tenant, response), Done)
+
+    async def find(
+        self, tenant: str | None, ids: Collection[str], part: ResponsePart
+    ) -> list[StoredResponse]:
+        asked = messages.FindResponses(tenant, [*ids], part)
+        return (await self._channel.ask(asked, messages.FoundResponses)).responses
+
+
+class _WorkerQuota(Quota):
     def __init__(self, name: str, settings: TenantSettings, channel: Channel) -> None:
-        super().__init__(name, settings)
         self._channel, self._name = channel, name
+        super().__init__(name, settings)
 
     async def enter(self) -> Leave | None:
         if self.settings.max_concurrent_requests:
             return await look_twice(self._ask_for_place)
         return self._channel.open(messages.Enter(self._name)).cancel  # a reload may set a limit
 
-    async def spend(self, tokens: int, now_s: float) -> float:
-        if not self.settings.tokens_per_minute:
-            return 0.0
-        reply = await self._channel.ask(messages.Spend(self._name, tokens), messages.Spent)
-        self.set_spent(reply.spent_tokens, time.monotonic())
-        return reply.excess
-
-    def adjust(self, tokens: int, now_s: float) -> None:
-        super().adjust(tokens, now_s)
-        if tokens and self.settings.tokens_per_minute:
-            self._channel.send(messages.Adjust(self._name, tokens))
+    def _new_bucket(self, unit: Unit) -> LeakyBucket:
+        return _WorkerBucket(self._name, unit, self._channel)
 
     async def _ask_for_place(self) -> Leave | None:
         call, has_place = self._channel.open(messages.Enter(self._name)), False
@@ -105,3 +118,24 @@ class _WorkerQuota(Quota):
             if not has_place:
                 call.cancel()
         return call.cancel if has_place else None
+
+
+class _WorkerBucket(LeakyBucket):
+    """Its own level follows the real one, so that a flood is refused before it is read."""
+
+    def __init__(self, tenant: str, unit: Unit, channel: Channel) -> None:
+        super().__init__()
+        self._tenant, self._unit, self._channel = tenant, unit, channel
+
+    async def spend(self, amount: int, now_s: float) -> float:
+        if not self.limit:
+            return 0.0
+        asked = messages.Spend(self._tenant, self._unit, amount)
+        reply = await self._channel.ask(asked, messages.Spent)
+        self.set_spent(reply.spent, time.monotonic())
+        return reply.excess
+
+    def adjust(self, amount: int, now_s: float) -> None:
+        super().adjust(amount, now_s)
+        if amount and self.limit:
+            self._channel.send(messages.Adjust(self._tenant, self._unit, amount))

@@ -39,8 +39,13 @@ async def first_token(http: aiohttp.ClientSession, prompt: list[int]) -> tuple[f
     return first_s - start_s, last["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
-async def chat(http: aiohttp.ClientSession, messages: list[Json], key: str = "") -> ChatResult:
-    body, start_s = {"messages": messages, "max_tokens": ANSWER_TOKENS}, time.perf_counter()
+async def chat(
+    http: aiohttp.ClientSession, messages: list[Json], key: str = "", **fields: object
+) -> ChatResult:
+    body, start_s = (
+        {"messages": messages, "max_tokens": ANSWER_TOKENS} | fields,
+        time.perf_counter(),
+    )
     *pieces, (_, last) = [each async for each in _stream(http, "/v1/chat/completions", body, key)]
     choices = [(at_s, piece["choices"][0]) for at_s, piece in pieces]
     return ChatResult(

@@ -18,6 +18,7 @@ from warmroute_replica.api.fields import TokenizeFields
 from warmroute_replica.api.models import ServingModels
 from warmroute_replica.api.processor import DecodedRequest, InputProcessor
 from warmroute_replica.api.responder import Responder
+from warmroute_replica.api.tracing import Trace
 from warmroute_replica.config import ReplicaConfig
 from warmroute_replica.engine.loop import EngineLoop
 
@@ -38,8 +39,10 @@ _GRAMMAR_FIELDS = frozenset(
 
 
 class InferenceRoutes:
-    def __init__(self, config: ReplicaConfig, loop: EngineLoop, models: ServingModels) -> None:
-        self._config, self._loop = config, loop
+    def __init__(
+        self, config: ReplicaConfig, loop: EngineLoop, models: ServingModels, trace: Trace
+    ) -> None:
+        self._config, self._loop, self._trace = config, loop, trace
         self._processor = InputProcessor(loop.engine, config, models)
 
     def routes(self) -> list[web.RouteDef]:
@@ -52,13 +55,15 @@ class InferenceRoutes:
     async def _generate(
         self, decode: Decode, responder_type: type[Responder], request: web.Request
     ) -> web.StreamResponse:
-        self._refuse_if_full(request)
-        decoded = await _read_with(lambda body: decode(body, self._processor), request)
-        responder = await self._prepare(responder_type, decoded)
-        with self._loop.run([each for each in responder.choices if not each.has_ended]) as outputs:
-            if responder.is_streamed:
-                return await responder.stream(request, outputs)
-            return await responder.respond(request, outputs)
+        with self._trace(request) as note_responder:
+            self._refuse_if_full(request)
+            decoded = await _read_with(lambda body: decode(body, self._processor), request)
+            note_responder(responder := await self._prepare(responder_type, decoded))
+            unfinished = [each for each in responder.choices if not each.has_ended]
+            with self._loop.run(unfinished) as outputs:
+                if responder.is_streamed:
+                    return await responder.stream(request, outputs)
+                return await responder.respond(request, outputs)
 
     async def _prepare(self, responder_type: type[Responder], decoded: DecodedRequest) -> Responder:
         engine, (fields, asked) = self._loop.engine, decoded

@@ -258,7 +258,7 @@ class MessagesResponder(Responder):
         return error.anthropic_event(request_id.get()) if error else b""
 
     def _take(self, delta: Delta) -> Iterator[Json]:
-        if self._output_tokens == 1:
+        if self.output_tokens == 1:
             yield {"type": "message_start", "message": self._message | {"usage": self._usage()}}
         for piece in delta.pieces:
             yield from self._add_text(piece) if isinstance(piece, str) else self._add_call(piece)
@@ -306,7 +306,7 @@ class MessagesResponder(Responder):
 
     def _stop_reason(self, last: TokenOutput) -> str:
         if last.finish_reason == "length":
-            is_as_asked = self._output_tokens == self._fields.max_tokens
+            is_as_asked = self.output_tokens == self._fields.max_tokens
             return "max_tokens" if is_as_asked else "model_context_window_exceeded"
         if last.stop_reason is not None:
             return "stop_sequence"
@@ -331,7 +331,7 @@ class MessagesResponder(Responder):
                 "ephemeral_5m_input_tokens": written(0) - written(_TTLS_S["1h"]),
                 "ephemeral_1h_input_tokens": written(_TTLS_S["1h"]),
             },
-            "output_tokens": self._output_tokens,
+            "output_tokens": self.output_tokens,
         }
 
 

@@ -132,8 +132,8 @@ class OpenAIResponder(Responder):
         cached_tokens = sum(sequence.cached_tokens or 0 for sequence in self._firsts)
         return {
             "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._output_tokens,
-            "total_tokens": self._prompt_tokens + self._output_tokens,
+            "completion_tokens": self.output_tokens,
+            "total_tokens": self._prompt_tokens + self.output_tokens,
             "prompt_tokens_details": {"cached_tokens": cached_tokens},
         }
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, Iterator
 from typing import ClassVar, NamedTuple
@@ -49,7 +50,9 @@ class Responder(ABC):
         self._model = fields.model or choices[0].request.scope.model
         self._parsers = {each: OutputParser(each.request.tools) for each in choices}
         self._started = set(choices if fields.warmroute_resume else ())
-        self._output_tokens = 0
+        self.output_tokens = 0
+        self.first_output_at: float | None = None
+        """Of a stream."""
 
     @classmethod
     def headers(cls) -> dict[str, str]:
@@ -103,6 +106,7 @@ class Responder(ABC):
         else:
             events = self._events(delta)
         self._started.add(generation)
+        self.first_output_at = self.first_output_at or time.monotonic()
         return events
 
     def _call_id(self, prefix: str) -> str:
@@ -115,7 +119,7 @@ class Responder(ABC):
         return delta.outputs[0].generation not in self._started
 
     def _parse(self, outputs: list[TokenOutput]) -> Delta:
-        self._output_tokens += len(outputs)
+        self.output_tokens += len(outputs)
         parser, text = self._parsers[outputs[-1].generation], "".join(o.text for o in outputs)
         pieces = parser.add(text, is_last=bool(outputs[-1].finish_reason))
         return Delta(outputs, pieces, parser.has_calls)

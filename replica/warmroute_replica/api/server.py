@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator
+from functools import partial
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -12,6 +13,7 @@ from warmroute_core.bodies import read_fields
 from warmroute_core.errors import ApiError, StartupError
 from warmroute_core.event_feed import Backlog, EventFeed
 from warmroute_core.events import EVENTS_PATH, KVEvent
+from warmroute_core.otel import open_tracing
 from warmroute_core.web import (
     guarded,
     json_response,
@@ -25,6 +27,7 @@ from warmroute_replica.api import fields
 from warmroute_replica.api.inference import InferenceRoutes
 from warmroute_replica.api.metrics import ReplicaMetrics
 from warmroute_replica.api.models import ServingModels
+from warmroute_replica.api.tracing import Trace, traced
 from warmroute_replica.config import ReplicaConfig
 from warmroute_replica.engine.loop import EngineLoop
 
@@ -36,6 +39,15 @@ _FLUSH_TIMEOUT_S = 5.0
 @contextlib.asynccontextmanager
 async def open_replica(config: ReplicaConfig) -> AsyncIterator[web.Application]:
     """Load the model and its adapters, and give the application that serves them."""
+    async with (
+        open_tracing(config.otlp_traces_endpoint, "warmroute-replica") as tracing,
+        _open_engine(config) as routes,
+    ):
+        yield routes.application(partial(traced, tracing))
+
+
+@contextlib.asynccontextmanager
+async def _open_engine(config: ReplicaConfig) -> AsyncIterator["ControlRoutes"]:
     log.info("Loading %s", config.model)
     loop = EngineLoop(config)
     await loop.loaded
@@ -60,7 +72,7 @@ async def open_replica(config: ReplicaConfig) -> AsyncIterator[web.Application]:
         )
         for backend in engine.backends.values():
             log.info("%s", backend.summary)
-        yield routes.application()
+        yield routes
     finally:
         logging_task.cancel()
         loop.stop()
@@ -79,11 +91,11 @@ class ControlRoutes:
         self.models = ServingModels(config, loop)
         self.metrics = ReplicaMetrics(config, loop)
 
-    def application(self) -> web.Application:
+    def application(self, trace: Trace) -> web.Application:
         app = new_application()
         app.add_routes(
             [
-                *InferenceRoutes(self._config, self._loop, self.models).routes(),
+                *InferenceRoutes(self._config, self._loop, self.models, trace).routes(),
                 web.post("/v1/responses", self._responses),
                 web.get("/v1/models", self._models),
                 web.get("/health", self._health),
@@ -97,7 +109,7 @@ class ControlRoutes:
         return app
 
     async def _responses(self, _: web.Request) -> web.Response:
-        message = "This replica lacks /v1/responses. Use /v1/chat/completions or /v1/messages."
+        message = "A replica lacks /v1/responses. Send it through a gateway, which has that route."
         raise ApiError(message, status=404)
 
     async def _models(self, _: web.Request) -> web.Response:
