@@ -8,7 +8,7 @@ RUN python3 -m venv /opt/warmroute && /opt/warmroute/bin/pip install --no-cache-
 FROM gateway-build AS replica-build
 # The default has CUDA. For a much smaller image, give the index of PyTorch's CPU builds.
 ARG PIP_EXTRA_INDEX_URL
-RUN /opt/warmroute/bin/pip install --no-cache-dir '/source[replica]'
+RUN /opt/warmroute/bin/pip install --no-cache-dir '/source[replica,s3]'
 
 FROM ${BASE} AS runtime
 RUN useradd --uid 10001 --user-group --create-home --home-dir /cache warmroute

@@ -23,13 +23,15 @@ def run_drain(admin: AdminClient, replica: str, *, undo: bool, is_quiet: bool) -
         return state
     if not state["others_in_service"]:
         click.echo(f"Warning: {state.get('warning', _NO_OTHER)}", err=True)
-    while left := state["requests_in_flight"]:
-        if left != shown:
+    while (left := state["requests_in_flight"]) or state.get("is_handing_on"):
+        if left and left != shown:
             say(f"{name} gets no new requests. Waiting for {left} to end.")
         shown = left
         time.sleep(_POLL_S)
         state = admin.ask("GET", "/drain", replica=replica)
         if not state["drained"]:
             raise click.ClickException(f"{name} has restarted, or its drain was undone.")
+    if tokens := state.get("handed_on_tokens"):
+        say(f"{name} has handed {tokens:,} tokens of its cache on to the others.")
     say(f"{name} is empty. It gets requests again when it restarts, or after --undo.")
     return state

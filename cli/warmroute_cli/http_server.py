@@ -86,6 +86,8 @@ class HttpServer:
         try:
             async with asyncio.timeout(timeout_s):
                 await asyncio.sleep(delay_s)
+                for wait in shutdown.before_close:
+                    await wait()
                 self.server.close()
                 was_idle = False
                 while shutdown.requests or not was_idle:

@@ -33,6 +33,7 @@ def main() -> None:
     params=[
         click.Argument(["model"], required=False, envvar="WARMROUTE_MODEL"),
         options.REPLICAS,
+        options.PREFILL_REPLICAS,
         *options.SERVER,
         *options.GATEWAY,
         *options.REPLICA,
@@ -59,6 +60,7 @@ def up(**values: Any) -> None:
         *options.SERVER,
         *options.GATEWAY,
         options.K8S_SERVICE,
+        *options.PREFILL,
         options.TOKENIZER,
         options.CHAT_TEMPLATE,
         options.SECRET,
@@ -70,7 +72,10 @@ def gateway(**values: Any) -> None:
         raise click.UsageError("Give the replicas' URLS, a --k8s-service, or a --config file.")
     _check_sharing(values)
     replicas = {replica_name(url): url for url in values["urls"]}
-    config = options.make_config(GatewayConfig, values | {"replicas": replicas})
+    prefill = {replica_name(url): url for url in values["prefill"]}
+    if both := [url for name, url in prefill.items() if name in replicas]:
+        raise click.UsageError(f"{both[0]} is both among the URLS and a --prefill. Choose one.")
+    config = options.make_config(GatewayConfig, values | {"replicas": replicas, "prefill": prefill})
     process.set_up("gateway", values["log_format"])
     process.tune_for_gateway()
     process.run(

@@ -13,7 +13,10 @@ from warmroute_cli.params import (
     ADAPTER,
     CA_CERTS,
     COLLECTOR,
+    COUNT,
     CREDENTIAL,
+    FOLDER_OR_BUCKET,
+    GIB_OR_AUTO,
     ORIGIN,
     PORT,
     POSITIVE,
@@ -38,6 +41,12 @@ _FILE = click.Path(exists=True, dir_okay=False)
 
 URLS = click.Argument(["urls"], nargs=-1, type=URL, envvar="WARMROUTE_URLS")
 REPLICAS = option("--replicas", "How many replicas to start.", type=POSITIVE, default=2)
+PREFILL_REPLICAS = option(
+    "--prefill-replicas",
+    "How many more to start, that compute long prompts for those.",
+    type=COUNT,
+    default=0,
+)
 SUPERVISED_AS = click.Option(["--supervised-as"], hidden=True)
 
 HOST = option("--host", "The server's address.")
@@ -89,6 +98,20 @@ K8S_SERVICE = option(
     type=SERVICE,
     multiple=True,
 )
+PREFILL = [
+    option(
+        "--prefill",
+        "A replica that computes prompts for the others. Repeatable.",
+        type=URL,
+        multiple=True,
+    ),
+    option(
+        "--k8s-prefill-service",
+        "The same, for the pods of a Service. Repeatable.",
+        type=SERVICE,
+        multiple=True,
+    ),
+]
 
 JSON = option("--json", "Print one JSON object.", is_flag=True)
 CSV = click.Option(["--csv"], is_flag=True, help="Print CSV.")
@@ -192,13 +215,18 @@ REPLICA = [
         "How blocks are looked up. A hit is verified against its tokens either way.",
         type=click.Choice(list(BLOCK_HASHES)),
     ),
-    option("--host-cache-gib", "Host memory for each replica's evicted blocks.", **_GIB),
+    option(
+        "--host-cache-gib",
+        "Host memory for each replica's evicted blocks. auto takes none on a CPU.",
+        type=GIB_OR_AUTO,
+    ),
+    option("--host-sharers", "", type=POSITIVE, hidden=True),
     option(
         "--disk-cache",
-        "A folder that keeps blocks across restarts. Replicas can share it.",
-        type=click.Path(file_okay=False),
+        "A folder or s3://BUCKET/PREFIX that keeps blocks across restarts. Replicas can share it.",
+        type=FOLDER_OR_BUCKET,
     ),
-    option("--disk-cache-gib", "The most that the folder may hold.", **_GIB),
+    option("--disk-cache-gib", "The most that it may hold.", **_GIB),
     option(
         "--max-retention-share",
         "The share of the KV pool that requests can give a priority to.",

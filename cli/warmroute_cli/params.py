@@ -88,6 +88,25 @@ def _collector_url(text: str) -> str:
     return url
 
 
+def _gib_or_auto(text: object) -> float | str:
+    if str(text).strip().lower() == "auto":
+        return "auto"
+    return Number(min=0).convert(text, None, None)
+
+
+def _folder_or_bucket(text: str) -> str:
+    scheme, is_url, rest = text.partition("://")
+    if not is_url:
+        return str(click.Path(file_okay=False).convert(text, None, None))
+    if scheme.strip().lower() != "s3" or not re.match(r"[\w.-]+(?:/|$)", rest):
+        raise ValueError(
+            f"{text!r} is not a folder or s3://BUCKET/PREFIX. AWS_ENDPOINT_URL names the store"
+        )
+    return f"s3://{rest.strip()}"
+
+
+FOLDER_OR_BUCKET = Parsed("DIR|URL", _folder_or_bucket)
+GIB_OR_AUTO = Parsed("auto|GIB", _gib_or_auto)
 CA_CERTS = Parsed("FILE", _ca_certs)
 COLLECTOR = Parsed("URL", _collector_url)
 ORIGIN = Parsed("ORIGIN", web_origin)

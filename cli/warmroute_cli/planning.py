@@ -79,6 +79,7 @@ _HARDWARE = [
     option("--context-s", "More for a step, for each token of its streams.", **_ANY_SECONDS),
     option("--host-token-s", "To copy a token from host memory.", **_SECONDS),
     option("--disk-token-s", "To copy a token from disk.", **_SECONDS),
+    option("--peer-token-s", "To fetch a token from another replica.", **_SECONDS),
     option("--scheduling-policy", "Stock vLLM's is fcfs.", type=click.Choice(["cheapest", "fcfs"])),
 ]
 
@@ -99,6 +100,9 @@ def analyze(**values: Any) -> None:
         ),
         option("--host-tokens", "Each replica's host tier.", type=COUNT),
         option("--disk-tokens", "Each replica's disk tier.", type=COUNT),
+        option(
+            "--pulls/--no-pulls", "Whether replicas fetch prefixes from each other, as ours do."
+        ),
         option("--ttft-target", "Find the fewest replicas that meet it.", **_SECONDS),
         option("--percentile", "Of the requests, for that.", type=Number(1, 100), metavar="P"),
         _BLOCK_SIZE,

@@ -67,6 +67,8 @@ def show_why(stats: Json) -> None:
                 for each in recent["partings"] if cause["outcome"] == "prompt_changed" else ():
                     _say(f"    {_describe_divergence(each)}")
                 _say(f"    Remedy: {cause['remedy']}")
+                if cause["outcome"] == "evicted" and recent.get("host_tier_advice"):
+                    _say(f"    {recent['host_tier_advice']}")
         click.echo()
     _show_warnings(stats)
 
@@ -94,7 +96,7 @@ def _show_replicas(replicas: Iterable[Json]) -> None:
     rows = [
         [
             printable(each["name"]),
-            each["state"],
+            each["state"] + (", prefill" if each.get("is_prefill") else ""),
             each["engine"],
             _percent(each["rolling_hit_rate"]),
             _percent(each["kv_usage"]),

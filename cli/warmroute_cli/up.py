@@ -33,7 +33,9 @@ async def run_up(values: dict[str, Any], replica: ReplicaConfig) -> None:
     values = values | {"secret": values["secret"] or secrets.token_urlsafe(32)}
     children = _plan_children(values, replica)
     urls = {child.name: child.url for child in children}
-    config = options.make_config(GatewayConfig, values | {"replicas": urls})
+    named, count = list(urls.items()), values["replicas"]
+    roles = {"replicas": dict(named[:count]), "prefill": dict(named[count:])}
+    config = options.make_config(GatewayConfig, values | roles)
     server = options.make_config(ServerConfig, values)
     # So that a mistake shows before the model has loaded:
     SettingsFile(config)
@@ -74,15 +76,18 @@ def _plan_children(values: dict[str, Any], replica: ReplicaConfig) -> list[Repli
         name: text for name, text in os.environ.items() if not name.startswith("WARMROUTE_")
     }
     inherited["WARMROUTE_SECRET"] = values["secret"]
-    resources = divide_machine(replica, values["replicas"], visible_gpus(replica.device))
+    names = [f"replica-{index}" for index in range(values["replicas"])]
+    names += [f"prefill-{index}" for index in range(values["prefill_replicas"])]
+    resources = divide_machine(replica, len(names), visible_gpus(replica.device))
     ports = reserve_ports(len(resources), "--replicas")
+    values = values | {"host_sharers": len(resources)}
     children = []
-    for index, (own, port) in enumerate(zip(resources, ports, strict=True)):
+    for name, own, port in zip(names, resources, ports, strict=True):
         arguments = options.to_arguments([*options.REPLICA, options.OTLP], values | own.options)
         arguments += [f"--log-format={values['log_format']}", "--shutdown-delay=0"]
         arguments += [f"--port={port}", "--", replica.model]
         url, environment = local_url("127.0.0.1", port), inherited | own.environment
-        children.append(ReplicaProcess(f"replica-{index}", url, arguments, environment))
+        children.append(ReplicaProcess(name, url, arguments, environment))
     return children
 
 

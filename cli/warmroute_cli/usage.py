@@ -2,8 +2,8 @@
 
 import csv
 import gzip
+import io
 import json
-import sys
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -56,9 +56,10 @@ def usage(files: tuple[Path, ...], **forms: bool) -> None:
     if forms["json"]:
         click.echo(json.dumps({"rows": rows, "total": total}))
     elif forms["csv"]:
-        writer = csv.DictWriter(sys.stdout, (*_NAMES, *_COUNTS))
+        writer = csv.DictWriter(table := io.StringIO(), (*_NAMES, *_COUNTS))
         writer.writeheader()
         writer.writerows(row | {name: _as_text(row[name]) for name in _NAMES} for row in rows)
+        click.echo(table.getvalue().encode(), nl=False)
     else:
         click.echo(_table([*rows, {"day": "Total", "tenant": " ", "model": " "} | total]))
 
@@ -85,14 +86,12 @@ def _read(path: Path) -> Iterator[UsageLine]:
     number = 0
     try:
         opener = gzip.open if ".gz" in map(str.lower, path.suffixes) else open
-        with opener(path, "rt", encoding="utf-8-sig") as file:
+        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
             for number, text in enumerate(iter(lambda: file.readline(_LONGEST_LINE_CHARS), ""), 1):
                 if line := _parse(text, f"{path}, line {number}"):
                     yield line
     except EOFError:
         click.echo(f"Warning: {path} is cut off after line {number}.", err=True)
-    except UnicodeError:
-        raise click.ClickException(f"{path} is not UTF-8 text, nor named .gz.") from None
     except (OSError, zlib.error) as error:
         raise click.ClickException(f"Cannot read {path}: {error}.") from None
 
@@ -102,16 +101,19 @@ def _parse(text: str, place: str) -> UsageLine | None:
     is_too_long, text = len(text) == _LONGEST_LINE_CHARS, text.strip().strip("\0")
     if not text:
         return None
+    raw = text.encode(errors="surrogateescape")  # a tear can fall within a character
     try:
-        if (version := msgspec.json.decode(text, type=_Versioned).version) != FORMAT_VERSION:
+        if (version := msgspec.json.decode(raw, type=_Versioned).version) != FORMAT_VERSION:
             problem = f"it has version {version}, and this release reads {FORMAT_VERSION}"
             raise click.ClickException(f"{place}: {problem}.")
-        return _decode(text)
+        return _decode(raw)
     except (ValueError, RecursionError) as error:
         is_ours = _LINE_START.startswith(text[: len(_LINE_START)])
         if is_ours and "truncated" in str(error) and not is_too_long:
             click.echo(f"Warning: {place} is cut short, and is left out.", err=True)
             return None
+        if raw.decode(errors="replace") != text:
+            raise click.ClickException(f"{place}: it is not UTF-8 text, nor named .gz.") from None
         problem = f"it is not a line of a usage log ({error})"
         raise click.ClickException(f"{place}: {problem}. It begins {quote(text, 60)}") from None
 

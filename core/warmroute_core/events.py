@@ -20,6 +20,8 @@ class Tier(enum.StrEnum):
     DEVICE = "GPU"
     HOST = "CPU"
     DISK = "STORAGE"
+    PEER = "PEER"
+    """Another replica. Hits can come from there, and no event names it."""
 
     @property
     def label(self) -> str:

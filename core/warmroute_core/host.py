@@ -31,6 +31,10 @@ def memory_limit_bytes() -> int:
     return min(each for each in limits if each != resource.RLIM_INFINITY)
 
 
+def container_limit_bytes() -> int | None:
+    return next(iter(_cgroup_limit("memory.max")), None)
+
+
 def default_kv_bytes(replicas: int = 1) -> int:
     """The KV pool of each CPU replica: together, a quarter of the available memory at most."""
     return min(_MAX_DEFAULT_KV_BYTES, available_bytes() // 4 // replicas)

@@ -10,7 +10,7 @@ import random
 import re
 import socket
 import traceback
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import msgspec
 from aiohttp import web
@@ -44,6 +44,8 @@ class Shutdown:
     def __init__(self) -> None:
         self.has_begun = False
         self.on_begin: list[Callable[[], None]] = []
+        self.before_close: list[Callable[[], Awaitable[None]]] = []
+        """It takes new connections until each of these has returned."""
         self.requests: set[object] = set()
         """Unfinished POSTs. No GET is worth waiting for, and one never ends."""
 

@@ -15,6 +15,7 @@ _CAUSES = {
     "prompt_changed": "purple",
     "evicted": "yellow",
     "replica_lost": "#12a5b5",
+    "pull_failed": "#a6761d",
     "routed_away": "blue",
     "mispredicted": "red",
 }
@@ -156,7 +157,7 @@ def _tiers() -> list[Any]:
     def each_tier(expression: str, across: str = "sum") -> dict[str, str]:
         return {"{{tier}}": f"{across} by (tier) (max by (replica, tier) ({expression}))"}
 
-    colours = {"device": "green", "host": "blue", "disk": "purple"}
+    colours = {"device": "green", "host": "blue", "disk": "purple", "peer": "yellow"}
     hits = each_tier(_rate("prefix_cache_tier_hits_total"))
     speeds = each_tier(_now("replica_tier_tokens_per_second"), "avg")
     speeds["computing"] = f"avg({_now('replica_prefill_tokens_per_second')})"
@@ -171,6 +172,18 @@ def _tiers() -> list[Any]:
         Graph(
             "Copy speed", "Tokens a second. A tier helps if it beats computing.", "short", speeds
         ).coloured(colours | {"computing": "orange"}),
+        Graph(
+            "Cache moved",
+            "Tokens a second: handed on by replicas that leave, and to warm new ones.",
+            "short",
+            {"{{kind}}": f"max by (kind) ({_rate('cache_moved_tokens_total')})"},
+        ).span(12),
+        Graph(
+            "Split requests",
+            "Those whose prompts were computed on a prefill replica.",
+            "reqps",
+            {"split": f"sum({_rate('split_requests_total')})"},
+        ).span(12),
     ]
 
 

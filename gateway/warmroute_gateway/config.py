@@ -26,7 +26,10 @@ class GatewayConfig:
 
     replicas: dict[str, str]
     """Each replica's name and URL."""
+    prefill: dict[str, str] = field(default_factory=dict)
+    """The same, of those that compute prompts for the others."""
     k8s_service: tuple[ServiceName, ...] = ()
+    k8s_prefill_service: tuple[ServiceName, ...] = ()
     policy: str = "auto"
     tokenizer: str | None = None
     chat_template: str | None = None

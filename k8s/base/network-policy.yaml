@@ -1,4 +1,5 @@
-# Replicas ask for no key, and their events hold every prompt, so only gateways may reach them.
+# Replicas ask for no key, and their events hold every prompt, so only gateways may reach them,
+# and each other, to pull blocks.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -11,6 +12,8 @@ spec:
     - from:
         - podSelector:
             matchLabels: {app.kubernetes.io/name: warmroute-gateway}
+        - podSelector:
+            matchLabels: {app.kubernetes.io/name: warmroute-replica}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

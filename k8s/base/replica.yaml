@@ -55,8 +55,9 @@ spec:
             timeoutSeconds: 10
             failureThreshold: 6
           resources:
-            requests: {cpu: "4", memory: 24Gi}
-            limits: {nvidia.com/gpu: 1}
+            # The host tier takes 60% of the memory limit. More of it means more hits.
+            requests: {cpu: "4", memory: 48Gi}
+            limits: {nvidia.com/gpu: 1, memory: 48Gi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

@@ -1,6 +1,7 @@
 """A replica's settings. Importing this needs no torch."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from warmroute_replica.shapes import SHAPES, shape_folder
 
@@ -32,7 +33,9 @@ class ReplicaConfig:
     max_loras: int = 8
     enable_prefix_caching: bool = True
     prefix_caching_hash_algo: str = "xxhash"
-    host_cache_gib: float = 0
+    host_cache_gib: float | Literal["auto"] = "auto"
+    host_sharers: int | None = None
+    """The replicas on this machine, where `up` has started them."""
     disk_cache: str | None = None
     disk_cache_gib: float = 10
     max_retention_share: float = 0.5

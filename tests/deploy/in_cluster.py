@@ -20,6 +20,7 @@ ADMIN_TOKEN = "the-admin-token"
 NEEDS_A_CRD = {
     "base": set(),
     "overlays/cpu": set(),
+    "overlays/sglang": set(),
     "overlays/vllm": set(),
     "overlays/ingress": set(),
     "overlays/monitoring": {"PodMonitor", "PrometheusRule"},

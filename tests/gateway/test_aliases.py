@@ -247,3 +247,24 @@ def test_settings_as_people_type_them():
     assert parse_settings(f"version: 1\n{typed}".encode()) == parse_settings(
         f"version: 1\n{clean}".encode()
     )
+
+
+@pytest.mark.parametrize("status", [429, 503])
+async def test_busy_model_keeps_its_refusals_and_its_canary_is_spared(servers, config, status):
+    fleet = [await serving(servers, "old", failing(status))]
+    fleet += [await serving(servers, "new"), await serving(servers, "small")]
+    settings = config.write(
+        aliases={"chat": {"weights": {"old": 999, "new": 1}, "fallbacks": ["small"]}}
+    )
+    gateway = await servers.gateway(fleet, **settings)
+    await fleet[2].stop()
+    await eventually(lambda: not gateway.replicas[2].healthy)
+    assert (await gateway.post(CHAT, {"model": "chat", "messages": [user("a")]})).status == status
+    await has_metric(gateway, "requests_total", 1, model="old", status=str(status))
+
+
+@pytest.mark.parametrize(
+    "body", [{"input": []}, {"messages": [], "input": []}, {"input": [[]]}, {}]
+)
+def test_any_body_has_a_label(body):
+    assert conversation_label(body, None) == conversation_label(dict(body), None) != b""

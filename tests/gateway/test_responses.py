@@ -384,3 +384,23 @@ class TestOnEnginesWithTheRoute:
         for fields, expected in (({}, {"r0", "r1"}), ({"background": True}, {"r1"})):
             answers = [await gateway.ask(PATH, {"input": "a"} | fields) for _ in range(4)]
             assert {each["replica"] for each in answers} == expected
+
+
+async def test_mistakes_are_named_in_the_responses_apis_own_words(servers, llama):
+    gateway = await servers.gateway([await servers.replica(llama)])
+    for name, value in (("store", "false"), ("store", 0), ("max_output_tokens", 0)):
+        status, message = error_of(await gateway.post(PATH, GREEDY | {"input": "a", name: value}))
+        assert (status, f"`{name}`" in message) == (400, True)
+    stored = await respond(gateway, input="a")
+    assert error_of(await gateway.get(f"{PATH}/{stored['id']}?stream=true"))[0] == 400
+
+
+async def test_aborted_answer_is_not_called_completed(servers):
+    async def abort(request):
+        if request.path == PATH:
+            return web.json_response({"detail": "Not Found"}, status=404)
+        choice = {"message": {"content": "Ye"}, "finish_reason": "abort"}
+        return web.json_response({"choices": [choice], "usage": USAGE})
+
+    gateway = await servers.gateway([await servers.stand_in(abort)])
+    assert (await respond(gateway, input="a"))["status"] == "incomplete"

@@ -233,3 +233,9 @@ def test_other_file_is_refused_with_its_cause(log, content, words):
     log.write_bytes(content)
     result = run(log)
     assert (result.exit_code, words in result.stderr) == (1, True), result.stderr
+
+
+def test_line_that_is_torn_within_a_character_is_left_out(log):
+    log.write_bytes(b'{"version":1,"tenant":"caf\xc3\n' + line().encode())
+    result = run(log)
+    assert (result.exit_code, "line 1 is cut short" in result.stderr) == (0, True), result.stderr

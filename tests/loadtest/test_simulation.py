@@ -120,3 +120,25 @@ def test_fewest_replicas_meet_the_target_and_one_fewer_does_not():
     assert p90s[0] <= 0.2 < p90s[1]
     assert run("--ttft-target=0.2")["at_fewest"]["ttft_s"]["p90"] == p90s[0]
     assert "over 16" in invoke(*arguments, "--ttft-target=0.001").stdout
+
+
+def test_follow_up_is_pulled_past_a_busy_holder_only_with_pulls(tmp_path):
+    rows = [hashed(10 * at, range(100 * at, 100 * at + 1 + at % 3)) for at in range(1, 12)]
+    chat = list(range(8))
+    rows += [hashed(200, chat), hashed(210, [*chat, *range(20, 28)]), hashed(210.1, [*chat, 9])]
+    options = "--replicas=2", "--scheduling-policy=fcfs"
+    pulled, held = (simulated(tmp_path, rows, *options, e) for e in ("--pulls", "--no-pulls"))
+    assert pulled["hit_rate"] == held["hit_rate"]
+    assert pulled["ttft_s"]["mean"] < held["ttft_s"]["mean"] - 3 / len(rows)
+
+
+@pytest.mark.parametrize(("output", "advised"), [(1, 0), (300, 1)])
+def test_split_is_advised_only_where_prompts_stall_answers(tmp_path, output, advised):
+    rows = [hashed(at / 1.5, [at], output=output) for at in range(200)]
+    trace = write(tmp_path / "trace", rows)
+    split = found_by("simulate", trace, *ROUND, *ALONE, "--replicas=2")["split"]
+    assert ([each["prefill_replicas"] for each in split["runs"]], split["prefill_replicas"]) == (
+        [1],
+        advised,
+    )
+    assert split["runs"][0]["answered"] == 200

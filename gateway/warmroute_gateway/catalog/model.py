@@ -84,11 +84,14 @@ class ServedModel:
         """By name. A pod leaves its Service when it restarts, and its counters must go on."""
         self.losses = dict.fromkeys(("restart", "reset", "departure"), 0)
         """How often a replica's whole cache has gone, in each way."""
+        self.moved_tokens = dict.fromkeys(("hand_on", "warm"), 0)
+        """Taken from replicas that were leaving, and given to those that were new."""
 
     def review_endpoints(self) -> None:
         """Call when one of its replicas has come or changed."""
-        kinds = {(e.replica.engine, e.replica.max_model_len) for e in self.router.endpoints}
+        kinds = {(e.replica.engine, e.replica.max_model_len) for e in self.router.all_endpoints}
         self.reader.limit_tokens = max(length or UNKNOWN_LIMIT_TOKENS for _, length in kinds)
+        self.router.holders.is_on |= any(each.replica.kv.pulls for each in self.by_address.values())
         engines = {engine for engine, _ in kinds}
         self.dialects = dialects = [each for each in DIALECTS.values() if each.name in engines]
         self.rules = dialects[0].rules
@@ -103,7 +106,7 @@ class ServedModel:
     def keeps_responses(self, endpoint: str | None) -> bool:
         """Whether it is in service, and may have its own copy of those that it has made."""
         able = {e.name for e in self.dialects if e.may_keep_responses} - self.forgetful_engines
-        named = (each for each in self.router.endpoints if each.name == endpoint)
+        named = (each for each in self.router.all_endpoints if each.name == endpoint)
         return bool(able) and any(each.healthy and each.replica.engine in able for each in named)
 
     def note_departure(self, name: str, totals: Counts | None) -> None:

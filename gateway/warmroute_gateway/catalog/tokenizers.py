@@ -40,7 +40,7 @@ class TokenizerFinder:
 
     async def provide(self, model: ServedModel) -> None:
         searches = self.review(model)
-        if searches and not model.router.endpoints:
+        if searches and not model.router.all_endpoints:
             await asyncio.wait(searches, timeout=_WAIT_S)
 
     def review(self, model: ServedModel) -> list[asyncio.Task[None]]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import errno
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from typing import Protocol
 
 import msgspec
@@ -36,6 +36,7 @@ class Control(Protocol):
         timeout_s: float = PROBE_TIMEOUT_S,
         with_secret: bool = False,
         rank: int | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> bytes:
         """A GET, or a POST of `body`. Raises `StatusError` unless the answer is a 200."""
 

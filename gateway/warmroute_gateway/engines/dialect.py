@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -10,7 +10,7 @@ import msgspec
 from warmroute_core.bodies import Json
 from warmroute_core.chat import DEFAULT_RULES
 from warmroute_gateway.engines.control import Control, StatusError
-from warmroute_gateway.routing.endpoint import Capability
+from warmroute_gateway.routing.endpoint import Capability, KvFacts
 
 COMMON_ROUTES = (
     "/detokenize",
@@ -32,6 +32,15 @@ class EventPorts(NamedTuple):
 
     live: int
     replay: int | None
+
+
+class Bootstrap(NamedTuple):
+    """Where a decode replica finds the one that is computing its prompt."""
+
+    host: str
+    port: int
+    rank: int
+    ranks: int
 
 
 class _Release(msgspec.Struct):
@@ -85,6 +94,11 @@ class Dialect:
     }
     """Each with the first release that is sure to have it."""
 
+    prefill_fields: Json = {}
+    """With these, it keeps a prompt's KV for another replica to fetch."""
+    pairing_fields: tuple[str, ...] = ()
+    """A client that sends one of these is splitting its request itself."""
+
     # Control
     health_route: str | None = "/health"
     """It must be cheap, and may be missing."""
@@ -110,11 +124,12 @@ class Dialect:
     counts_lazily = False
     """Whether its counters are missing from the page until its first request."""
 
-    # What `doctor` advises for a lack of KV events, `cached_tokens`, gauges, adapters and a cache
+    # What `doctor` advises for a lack of KV events, `cached_tokens`, gauges, adapters and caches
     events_flag: str | None = None
     hits_flag: str | None = None
     metrics_flag: str | None = None
     adapters_flag: str | None = None
+    host_tier_flag: str | None = None
     cache_remedy = "Turn on its prefix cache."
     lost_events_remedy = "Let the gateway reach its event ports."
 
@@ -133,6 +148,18 @@ class Dialect:
     def sanitize(self, body: Json) -> Json:
         """New values for any fields with which a request would mislead the gateway."""
         return {}
+
+    def decode_fields(self, prefill_answer: bytes) -> Json:
+        """With which another replica fetches that prompt's KV. Empty if it has not been kept."""
+        return {}
+
+    def bootstrap_fields(self, prefill: Bootstrap) -> Json:
+        """For both halves of a request, where they run side by side."""
+        return {}
+
+    async def find_kv(self, control: Control, entries: Iterable[Json]) -> KvFacts:
+        """`entries` are those of its `/v1/models`."""
+        return KvFacts()
 
     async def find_tokenizer(self, control: Control) -> str | None:
         """Its tokenizer's name or folder, if `root` in `/v1/models` does not give that."""

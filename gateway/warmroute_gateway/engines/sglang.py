@@ -2,14 +2,17 @@
 
 import contextlib
 import re
+import secrets
+from collections.abc import Iterable
 
 import msgspec
 
+from warmroute_core.bodies import Json
 from warmroute_gateway.engines.control import PROBE_TIMEOUT_S, Control, StatusError
-from warmroute_gateway.engines.dialect import COMMON_ROUTES, Dialect, EventPorts
+from warmroute_gateway.engines.dialect import COMMON_ROUTES, Bootstrap, Dialect, EventPorts
 from warmroute_gateway.engines.sglang_rules import SglangRules
 from warmroute_gateway.engines.vllm import PUBLISHER
-from warmroute_gateway.routing.endpoint import Capability
+from warmroute_gateway.routing.endpoint import Capability, KvFacts
 
 _FLUSH_WAIT_S = 10
 """It flushes only when idle, and waits so long for that."""
@@ -30,6 +33,11 @@ class _ServerInfo(msgspec.Struct):
     kv_events: _EventConfig | None = None
 
 
+class _Disaggregation(msgspec.Struct):
+    disaggregation_mode: str | None = None
+    disaggregation_bootstrap_port: int | None = None
+
+
 class Sglang(Dialect):
     name = "sglang"
     title = "SGLang"
@@ -43,6 +51,7 @@ class Sglang(Dialect):
         *("extra_key", "input_ids", "lora_path", "rid", "session_params"),
     )
     steering_headers = ("x-override-", "x-sgl-", "x-sglext-")
+    pairing_fields = ("bootstrap_room",)
     namespace_field = "extra_key"
     unknown_name_statuses = (400, 404)
     unknown_name_error = re.compile(rb"never been loaded|no longer loaded|LoRA is not enabled")
@@ -72,10 +81,28 @@ class Sglang(Dialect):
     hits_flag = "--enable-cache-report"
     metrics_flag = "--enable-metrics"
     adapters_flag = "--enable-lora"
+    host_tier_flag = "--enable-hierarchical-cache"
     cache_remedy = "Start it without --disable-radix-cache."
 
     def adapter_prefix(self, model: str) -> str:
         return f"{model}:"
+
+    def bootstrap_fields(self, prefill: Bootstrap) -> Json:
+        """The room pairs the halves. It must also be the prefill's rank, modulo their number."""
+        room = secrets.randbelow(2**63 // prefill.ranks) * prefill.ranks + prefill.rank
+        return {
+            "bootstrap_host": prefill.host,
+            "bootstrap_port": prefill.port,
+            "bootstrap_room": room,
+        }
+
+    async def find_kv(self, control: Control, entries: Iterable[Json]) -> KvFacts:
+        with contextlib.suppress(StatusError, msgspec.DecodeError):
+            info = msgspec.json.decode(await control.ask("/server_info"), type=_Disaggregation)
+            if info.disaggregation_mode in ("prefill", "decode"):
+                port = info.disaggregation_bootstrap_port or 0
+                return KvFacts(self.name, must_split=True, bootstrap_port=port)
+        return KvFacts()
 
     async def find_tokenizer(self, control: Control) -> str | None:
         for route in ("/model_info", "/get_model_info"):  # the second in older releases

@@ -1,6 +1,7 @@
 """vLLM."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -9,7 +10,7 @@ from warmroute_core.bodies import Json
 from warmroute_core.chat import VLLM_RULES
 from warmroute_gateway.engines.control import PROBE_TIMEOUT_S, Control, StatusError
 from warmroute_gateway.engines.dialect import COMMON_ROUTES, Dialect, EventPorts
-from warmroute_gateway.routing.endpoint import Capability
+from warmroute_gateway.routing.endpoint import Capability, KvFacts
 
 PUBLISHER = '"publisher": "zmq", "endpoint": "tcp://*:5557", "replay_endpoint": "tcp://*:5657"'
 """Each rank adds its number to both ports, so they must lie well apart."""
@@ -20,6 +21,10 @@ class _Publisher(msgspec.Struct):
     publisher: str | None = None
     endpoint: str | None = None
     replay_endpoint: str | None = None
+
+
+class _Prefilled(msgspec.Struct):
+    kv_transfer_params: Json | None = None
 
 
 def _cache_config(labels: dict[str, str]) -> dict[str, Any]:
@@ -55,6 +60,8 @@ class Vllm(Dialect):
     steering_headers = ("x-vllm-",)
     too_long_error = re.compile(rb"maximum (?:context length is|model length of) (\d+)")
     capabilities = {Capability.SALTS: (0, 10, 2), Capability.MESSAGE_SALTS: (0, 27)}
+    prefill_fields = {"kv_transfer_params": {"do_remote_decode": True, "do_remote_prefill": False}}
+    pairing_fields = ("kv_transfer_params",)
     version_route = "/version"
     adapter_routes = "/v1"
     counters = {
@@ -82,6 +89,7 @@ class Vllm(Dialect):
     hits_flag = "--enable-prompt-tokens-details"
     metrics_flag = "no --disable-log-stats"
     adapters_flag = "--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
+    host_tier_flag = "--kv-offloading-size"
     cache_remedy = "Start it without --no-enable-prefix-caching."
 
     def sanitize(self, body: Json) -> Json:
@@ -89,6 +97,17 @@ class Vllm(Dialect):
         extras = body.get("vllm_xargs")
         is_armed = isinstance(extras, dict) and extras.pop("kv_cache_report_mode", None)
         return {"vllm_xargs": extras} if is_armed else {}
+
+    def decode_fields(self, prefill_answer: bytes) -> Json:
+        try:
+            params = msgspec.json.decode(prefill_answer, type=_Prefilled).kv_transfer_params
+        except (ValueError, RecursionError):
+            return {}
+        return {"kv_transfer_params": params} if params else {}
+
+    async def find_kv(self, control: Control, entries: Iterable[Json]) -> KvFacts:
+        """No route says whether it has a connector. One that has none keeps no KV when asked."""
+        return KvFacts(self.name)
 
     async def find_event_ports(self, control: Control) -> dict[int, EventPorts]:
         page = await control.ask("/kv_event_sources")

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import json
 import zlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from urllib.parse import urlsplit
 
 from warmroute_core.overload.loop_lag import LoopLag
@@ -38,8 +38,10 @@ class ControlClient:
         timeout_s: float = PROBE_TIMEOUT_S,
         with_secret: bool = False,
         rank: int | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> bytes:
-        method, headers = "GET", {"Accept-Encoding": "gzip"}  # a metrics page shrinks to a tenth
+        method = "GET"
+        headers = {"Accept-Encoding": "gzip", **(headers or {})}  # metrics shrink to a tenth
         content = b"" if body is None else json.dumps(body).encode()
         if content:
             method = "POST"

@@ -10,6 +10,7 @@ from warmroute_core.overload.loop_lag import LoopLag
 from warmroute_gateway.config import replica_name
 from warmroute_gateway.fleet.client import ControlClient
 from warmroute_gateway.fleet.fleet import Fleet
+from warmroute_gateway.fleet.handovers import Handovers
 from warmroute_gateway.fleet.kubernetes import Cluster, ServiceWatch
 from warmroute_gateway.fleet.prober import Prober, probe_until_idle
 from warmroute_gateway.fleet.replica import Replica
@@ -25,8 +26,11 @@ class Discovery:
         self, fleet: Fleet, http: aiohttp.ClientSession, tasks: Supervisor, lag: LoopLag
     ) -> None:
         self._lag = lag
-        names = fleet.config.k8s_service
+        names = (*fleet.config.k8s_service, *fleet.config.k8s_prefill_service)
         self.services = [ServiceWatch(Cluster(http), name, self._update) for name in names]
+        self._prefill_services = self.services[len(fleet.config.k8s_service) :]
+        self._handovers = Handovers(tasks, fleet.config.secret)
+        fleet.observers.append(self._handovers.observe)
         self._fleet = fleet
         self._tasks = tasks
         self._from_file: dict[str, str] = {}
@@ -55,22 +59,30 @@ class Discovery:
 
     def _update(self) -> None:
         urls, fleet = self._from_file, self._fleet
-        for source in (*(each.replicas for each in self.services), fleet.config.replicas):
+        prefills = [*(each.replicas for each in self._prefill_services), fleet.config.prefill]
+        prefill_urls = {url for source in prefills for url in source.values()}
+        for source in (
+            *(each.replicas for each in self.services),
+            fleet.config.replicas,
+            fleet.config.prefill,
+        ):
             taken = set(source.values())
             urls = {name: url for name, url in urls.items() if url not in taken} | source
-        for replica in [
-            each for each in fleet.replicas.values() if urls.get(each.name) != each.url
-        ]:
-            self._remove(replica)
+        for replica in list(fleet.replicas.values()):
+            has_its_role = replica.is_prefill == (replica.url in prefill_urls)
+            if urls.get(replica.name) != replica.url or not has_its_role:
+                self._remove(replica)
         for name, url in urls.items():
             if name not in fleet.replicas:
-                self._add(name, url)
+                self._add(name, url, is_prefill=url in prefill_urls)
 
-    def _add(self, name: str, url: str) -> None:
+    def _add(self, name: str, url: str, *, is_prefill: bool) -> None:
         fleet = self._fleet
         control = ControlClient(url, fleet.config, self._lag)
-        fleet.add(replica := Replica(name, control, fleet.replicas.values(), fleet.schedule))
-        prober = Prober(replica, fleet.catalog, self._tasks)
+        replica = Replica(name, control, fleet.replicas.values(), fleet.schedule)
+        replica.is_prefill = is_prefill
+        fleet.add(replica)
+        prober = Prober(replica, fleet.catalog, self._tasks, self._handovers)
         self._probers[replica] = self._tasks.start(f"Probing {name}", prober.run)
         self._probers[replica].add_done_callback(lambda _: control.close())
 

@@ -13,6 +13,9 @@ class Health:
         self.is_hung = False
         """Its probes get no answer at all, so its silent requests will get none either."""
         self.is_drained = False
+        self.is_stopping = False
+        """It has said so, or has been taken from the fleet, and may still be there."""
+        self.is_warming = False
         self.last_success_at = 0.0
         """When it last finished an answer."""
         self.broke_stream_at = -math.inf
@@ -23,11 +26,13 @@ class Health:
 
     @property
     def in_service(self) -> bool:
-        return self.answers_probes and not self.is_drained and self._ejected_until_s is None
+        is_kept_out = self.is_drained or self.is_warming or self._ejected_until_s is not None
+        return self.answers_probes and not is_kept_out
 
     def probe_passed(self, now_s: float, *, is_last_healthy: bool) -> None:
         """`is_last_healthy` says that no other replica of its model is in service."""
         self.answers_probes, self.is_hung, self._failed_probes = True, False, 0
+        self.is_stopping = False
         if is_last_healthy or now_s >= (self._ejected_until_s or 0):
             self._ejected_until_s = None  # its failures still count, so one more ejects it again
 

@@ -15,6 +15,7 @@ from warmroute_gateway.engines.control import (
     is_silence,
 )
 from warmroute_gateway.fleet import http_events, zmq_events
+from warmroute_gateway.fleet.handovers import Handovers
 from warmroute_gateway.fleet.live_endpoint import LiveEndpoint
 from warmroute_gateway.fleet.replica import Replica
 from warmroute_gateway.fleet.scrape import Scrape, ScrapeReader
@@ -34,7 +35,10 @@ _NO_SUCH_ROUTE = (400, 404, 405, 501)
 
 
 class Prober:
-    def __init__(self, replica: Replica, catalog: Catalog, tasks: Supervisor) -> None:
+    def __init__(
+        self, replica: Replica, catalog: Catalog, tasks: Supervisor, handovers: Handovers
+    ) -> None:
+        self._handovers = handovers
         self._replica = replica
         self._catalog = catalog
         self._tasks = tasks
@@ -80,6 +84,8 @@ class Prober:
         if is_back or dialect is not replica.dialect:
             self._tokenizer = await dialect.find_tokenizer(control)
             self._has_json_metrics = False
+        if is_back or listing != replica.listing:
+            replica.kv = await dialect.find_kv(control, listing.entries.values())
         # A server's metrics and events do not say which of several models they are about.
         self._has_one_model = len(listing.models) == 1
         scrapes = await self._scrape()
@@ -100,6 +106,8 @@ class Prober:
             replica.capabilities = await dialect.find_capabilities(control)
         is_needed = not replica.healthy and replica.is_last_healthy()
         replica.health.probe_passed(time.monotonic(), is_last_healthy=is_needed)
+        if is_back:
+            self._handovers.warm(replica)
         if not self._has_one_model:
             for endpoint in replica.endpoints.values():
                 endpoint.caught_up.set()
@@ -123,6 +131,9 @@ class Prober:
             return
         if is_silence(error) and replica.health.last_success_at > began_at:
             return  # it has finished an answer meanwhile, so it is only slow
+        replica.health.is_stopping = (
+            isinstance(error, StatusError) and b"shutting down" in error.body
+        )
         replica.health.probe_failed(is_final=is_final, is_silent=is_silence(error))
         if is_refusal(error):
             if replica.listing and replica.slots.versions:

@@ -42,6 +42,7 @@ class Replica(ReplicaState):
         self.counts_hits = False
         """Whether its own metrics do. If not, our answers stand in."""
         self.is_removed = self.is_probe_wanted = False
+        self.is_handing_on, self.handed_on_tokens = False, 0
         self.probed_at = 0.0
         """When its last probe began."""
         self.next_probe: asyncio.Future[None] = asyncio.Future()
@@ -156,6 +157,7 @@ class Replica(ReplicaState):
     def remove(self) -> None:
         """It has left the fleet, and will not be probed again. The requests that it has go on."""
         self.is_removed = True
+        self.health.is_stopping |= self.health.answers_probes
         self.next_probe.set_result(None)
         for endpoint in self.endpoints.values():
             endpoint.model.losses["departure"] += 1

@@ -91,6 +91,8 @@ def admin_application(pipeline: Pipeline, sources: Sources) -> web.Application:
                 "replica": replica.name,
                 "drained": replica.health.is_drained,
                 "requests_in_flight": pipeline.state.requests_in_flight(replica),
+                "is_handing_on": replica.is_handing_on,
+                "handed_on_tokens": replica.handed_on_tokens,
                 "others_in_service": not replica.is_last_healthy(),
                 "warning": replica.drain_warning(),
             }

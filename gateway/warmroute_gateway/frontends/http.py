@@ -40,7 +40,7 @@ def client_application(
                     pipeline.tenants.authenticate(_keys(request)),
                     pipeline.state.responses,
                 )
-                return await serve_stored(method, match[1], tenant.name if tenant else None, store)
+                return await serve_stored(request, match[1], tenant.name if tenant else None, store)
             raise ApiError(f"Not Found: {method} {quote(path)}", status=404)
         if method != "POST":
             message = f"Method Not Allowed: {method} {quote(path)}"

@@ -5,7 +5,7 @@ import re
 import msgspec
 
 from warmroute_core.errors import ApiError, quote
-from warmroute_core.http1.messages import JSON_TYPE, HttpResponse
+from warmroute_core.http1.messages import JSON_TYPE, HttpRequest, HttpResponse
 from warmroute_gateway.pipeline.turn import unknown_response
 from warmroute_gateway.responses.store import ResponseStore, StoredResponse
 
@@ -13,9 +13,11 @@ RESPONSE_PATH = re.compile("/v1/responses/([^/]{1,256})")
 
 
 async def serve_stored(
-    method: str, response_id: str, tenant: str | None, store: ResponseStore
+    request: HttpRequest, response_id: str, tenant: str | None, store: ResponseStore
 ) -> HttpResponse:
-    if method not in ("GET", "HEAD", "DELETE"):
+    if re.search(r"[?&]stream=true\b", request.target, re.IGNORECASE):
+        raise ApiError("A stored response cannot be streamed again. Leave `stream` out.", "stream")
+    if (method := request.method) not in ("GET", "HEAD", "DELETE"):
         message = f"Not Found: {method} {quote(f'/v1/responses/{response_id}')}"
         raise ApiError(message, status=404)
     found = await store.find(tenant, [response_id], "body")

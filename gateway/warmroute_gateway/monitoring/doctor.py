@@ -11,6 +11,7 @@ from warmroute_core.scope import Scope
 from warmroute_gateway.engines.control import ERRORS, reason_for
 from warmroute_gateway.fleet.live_endpoint import LiveEndpoint
 from warmroute_gateway.fleet.replica import Replica
+from warmroute_gateway.monitoring.host_tier import has_host_tier, host_tier_advice
 from warmroute_gateway.monitoring.sources import Sources
 from warmroute_gateway.pipeline.apis import StreamMarkers
 from warmroute_gateway.prompts.reader import UNKNOWN_LIMIT_TOKENS
@@ -81,6 +82,7 @@ class _Examination:
         verdicts["cached_tokens"] = self._check_hits(again)
         verdicts["salts"] = await self._check_salts(again.cached_tokens)
         verdicts["adapters"] = await self._check_adapters(again.cached_tokens)
+        verdicts["host_tier"] = self._check_host_tier()
 
     def _check_tokens(self, ours: Prompt | None, usage: Usage) -> Verdict:
         if ours is None:
@@ -165,6 +167,17 @@ class _Examination:
             return Verdict("skipped", "It has none.")
         apart = ", each with a cache of its own" if repeat_hit else ""
         return Verdict("ok", f"{len(names)} answered{apart}.")
+
+    def _check_host_tier(self) -> Verdict:
+        """Its lack is never a failure."""
+        if has_host_tier(self._endpoint):
+            return Verdict("ok", "It keeps evicted blocks in host memory.")
+        outcomes = self._sources.stats.by_model[self._model.name].recent_outcomes()
+        if advice := host_tier_advice([self._endpoint], outcomes):
+            return Verdict(
+                "skipped", "It shows none, and its model's prefixes are being evicted.", advice
+            )
+        return Verdict("skipped", "It shows none.")
 
     def _lacks(self, detail: str, flag: str | None) -> Verdict:
         if flag:

@@ -49,6 +49,8 @@ _MEANINGS = {
     "routing_by_text": "1 if prompts are routed by text, for want of a tokenizer.",
     "speeds_known": "0 until streams have shown how long a prefill takes.",
     "cache_losses_total": "Times that a replica's whole cache has gone.",
+    "cache_moved_tokens_total": "Handed on by replicas that were leaving, or to warm new ones.",
+    "split_requests_total": "Requests whose prompts were computed on a prefill replica.",
     "requests_total": "Requests that have ended.",
     "failed_attempts_total": "Times that a replica failed a request, even if another served it.",
     "unreadable_requests_total": "Requests routed by load, since their prompts could not be read.",
@@ -159,13 +161,16 @@ def _add_model(add: _Add, model: ServedModel, stats: ModelStats) -> None:
     add("held_requests", router.held_requests)
     add("held_batch_requests", len(router.batch.queue.entries))
     add("longest_hold_seconds", router.queue.longest_hold_s(now_s))
-    add("healthy_replicas", sum(each.healthy for each in router.endpoints))
+    add("healthy_replicas", sum(each.healthy for each in router.all_endpoints))
     add("routing_by_text", model.reader.hasher is None)
     add("unreadable_requests_total", stats.unreadable_requests)
     add("speeds_known", router.speed.is_known)
     add("prefill_saved_seconds_total", stats.saved_s)
     for kind, count in model.losses.items():
         add("cache_losses_total", count, kind=kind)
+    for kind, tokens in model.moved_tokens.items():
+        add("cache_moved_tokens_total", tokens, kind=kind)
+    add("split_requests_total", stats.split_requests)
     for kind in _FAILURE_KINDS:
         add("failed_attempts_total", stats.failed_attempts[kind], kind=kind)
     for (adapter, tenant), outcomes in stats.prompt_tokens.items():

@@ -68,7 +68,7 @@ class ModelStats:
         self.time_to_first_token = Histogram(0.005, 15)
         self.hold = Histogram(0.000625, 20)
         self.time_per_output_token = Histogram(0.001, 11)
-        self.unreadable_requests = 0
+        self.unreadable_requests = self.split_requests = 0
         self.failed_attempts: Counter[str] = Counter()
         self.prediction_error_tokens: Counter[str] = Counter()
         """`over` and `under`. Empty until an engine reports its hits."""
@@ -85,6 +85,12 @@ class ModelStats:
         for outcome, tokens in outcomes.items():
             totals[outcome] += tokens
             period.outcomes[outcome] += tokens
+
+    def recent_outcomes(self) -> Counter[str]:
+        outcomes: Counter[str] = Counter(dict.fromkeys(OUTCOMES, 0))
+        for period in self.periods:
+            outcomes.update(period.outcomes)
+        return outcomes
 
     def count_first_token(self, seconds: float) -> None:
         self.time_to_first_token.observe(seconds)

@@ -11,6 +11,10 @@ MISSES = {
         "The gateway expected them to be cached on their replica, and they were not.",
         "Run `warmroute doctor`.",
     ),
+    "pull_failed": (
+        "They were to come from another replica, and did not.",
+        "If it goes on, let the replicas reach each other. Their logs have the reason.",
+    ),
     "routed_away": (
         "They were cached on a replica that was too busy.",
         "Add replicas. Under another policy, try `--policy auto` first.",
@@ -51,7 +55,8 @@ def divide_prompt(served: Served) -> dict[str, int]:
         computed = min(computed, _common_tokens(leg, served.request.routing.prompt))
     computed -= computed % leg.endpoint.index.engine_block_size
     causes = (
-        ("mispredicted", predicted),
+        ("mispredicted", int(leg.own_tokens * scale) if leg.pull else predicted),
+        ("pull_failed", predicted),
         ("routed_away", int(max(plan.candidates.values()) * scale)),
         ("replica_lost" if is_lost else "evicted", computed),
     )

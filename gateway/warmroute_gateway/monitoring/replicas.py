@@ -42,6 +42,7 @@ class ReplicaView(msgspec.Struct):
     state: str
     model: str | None = None
     engine: str | None = None
+    is_prefill: bool = False
     adapters: tuple[str, ...] = ()
     index_source: str | None = None
     degraded: list[str] = []
@@ -76,6 +77,7 @@ def _view(endpoint: LiveEndpoint, now_s: float) -> ReplicaView:
         _state(replica),
         model=endpoint.model.name,
         engine=replica.engine,
+        is_prefill=replica.is_prefill,
         adapters=replica.adapters,
         requests_in_flight=endpoint.requests_in_flight,
         pool_tokens=endpoint.pool_tokens,
@@ -108,7 +110,8 @@ def _tiers(endpoint: LiveEndpoint) -> dict[str, TierView]:
     held = endpoint.index.tokens_by_tier() if endpoint.index.is_subscribed else {}
     views = {tier: TierView(hits.get(tier), held.get(tier)) for tier in Tier if tier in hits | held}
     for tier in views.keys() - {Tier.DEVICE}:
-        if endpoint.model.router.speed.is_known and tier in held:
+        is_priced = tier in held or tier in endpoint.tier_speed.reported_s
+        if endpoint.model.router.speed.is_known and is_priced:
             views[tier].tokens_per_second = 1 / endpoint.tier_speed.token_s(tier)
     return {tier.label: view for tier, view in views.items()}
 
@@ -119,5 +122,5 @@ def _state(replica: Replica) -> str:
     if replica.health.is_drained:
         return "drained"
     if replica.health.answers_probes:
-        return "resting"
+        return "starting" if replica.health.is_warming else "resting"
     return "unreachable" if replica.listing else "starting"

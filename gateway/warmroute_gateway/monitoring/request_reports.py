@@ -46,6 +46,8 @@ class RequestRecord(msgspec.Struct, array_like=True, gc=False):
     divergence: FieldPosition | None = None
     candidates: dict[str, int] = {}
     """The tokens that each replica had cached when it was sent."""
+    prefill_replica: str | None = None
+    pull_from: str | None = None
 
 
 class FailureReport(WireMessage):
@@ -147,20 +149,23 @@ class RequestReporter(Listener):
 
 def _record_of(info: RequestInfo) -> RequestRecord:
     attempts, error = info.attempts, info.error or _UNSPOKEN_ERRORS.get(info.status)
+    legs = [leg for each in attempts for leg in (each.prefill, each)]
     record = RequestRecord(
         info.status,
         error and error[:_LONGEST_ERROR],
         info.ended_at - info.incoming.arrived_at,
         info.tenant.name if info.tenant else None,
         len(attempts),
-        [{"replica": e.endpoint.name, "reason": e.failure[1]} for e in attempts if e.failure],
+        [{"replica": e.endpoint.name, "reason": e.failure[1]} for e in legs if e and e.failure],
         info.held_s(),
     )
     if request := info.request:
         record.model, record.adapter = request.model.name, request.routing.prompt.scope.adapter
         record.alias = request.choice.alias
     for attempt in attempts:
-        record.replica = attempt.endpoint.name
+        record.replica, first = attempt.endpoint.name, attempt.prefill or attempt
+        record.prefill_replica = first.endpoint.name if attempt.is_split else None
+        record.pull_from = first.leg.pull.name if first.leg.pull else None
         record.answer_id = (attempt.answer_id or "")[:_LONGEST_ID] or record.answer_id
     return record
 

@@ -102,6 +102,7 @@ class RequestStats:
             "" if self._has_left(record.tenant) else record.tenant,
         )
         stats.output_tokens[adapter, tenant or ""] += record.output_tokens
+        stats.split_requests += record.prefill_replica is not None
         if not record.outcomes:
             return
         stats.count_prompt(adapter, tenant or "", record.outcomes)

@@ -2,15 +2,15 @@
 
 import itertools
 import time
-from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
 from warmroute_gateway.catalog.model import ServedModel
 from warmroute_gateway.fleet.live_endpoint import LiveEndpoint
 from warmroute_gateway.monitoring import model_stats
+from warmroute_gateway.monitoring.host_tier import host_tier_advice
 from warmroute_gateway.monitoring.model_stats import Divergence, ModelStats, Period
-from warmroute_gateway.monitoring.outcomes import HITS, MISSES, OUTCOMES
+from warmroute_gateway.monitoring.outcomes import HITS, MISSES
 from warmroute_gateway.monitoring.replicas import view_replicas
 from warmroute_gateway.monitoring.sources import Sources
 from warmroute_gateway.monitoring.warnings import find_warnings
@@ -20,7 +20,7 @@ _DIVERGENCES_SHOWN = 5
 
 def gather_stats(sources: Sources) -> dict[str, Any]:
     fleet, stats = sources.fleet, sources.stats
-    in_use_first = sorted(fleet.catalog.models.values(), key=lambda m: not m.router.endpoints)
+    in_use_first = sorted(fleet.catalog.models.values(), key=lambda m: not m.router.all_endpoints)
     return {
         "policy": fleet.config.policy,
         "window_s": model_stats.PERIOD_S * model_stats.PERIODS_KEPT,
@@ -32,11 +32,9 @@ def gather_stats(sources: Sources) -> dict[str, Any]:
 
 def _of_model(model: ServedModel, stats: ModelStats) -> dict[str, Any]:
     periods, speed, totals = stats.periods, model.router.speed, model.totals
-    live = [each for each in model.router.endpoints if isinstance(each, LiveEndpoint)]
+    live = [each for each in model.router.all_endpoints if isinstance(each, LiveEndpoint)]
     is_counted = all(each.has_hit_rate or not each.totals for each in live)
-    outcomes: Counter[str] = Counter(dict.fromkeys(OUTCOMES, 0))
-    for period in periods:
-        outcomes.update(period.outcomes)
+    outcomes = stats.recent_outcomes()
     tokens, hits = outcomes.total(), sum(outcomes[each] for each in HITS)
     streams, gaps = sum(each.first_tokens for each in periods), stats.time_per_output_token
     return {
@@ -63,6 +61,7 @@ def _of_model(model: ServedModel, stats: ModelStats) -> dict[str, Any]:
                 for name, (meaning, remedy) in sorted(MISSES.items(), key=lambda e: -outcomes[e[0]])
                 if outcomes[name]
             ],
+            "host_tier_advice": host_tier_advice(live, outcomes),
             "partings": _divergences(periods),
         },
         "history": [

@@ -32,7 +32,7 @@ def find_warnings(sources: Sources) -> Iterator[str]:
     for name, model in fleet.catalog.models.items():
         if model.reader.hasher is None:
             yield f"{name} is routed by text. Check --tokenizer and --chat-template."
-        for endpoint in model.router.endpoints:
+        for endpoint in model.router.all_endpoints:
             if not endpoint.index.caches_prefixes:
                 yield f"{endpoint.name} has its prefix cache turned off."
     yield from filter(None, (each.drain_warning() for each in fleet.replicas.values()))
@@ -80,7 +80,7 @@ def _why_unused(endpoint: Endpoint, model: ServedModel, settings: Settings) -> s
     needs_salts = settings.tenants is not None and not settings.allow_unsalted_engines
     if needs_salts and Capability.SALTS not in replica.capabilities:
         return "its engine ignores `cache_salt`, so it gets no tenant's traffic."
-    names = {name for each in model.router.endpoints for name in each.replica.weights}
+    names = {name for each in model.router.all_endpoints for name in each.replica.weights}
     if lacking := sorted(names - replica.weights.keys()):
         return f"it does not serve {quote(', '.join(lacking), 300)}, as others do."
     if (replica.max_model_len or model.reader.limit_tokens) < model.reader.limit_tokens:

@@ -1,11 +1,13 @@
 """Attempt: one try at a request, on the endpoint that its plan names."""
 
+import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple, Protocol
 from urllib.parse import urlsplit
 
 from warmroute_core.bodies import Json
+from warmroute_core.peers import NamedPeer
 from warmroute_core.resume import Resume
 from warmroute_gateway.fleet.adapters import Adapters
 from warmroute_gateway.fleet.live_endpoint import LiveEndpoint
@@ -13,7 +15,7 @@ from warmroute_gateway.fleet.replica import Replica
 from warmroute_gateway.pipeline.apis import CHAT, RESPONSES
 from warmroute_gateway.pipeline.body import Pieces
 from warmroute_gateway.pipeline.read import ParsedRequest
-from warmroute_gateway.routing.endpoint import Capability
+from warmroute_gateway.routing.endpoint import Capability, Leg
 from warmroute_gateway.routing.prompt import Usage
 from warmroute_gateway.state.async_router import LivePlan
 
@@ -32,6 +34,10 @@ class ConnectTimeoutError(UnreachableError):
 
 class SilenceError(UpstreamError):
     """A time limit has passed. The replica may be stuck, or the request may just be long."""
+
+
+class PrefillError(UpstreamError):
+    """The prefill leg failed, and its engine cannot go on without it."""
 
 
 class Reply(NamedTuple):
@@ -57,11 +63,17 @@ class Transport(Protocol):
     async def send(self, attempt: "Attempt", body: Pieces) -> Reply | None:
         """None once the answer has been streamed whole. Raises `UpstreamError` if there is none."""
 
+    async def send_aside(self, attempt: "Attempt", body: Pieces) -> Reply:
+        """As `send`, for an answer that is not the client's."""
+
     def resume_point(self) -> tuple[Resume, bool] | None:
         """Where a broken stream stands, and whether only its last line is missing."""
 
     async def finish(self, data: bytes) -> None:
         """End the stream."""
+
+
+Send = Callable[["Attempt", Pieces], Awaitable[Reply | None]]
 
 
 class Attempt:
@@ -73,10 +85,19 @@ class Attempt:
         plan: LivePlan,
         upstream_id: str,
         on_output: Callable[[Replica], None],
+        leg: Leg | None = None,
     ) -> None:
-        assert isinstance(plan.leg.endpoint, LiveEndpoint)
+        """`leg` is for the plan's prefill leg."""
+        self.leg = leg = leg or plan.leg
+        assert isinstance(leg.endpoint, LiveEndpoint)
         self.request, self.plan, self.upstream_id = request, plan, upstream_id
-        self.endpoint, self.replica = plan.leg.endpoint, plan.leg.endpoint.replica
+        self.endpoint, self.replica = leg.endpoint, leg.endpoint.replica
+        self.peer = NamedPeer(leg.pull.url) if leg.pull and not leg.pull.is_prefill else None
+        self.prefill: Attempt | None = None
+        self.is_split = False
+        """Whether its replica has been sent to that one's for the prompt's KV."""
+        self.true_hit: int | None = None
+        """To report in place of its replica's, which may count all that it has fetched."""
         self.is_translated = bool(
             request.turn and request.turn.is_translated_for(self.replica.engine)
         )
@@ -107,19 +128,15 @@ class Attempt:
         self.error_status: int | None = None
         """If the stream opened with an error event, under status 200."""
 
-    async def run(self, transport: Transport, overrides: Json, adapters: Adapters) -> Reply | None:
-        overrides, leg, turn = (
-            overrides | self._overrides(adapters),
-            self.plan.leg,
-            self.request.turn,
-        )
+    async def run(self, send: Send, overrides: Json, adapters: Adapters) -> Reply | None:
+        overrides, leg, turn = self._overrides(adapters) | overrides, self.leg, self.request.turn
         try:
             source = turn.body_for(self.replica.engine) if turn else self.request.body
             body = await source.to_send(overrides)
             if self.endpoint.has_left:
                 raise UpstreamError("it no longer serves this model")
             self.was_sent = True
-            reply = await transport.send(self, body)
+            reply = await send(self, body)
         except UpstreamError as error:
             self.was_refused = not isinstance(error, SilenceError)
             raise
@@ -139,8 +156,16 @@ class Attempt:
         self.plan.first_token(self.first_token_at)
         self._on_output(self.replica)
 
+    def adapter_version(self, adapters: Adapters) -> str | None:
+        """Of the weights that this replica has, which may not be the latest. Salts go by it."""
+        adapter = self.leg.prompt.scope.adapter
+        unknown = "" if adapter in adapters.declared else None
+        return self.replica.slots.versions.get(adapter, unknown) if adapter else None
+
     def _redact(self, error: bytes, salt: str | None) -> bytes:
         """An engine's error may repeat the request, or say where the engine is."""
+        if self.is_translated:  # the client has not seen the chat's name for it
+            error = re.sub(rb"\bmax_(?:completion_)?tokens\b", b"max_output_tokens", error)
         if salt:
             error = error.replace(salt.encode(), b"[salt]")
         if self.request.tenant:
@@ -150,15 +175,13 @@ class Attempt:
 
     def _overrides(self, adapters: Adapters) -> Json:
         """The fields of the body to replace for this replica."""
-        request, adapter = self.request, self.plan.leg.prompt.scope.adapter
+        request, adapter = self.request, self.leg.prompt.scope.adapter
         overrides = dict(request.overrides)
         if self.adds_usage:
             overrides["stream_options"] = request.options_with_usage
         if adapter and (prefix := self.replica.dialect.adapter_prefix(request.model.name)):
             overrides["model"] = prefix + adapter
-        # The salt goes by the weights that this replica has, which may not be the latest.
-        unknown = "" if adapter in adapters.declared else None
-        version = self.replica.slots.versions.get(adapter, unknown) if adapter else None
+        version = self.adapter_version(adapters) if adapter else None
         if request.salter.is_ours(version):
             overrides["cache_salt"] = request.salter.salt(version)
         return overrides

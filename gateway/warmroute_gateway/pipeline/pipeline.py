@@ -21,6 +21,7 @@ from warmroute_gateway.pipeline.resolve import resolve
 from warmroute_gateway.pipeline.retry import Retries
 from warmroute_gateway.pipeline.retry_budget import RetryBudget
 from warmroute_gateway.pipeline.settle import settle_attempt, settle_body, settle_request
+from warmroute_gateway.pipeline.split import run_split
 from warmroute_gateway.pipeline.turn import Turn
 from warmroute_gateway.state.local import State
 
@@ -112,6 +113,10 @@ class Pipeline:
             while True:
                 if plan := await next_plan(retries, self.state):
                     attempt = Attempt(request, plan, upstream_id, retries.suspects.blame_all_but)
+                    if plan.prefill:
+                        attempt.prefill = Attempt(
+                            request, plan, upstream_id, lambda _: None, plan.prefill
+                        )
                     info.attempts.append(attempt)
                     await self._try(info, attempt, retries, transport)
                 elif retries.can_fall_back:
@@ -119,6 +124,7 @@ class Pipeline:
                     retries.turn_to(request)
                     info.request = request
                 else:
+                    info.request = retries.last_tried
                     return retries.final_reply()
         finally:
             self._ids_in_use.remove(upstream_id)
@@ -154,16 +160,22 @@ class Pipeline:
             try:
                 for listener in self._early_listeners:
                     listener.on_attempt(info, attempt)
-                reply = await attempt.run(transport, retries.overrides, self.fleet.adapters)
+                overrides, adapters = retries.overrides, self.fleet.adapters
+                if prefill := attempt.prefill:
+                    prefill.trace_headers = attempt.trace_headers
+                    reply = await run_split(attempt, prefill, transport, overrides, adapters)
+                else:
+                    reply = await attempt.run(transport.send, overrides, adapters)
             finally:
                 settle_attempt(attempt, self.state)
             retries.take_reply(attempt, reply)
         except UpstreamError as error:
             await retries.take_error(attempt, error)
         finally:
-            if attempt.failure:
-                for listener in self._listeners:
-                    listener.on_failed_attempt(attempt, *attempt.failure)
+            for each in (attempt.prefill, attempt):
+                if each and each.failure:
+                    for listener in self._listeners:
+                        listener.on_failed_attempt(each, *each.failure)
 
 
 def _note_refusal(info: RequestInfo, error: ApiError) -> None:

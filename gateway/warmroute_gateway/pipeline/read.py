@@ -21,12 +21,13 @@ from warmroute_gateway.pipeline.body import ParsedBody, RequestBody
 from warmroute_gateway.pipeline.salts import Salter
 from warmroute_gateway.pipeline.turn import Turn
 from warmroute_gateway.routing.prompt import Prompt
-from warmroute_gateway.routing.request import RouteRequest
+from warmroute_gateway.routing.request import RouteRequest, Splitting
 from warmroute_gateway.settings.schema import Settings
 
 log = logging.getLogger(__name__)
 
 _SANITIZERS = [each for each in DIALECTS.values() if type(each).sanitize is not Dialect.sanitize]
+_PAIRING_FIELDS = [name for each in DIALECTS.values() for name in each.pairing_fields]
 _MAX_SEQUENCES = 1024
 _TOKEN_TEXT_BYTES = 4
 _OVERHEAD_BYTES = 16 * 2**10
@@ -105,7 +106,8 @@ async def read(
     api, body, choice = incoming.api, parsed.fields or {}, choices[0]
     model, salter = choice.model, _salter(body, choice.model, tenant, fleet.config.secret)
     scope = _scope(body, choice, salter, fleet)
-    chat = await turn.suit(choice, body, may_pin=is_first) if turn else None
+    is_batch = body.get("service_tier") == "flex" or (tenant is not None and tenant.is_batch)
+    chat = await turn.suit(choice, body, may_pin=is_first, is_batch=is_batch) if turn else None
     prompts = None
     if parsed.fields is not None:
         prompts = await _read_prompts(apis.CHAT if chat else api, model, chat or body, scope)
@@ -130,11 +132,17 @@ async def read(
         flow=tenant.flow if tenant else None,
         needs=api.salts if tenant and not settings.allow_unsalted_engines else None,
         name=choice.name,
-        is_batch=body.get("service_tier") == "flex" or (tenant is not None and tenant.is_batch),
+        is_batch=is_batch,
     )
+    is_predictable = sequences == 1 and all(
+        body[name] is None for name in body.keys() & _UNPREDICTABLE_FIELDS
+    )
+    if model.router.splitter.is_on:
+        splitting = _splitting(api, parsed.fields, is_plain=is_predictable and prompt.length > 0)
+        route = msgspec.structs.replace(route, splitting=splitting)
     fallbacks = choices[1:]
     if turn:
-        unable = (e for e in model.router.endpoints if e.replica.engine in turn.unable_engines)
+        unable = (e for e in model.router.all_endpoints if e.replica.engine in turn.unable_engines)
         excluded = frozenset(unable if turn.unable_engines else ())
         route = msgspec.structs.replace(route, pinned_to=turn.holder, excluded=excluded)
         if turn.holder:  # with its history written out, any of this model's replicas will do
@@ -157,13 +165,19 @@ async def read(
         overrides=overrides,
         prompt_tokens=prompt.length + sum(map(_rough_tokens, batch[1:])),
         options_with_usage=_with_usage(body.get("stream_options")) if is_openai_stream else None,
-        is_predictable=sequences == 1
-        and all(body[name] is None for name in body.keys() & _UNPREDICTABLE_FIELDS),
+        is_predictable=is_predictable,
         may_resume=is_chat_stream and sequences == 1 and RESUME_FIELD not in body,
         turn=turn,
         temperature=_number(body.get("temperature")),
         top_p=_number(body.get("top_p")),
     )
+
+
+def _splitting(api: apis.Api, body: Json | None, *, is_plain: bool) -> Splitting:
+    generates = api.has_choices or api in (apis.MESSAGES, apis.RESPONSES)
+    if not (generates and body) or any(body.get(name) is not None for name in _PAIRING_FIELDS):
+        return Splitting.NEVER
+    return Splitting.IF_CHEAPER if is_plain and RESUME_FIELD not in body else Splitting.IF_REQUIRED
 
 
 def _salter(body: Json, model: ServedModel, tenant: Tenant | None, secret: str | None) -> Salter:

@@ -104,5 +104,5 @@ def _best_first(found: list[Resolved], label: bytes, fleet: Fleet) -> list[Resol
 
 
 def _able(choice: Resolved) -> list[Endpoint]:
-    endpoints = choice.model.router.endpoints
+    endpoints = choice.model.router.all_endpoints
     return [each for each in endpoints if each.healthy and choice.name in each.replica.weights]

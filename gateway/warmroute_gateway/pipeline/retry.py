@@ -10,6 +10,7 @@ from warmroute_core.resume import RESUME_FIELD
 from warmroute_gateway.pipeline.attempt import (
     Attempt,
     ConnectTimeoutError,
+    PrefillError,
     Reply,
     SilenceError,
     Transport,
@@ -21,6 +22,7 @@ from warmroute_gateway.pipeline.engine_errors import has_lost_name, lacks_route,
 from warmroute_gateway.pipeline.read import ParsedRequest
 from warmroute_gateway.pipeline.retry_budget import RetryBudget
 from warmroute_gateway.routing.endpoint import Capability, Endpoint
+from warmroute_gateway.routing.request import Splitting
 
 MAX_FAILURES = 3
 """Errors and broken connections in a row. A request that crashes replicas must not meet all."""
@@ -50,12 +52,14 @@ class Retries:
         self._is_streamed_whole = False
         self._was_turned_away = False
         """Whether its last try was refused for load. That is no fault of the request's."""
+        self.last_tried = parsed
+        """The request as read for the model whose result the client gets."""
         self.turn_to(parsed)
 
     def turn_to(self, parsed: ParsedRequest) -> None:
         """Go on with the request as read for one model."""
         self.model, self._router, self._tries = parsed.model, parsed.model.router, 0
-        self.route_request = parsed.routing
+        self._parsed, self.route_request = parsed, parsed.routing
         """What to ask the router next."""
         self.fallbacks = parsed.fallbacks
         if self._was_turned_away:
@@ -63,7 +67,7 @@ class Retries:
 
     @property
     def are_over(self) -> bool:
-        most_tries = len(self._router.endpoints) + MAX_FAILURES
+        most_tries = len(self._router.all_endpoints) + MAX_FAILURES
         return self._is_decided or self._failures >= MAX_FAILURES or self._tries > most_tries
 
     @property
@@ -74,7 +78,7 @@ class Retries:
     def take_refusal(self, error: ApiError) -> None:
         """Of the model's router."""
         self._result, self._is_decided = error, True
-        self._note_status(error.status)
+        self._note_status(error.status, is_for_load=error.status == 429)
 
     def readmit(self) -> None:
         """With no other to go to, one that broke a connection may be back, or never have gone."""
@@ -86,12 +90,15 @@ class Retries:
         status, replica = attempt.error_status or (reply.status if reply else 200), attempt.replica
         self._result, self._is_streamed_whole = reply, reply is None
         self._tries += 1
-        self._note_status(status)
+        self._note_status(status, is_for_load=status in (429, 503))
         turn = attempt.request.turn
         if reply is None or status == 200:
             replica.note_success()
             self.suspects.blame_all_but(replica)
             self._is_decided = True
+        elif attempt.is_split and status >= 500 and not replica.kv.must_split:
+            attempt.failure = "error", f"status {status}, perhaps in fetching its prefill"
+            self._stop_splitting()
         elif turn and turn.holder and turn.has_history and status in (400, 404):
             self.model.forgetful_engines.add(replica.engine)
             self._result = None
@@ -100,7 +107,7 @@ class Retries:
             self.model.engines_without_responses.add(replica.engine)
             self.fallbacks = [attempt.request.choice, *attempt.request.fallbacks]
             self._result = None
-            self._exclude(*self._router.endpoints)
+            self._exclude(*self._router.all_endpoints)
         elif has_lost_name(attempt, status, reply):
             replica.probe_soon()
             self._may_recover.add(attempt.endpoint)  # the gateway may load an adapter there again
@@ -115,7 +122,7 @@ class Retries:
         elif status in replica.dialect.unsupported_statuses:
             self._result = reword(attempt, reply, self._path) or reply
             self._exclude(
-                *(e for e in self._router.endpoints if e.replica.engine == replica.engine)
+                *(e for e in self._router.all_endpoints if e.replica.engine == replica.engine)
             )
             self._is_decided = not (
                 self._router.has_candidate(self.route_request) or self.can_fall_back
@@ -132,9 +139,15 @@ class Retries:
 
     async def take_error(self, attempt: Attempt, error: UpstreamError) -> None:
         """The replica gave no whole answer."""
-        self._tries, self._was_turned_away = self._tries + 1, False
+        self._tries, self._was_turned_away, self.last_tried = self._tries + 1, False, self._parsed
+        if isinstance(error, PrefillError) and attempt.prefill:
+            self._failures += 1
+            self._exclude(attempt.prefill.endpoint)
+            self._result = ApiError(f"{attempt.endpoint.name} did not answer: {error}.", status=502)
+            return
         if attempt.first_token_at is not None:
             self._failures = self._tries = 0
+            self._stop_splitting()
         has_output, is_unreachable = self._transport.has_output, isinstance(error, UnreachableError)
         self._fail(attempt, "broken_stream" if has_output else "no_answer", str(error))
         if attempt.was_sent:
@@ -160,9 +173,9 @@ class Retries:
             raise _broken_off(f"the next replica answered with status {self._result.status}")
         return self._result
 
-    def _note_status(self, status: int) -> None:
-        self._was_turned_away = status in (429, 503)
-        if status == 429:
+    def _note_status(self, status: int, *, is_for_load: bool) -> None:
+        self._was_turned_away, self.last_tried = status in (429, 503), self._parsed
+        if is_for_load:
             self.fallbacks = [each for each in self.fallbacks if each.takes_overflow]
 
     def _count_no_answer(self, attempt: Attempt, error: UpstreamError) -> None:
@@ -207,6 +220,10 @@ class Retries:
             )
         self.overrides[RESUME_FIELD] = replace(resume, weights_digest=self._digest)
 
+    def _stop_splitting(self) -> None:
+        if self.route_request.splitting is Splitting.IF_CHEAPER:
+            self.route_request = replace(self.route_request, splitting=Splitting.IF_REQUIRED)
+
     def _fail(self, attempt: Attempt, kind: str, reason: str) -> None:
         attempt.failure = kind, reason
         self._exclude(attempt.endpoint)
@@ -221,7 +238,7 @@ class Retries:
         name = quote(route.name or scope.model)
         if holder := route.pinned_to:
             return unavailable(f"{holder} has the previous response, and is out of service.")
-        healthy = [each.replica for each in self._router.endpoints if each.healthy]
+        healthy = [each.replica for each in self._router.all_endpoints if each.healthy]
         if route.needs and healthy and not any(route.needs in r.capabilities for r in healthy):
             return unavailable(
                 f"The healthy replicas of {name} ignore `cache_salt` on this route, so tenants "

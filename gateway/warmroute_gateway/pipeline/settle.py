@@ -10,6 +10,8 @@ from warmroute_gateway.pipeline.read import ParsedRequest
 from warmroute_gateway.state.local import ResponseOwner, State
 
 _KEPT_BYTES = 4 * 2**20
+_FREE_ROUTES = ("tokenize", "count_tokens")
+"""Their ends. They run no model, so have no usage."""
 
 
 def settle_attempt(attempt: Attempt, state: State) -> None:
@@ -58,9 +60,8 @@ def _served(info: RequestInfo, request: ParsedRequest) -> Served | None:
     later_tokens = output_tokens // request.routing.sequences - 1
     token_s = (info.ended_at - first_at) / later_tokens if first_at and later_tokens > 0 else None
     ttft_s = first_at and first_at - request.routing.arrived_at
-    if is_estimated := not (
-        usage and usage.prompt_tokens and (last.is_whole or last.is_usage_final)
-    ):
+    is_counted = usage and usage.prompt_tokens and (last.is_whole or last.is_usage_final)
+    if is_estimated := not (is_counted or info.incoming.path.endswith(_FREE_ROUTES)):
         output_tokens = max(output_tokens, sum([each.output_events for each in prefilled]))
     raw = request.body.raw if request.body.is_light and request.body.size <= _KEPT_BYTES else None
     return Served(

@@ -65,6 +65,8 @@ class Turn:
     async def recall(self, parsed: ParsedBody) -> ParsedBody:
         """Gives the request with all its stored items written out."""
         body, history = parsed.fields or {}, None
+        if not isinstance(body.get("store"), bool | None):
+            raise ApiError("`store` must be true or false.", "store")
         self.is_stored = body.get("store") is not False and bool(
             self._state.responses.budget_bytes()
         )
@@ -86,7 +88,9 @@ class Turn:
         self._whole = self._given.derive(await self._given.run(written_out, history, referenced))
         return await self._whole.parse(is_tenants=True)
 
-    async def suit(self, choice: Resolved, body: Json, *, may_pin: bool) -> Json | None:
+    async def suit(
+        self, choice: Resolved, body: Json, *, may_pin: bool, is_batch: bool
+    ) -> Json | None:
         """Make what that model's engines need. Gives the chat, if that is what they all get."""
         model = choice.model
         if self.previous_id:
@@ -96,7 +100,7 @@ class Turn:
         if not wanting:
             return None
         try:
-            chat = await self._translate(body, choice.name)
+            chat = await self._translate(body, choice.name, "flex" if is_batch else "default")
         except ApiError:
             if len(lacking) == len(model.dialects):
                 raise
@@ -158,7 +162,7 @@ class Turn:
             raise unknown_response(self.previous_id, "previous_response_id")
         return holder
 
-    async def _translate(self, body: Json, model: str) -> Json:
+    async def _translate(self, body: Json, model: str, service_tier: str) -> Json:
         """Gives the chat, unless it is heavy."""
         if body.get("previous_response_id"):
             raise unknown_response(self.previous_id, "previous_response_id")
@@ -169,7 +173,7 @@ class Turn:
             raw, translation = await self._whole.run(as_chat.translate_heavy)
         self._chat = self._whole.derive(raw)
         own = {"model": model, "previous_response_id": self.previous_id, "store": self.is_stored}
-        own["service_tier"] = "flex" if body.get("service_tier") == "flex" else "default"
+        own["service_tier"] = service_tier
         self.writer = ResponseWriter(translation.repeated | own, translation.tools)
         return translation.chat
 

@@ -23,7 +23,7 @@ def conversation_label(body: Json, session: str | None) -> bytes:
     turns = body.get("messages") or body.get("input")
     if isinstance(turns, str):
         turns = [{"role": "user", "content": turns}]
-    if not (isinstance(turns, list) and isinstance(turns[0], dict)):
+    if not (turns and isinstance(turns, list) and isinstance(turns[0], dict)):
         return msgspec.json.encode(turns or body.get("prompt"))[:_PROMPT_BYTES]
     messages = [each for each in turns if isinstance(each, dict)]
     from_first = itertools.dropwhile(lambda each: each.get("role") != "user", messages)

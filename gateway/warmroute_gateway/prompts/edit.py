@@ -15,11 +15,16 @@ class _Name:
 
 
 def with_fields(raw: bytes, overrides: Json) -> bytes:
-    """Other values keep their bytes, and no duplicate key stays."""
+    """Other values keep their bytes, and no duplicate key stays. `msgspec.UNSET` removes one."""
     try:
-        return msgspec.json.encode(_raw_decoder.decode(raw) | overrides)
+        return msgspec.json.encode(_set_only(_raw_decoder.decode(raw) | overrides))
     except ValueError:  # it is JSON only as Python reads it, and so must be written back that way
-        return json.dumps(json.loads(raw, strict=False) | msgspec.to_builtins(overrides)).encode()
+        kept = _set_only(json.loads(raw, strict=False) | overrides)
+        return json.dumps(kept | msgspec.to_builtins(_set_only(overrides))).encode()
+
+
+def _set_only(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value is not msgspec.UNSET}
 
 
 def may_repeat_a_name(raw: bytes) -> bool:
@@ -46,4 +51,4 @@ def with_new_fields(raw: bytes, fields: Json) -> list[bytes | memoryview] | None
     if not kept.endswith(b"}") or b"\0" in ending:
         return None
     closing_at = len(raw) - len(ending) + len(kept) - 1
-    return [memoryview(raw)[:closing_at], b"," + msgspec.json.encode(fields)[1:]]
+    return [memoryview(raw)[:closing_at], b"," + msgspec.json.encode(_set_only(fields))[1:]]

@@ -33,6 +33,8 @@ class Outgoing(msgspec.Struct, frozen=True):
     """How long the replica may stay silent, before its answer begins and after."""
     private_address: str | None = None
     """The replica's, if the client is not to learn it."""
+    is_aside: bool = False
+    """If so, the client hears nothing of it, and even a stream is collected."""
 
 
 async def exchange(
@@ -86,7 +88,8 @@ class _Exchange:
     async def run(self) -> Reply | None:
         await self._next_change()
         while not (self._ended or (self._is_stream and self._pending)):
-            self._client.keep_alive(self._headers)  # it has only said that it is still there
+            if not self._outgoing.is_aside:  # it has only said that it is still there
+                self._client.keep_alive(self._headers)
             await self._next_change()
         if self._failure and not (self._is_stream and self._pending):
             raise self._failure
@@ -95,7 +98,7 @@ class _Exchange:
             return None
         body = b"".join(self._pending) + (self._splitter.unfinished if self._splitter else b"")
         if self._status == 200:
-            self._scanner.see_body(body)
+            self._scanner.see_body(body := self._scanner.with_true_hit(body))
         return Reply(self._status, self._headers, body)
 
     def close(self) -> None:
@@ -140,6 +143,7 @@ class _Exchange:
         self._is_stream = status == 200 and content_type.startswith("text/event-stream")
         if self._is_stream and first.get("content-encoding", "identity") == "identity":
             self._splitter = EventSplitter()
+        self._is_stream &= not outgoing.is_aside
 
     def on_chunk(self, data: bytes, chunk: bytes) -> None:
         """This runs for nearly every token."""

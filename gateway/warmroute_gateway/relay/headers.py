@@ -1,6 +1,7 @@
 """Which headers cross the gateway."""
 
 from warmroute_core.http1.messages import HeaderLines
+from warmroute_core.peers import PEER_HEADERS
 from warmroute_core.uploads import ENCODINGS
 from warmroute_core.web import SECRET_HEADER
 from warmroute_gateway.engines.control import RANK_HEADER
@@ -22,7 +23,7 @@ _HOP_BY_HOP = frozenset(
     }
 )
 _ABOUT_THE_BODY = {"accept-encoding", "expect", "host"}
-_CREDENTIALS = {"api-key", "authorization", "cookie", "x-api-key", SECRET_HEADER}
+_CREDENTIALS = {"api-key", "authorization", "cookie", "x-api-key", SECRET_HEADER, *PEER_HEADERS}
 _NOT_TO_REPLICA = _HOP_BY_HOP | _ABOUT_THE_BODY | _CREDENTIALS
 _STEERING = tuple(start for each in DIALECTS.values() for start in each.steering_headers)
 

@@ -31,14 +31,14 @@ class Upstreams:
     """The connections to each replica, kept until it has left the fleet and is idle."""
 
     def __init__(self, config: GatewayConfig, overload: OverloadManager) -> None:
-        self._config = config
+        self.config = config
         self._overload = overload
         self._by_replica: dict[Replica, Upstream] = {}
         self._idle: IdleConnections = OrderedDict()
 
     def of(self, replica: Replica) -> Upstream:
         if (upstream := self._by_replica.get(replica)) is None:
-            upstream = Upstream(replica.url, self._config, self._overload.lag, self._idle)
+            upstream = Upstream(replica.url, self.config, self._overload.lag, self._idle)
             self._by_replica[replica] = upstream
         if not upstream.pool.idle:
             self._free_a_file()
@@ -85,13 +85,8 @@ class Relay(Downstream):
         return await read_body(self.request)
 
     async def send(self, attempt: Attempt, body: Pieces) -> Reply | None:
-        upstream, endpoint = self._upstreams.of(attempt.replica), attempt.endpoint
-        given, is_tenant = self.request.header_lines, attempt.request.tenant is not None
-        if traced := attempt.trace_headers:
-            given = [*(each for each in given if each[0] not in _TRACE_HEADERS), *traced.items()]
-        lines = lines_to_replica(given, attempt.upstream_id, endpoint.rank, is_tenant=is_tenant)
-        target = CHAT_PATH if attempt.is_translated else self.request.target
-        head = upstream.request_head(target, lines, sum(map(len, body)))
+        upstream = self._upstreams.of(attempt.replica)
+        head = self._head(attempt, upstream, body)
         headers = self._own_headers(attempt)
         limits, is_streamed = self._file.settings.limits, attempt.request.routing.streamed
         first_s = limits.first_token_s if is_streamed else limits.unstreamed_answer_s
@@ -100,9 +95,10 @@ class Relay(Downstream):
             attempt.api.markers,
             hides_usage=attempt.adds_usage,
             keep=self._transcript.add if attempt.can_resume else None,
+            true_hit=attempt.true_hit,
         )
         try:
-            private = upstream.authority if is_tenant else None
+            private = upstream.authority if attempt.request.tenant else None
             outgoing = Outgoing([head, *body], headers, first_s, limits.next_token_s, private)
             return await exchange(outgoing, upstream, self, scanner)
         finally:
@@ -110,6 +106,37 @@ class Relay(Downstream):
             attempt.answer_id, attempt.error_status = scanner.answer_id, scanner.error_status
             attempt.is_whole = has_end = self.has_output and scanner.saw_end()
             attempt.output_events = max(0, scanner.events - scanner.opening_events - has_end)
+
+    async def send_aside(self, attempt: Attempt, body: Pieces) -> Reply:
+        upstream, limits = self._upstreams.of(attempt.replica), self._file.settings.limits
+        request = [self._head(attempt, upstream, body), *body]
+        private = upstream.authority if attempt.request.tenant else None
+        outgoing = Outgoing(
+            request,
+            self._own_headers(attempt),
+            limits.first_token_s,
+            limits.next_token_s,
+            private,
+            is_aside=True,
+        )
+        scanner = AnswerScanner(lambda: None, attempt.api.markers)
+        reply = await exchange(outgoing, upstream, self, scanner)
+        attempt.usage, attempt.error_status = scanner.usage, scanner.error_status
+        assert reply
+        return reply
+
+    def _head(self, attempt: Attempt, upstream: Upstream, body: Pieces) -> bytes:
+        given, is_tenant = self.request.header_lines, attempt.request.tenant is not None
+        if traced := attempt.trace_headers:
+            given = [*(each for each in given if each[0] not in _TRACE_HEADERS), *traced.items()]
+        lines = lines_to_replica(
+            given, attempt.upstream_id, attempt.endpoint.rank, is_tenant=is_tenant
+        )
+        if attempt.peer:
+            named = attempt.peer.headers(self._upstreams.config.secret)
+            lines += "".join(f"{name}: {value}\r\n" for name, value in named.items())
+        target = CHAT_PATH if attempt.is_translated else self.request.target
+        return upstream.request_head(target, lines, sum(map(len, body)))
 
     def _own_headers(self, attempt: Attempt) -> dict[str, str]:
         """For its answer."""

@@ -16,6 +16,7 @@ _USAGE_MARK = b'_tokens"'
 _FINISH_MARK = re.compile(rb'"finish_reason": ?"')
 _LATE_MARK = re.compile(rb'_(?:tokens"|reason": ?")')
 """Either of those, in one quick search."""
+_HIT_FIELD = re.compile(rb'"cached_tokens": ?\d+')
 _MAX_OPENING_BYTES = 2**24
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**32)] | None
@@ -61,7 +62,7 @@ class AnswerScanner:
     __slots__ = (  # they lie together in memory, which counts for code that runs for each token
         *("usage", "answer_id", "events", "error_status", "is_opening", "_on_first_token"),
         *("_markers", "_hides_usage", "_keep", "_opening", "_latest", "_finish"),
-        *("is_usage_final", "opening_events"),
+        *("is_usage_final", "opening_events", "_true_hit"),
     )
 
     def __init__(
@@ -71,6 +72,7 @@ class AnswerScanner:
         *,
         hides_usage: bool = False,
         keep: Callable[[bytes], None] | None = None,
+        true_hit: int | None = None,
     ) -> None:
         """`hides_usage` is for when we asked for the usage event and the client did not."""
         self.usage: Usage | None = None
@@ -85,7 +87,7 @@ class AnswerScanner:
         self._on_first_token = on_first_token
         self._markers = markers
         self._hides_usage = hides_usage
-        self._keep = keep
+        self._keep, self._true_hit = keep, true_hit
         self._opening = bytearray()
         self._latest = self._finish = b""
 
@@ -102,8 +104,13 @@ class AnswerScanner:
             self._keep(events)
         is_ending = self._hides_usage and (self._finish or _FINISH_MARK.search(events))
         if is_ending or _USAGE_MARK in events:
-            return b"".join(map(self._see_late_event, sse.each_event(events)))
+            return b"".join(map(self._see_late_event, sse.each_event(self.with_true_hit(events))))
         return events
+
+    def with_true_hit(self, data: bytes) -> bytes:
+        if self._true_hit is None:
+            return data
+        return _HIT_FIELD.sub(b'"cached_tokens":%d' % self._true_hit, data)
 
     def see_if_ordinary(self, events: bytes) -> bool:
         """After the opening, the quick way for events that go on unchanged. False for any other."""

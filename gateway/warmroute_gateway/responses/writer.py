@@ -98,14 +98,15 @@ class ResponseWriter:
     def end(self, usage: Usage | None) -> bytes:
         """Gives the whole response."""
         reason = _INCOMPLETE.get(self._finish_reason or "")
-        status = "incomplete" if reason else "completed"
+        is_cut = bool(reason) or self._finish_reason in ("abort", "error")
+        status = "incomplete" if is_cut else "completed"
         if not self._items:
             self._open_prose(_TextItem)
         for item in self._items:
             item.close(status if item is self._items[-1] else "completed")
         self._response |= {
             "status": status,
-            "completed_at": None if reason else int(time.time()),
+            "completed_at": None if is_cut else int(time.time()),
             "incomplete_details": {"reason": reason} if reason else None,
             "output": [each.fields for each in self._items],
             "usage": usage and _usage(usage),

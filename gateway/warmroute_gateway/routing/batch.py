@@ -19,11 +19,12 @@ KV_SHARE = 0.75
 class InteractiveRouter(Protocol):
     """What batch requests need of their model's router."""
 
-    endpoints: list[Endpoint]
     queue: FairQueue
     holds: bool
     held_s: float
 
+    @property
+    def all_endpoints(self) -> list[Endpoint]: ...
     def candidates(self, request: RouteRequest, now_s: float) -> Candidates: ...
     def best_of(self, entry: QueueEntry, candidates: Candidates, now_s: float) -> Estimate: ...
     def has_little_prefill(self, endpoint: Endpoint, now_s: float) -> bool: ...
@@ -52,7 +53,7 @@ class BatchRouter:
     def route_held(self, now_s: float) -> list[QueueEntry]:
         """After the interactive requests have had their turn."""
         router, decided, estimates = self._router, [], 0
-        spare, reserved = self._spare(router.endpoints, now_s), set()
+        spare, reserved = self._spare(router.all_endpoints, now_s), set()
         for entry in self.queue.fronts_in_turn():
             has_hope = spare or not (router.holds and entry.awaited and entry.awaited.healthy)
             if not has_hope or estimates >= MAX_ESTIMATES:

@@ -2,8 +2,10 @@
 
 import math
 
+from warmroute_core.events import Tier
 from warmroute_gateway.routing.affinity import HomeFinder, hashed_choice
 from warmroute_gateway.routing.endpoint import Candidates
+from warmroute_gateway.routing.pulls import Holder
 from warmroute_gateway.routing.queue import QueueEntry
 from warmroute_gateway.routing.request import RouteRequest
 from warmroute_gateway.routing.terms import TERMS, CostContext, Estimate, least_cost_s
@@ -20,10 +22,18 @@ class CostModel:
         self.homes = HomeFinder()
 
     def estimates(
-        self, entry: QueueEntry, candidates: Candidates, now_s: float, *, dry_run: bool = False
+        self,
+        entry: QueueEntry,
+        candidates: Candidates,
+        now_s: float,
+        *,
+        holder: Holder | None = None,
+        is_prefilled: bool = False,
+        dry_run: bool = False,
     ) -> list[Estimate]:
         """The cheapest comes first, and a tie goes to the earlier candidate.
 
+        Each may pull from `holder`, or, if it `is_prefilled`, is given all that it lacks.
         A dry run prices every candidate and changes nothing. A real one skips those that lose.
         """
         request = entry.request
@@ -31,19 +41,25 @@ class CostModel:
         hot_tokens, options = _hot_tokens(request, candidates), []
         for order, (endpoint, cached) in enumerate(candidates.items()):
             prompt = request.prompt_for(endpoint)
+            if is_prefilled:
+                cached = prompt.length
+            elif holder and (pull := holder.pull_to(endpoint, cached, self._traffic.speed)):
+                cached = pull.tokens
             start = min(max(cached, hot_tokens), prompt.length)
             prefill_s = self._traffic.speed.prefill_s(start, prompt.length)
             if not context.home or context.home.in_flight:  # an idle home is kept, even if slower
                 prefill_s *= _beyond_noise(endpoint.prefills.slowness(now_s))
             least_s = least_cost_s(endpoint, prefill_s, context)
-            options.append((least_s, order, prefill_s, endpoint, prompt, start))
+            options.append((least_s, order, prefill_s, endpoint, prompt, start, cached))
 
         estimates, bound_s = [], math.inf
-        for least_s, _, prefill_s, endpoint, prompt, start in sorted(options):
+        for least_s, _, prefill_s, endpoint, prompt, start, cached in sorted(options):
             if least_s >= bound_s:
                 break  # it has lost, and so have all the rest
             wait_s = endpoint.wait_s(prompt, min(hot_tokens, start), prefill_s, now_s)
             copied = endpoint.index.copied_tokens(prompt, candidates[endpoint], now_s)
+            if pulled := cached - candidates[endpoint]:
+                copied[Tier.PEER] = pulled
             overflow = endpoint.overflow_tokens(prompt, entry.reserve_tokens)
             new_tokens = prompt.length - start
             here = Estimate(endpoint, prompt, new_tokens, prefill_s, wait_s, copied, overflow)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from warmroute_core.events import KVEvent
+from warmroute_core.events import KVEvent, Tier
 from warmroute_gateway.routing.batch_window import BatchWindow
 from warmroute_gateway.routing.index import UNKNOWN_CAPACITY_TOKENS, PrefixIndex
 from warmroute_gateway.routing.prefill_queue import Prefill, PrefillQueue
@@ -24,6 +24,31 @@ class Capability(enum.Enum):
     """It can go on with a stream that another replica began."""
 
 
+class KvFacts(NamedTuple):
+    """How a replica's KV can reach another."""
+
+    format: str | None = None
+    """None if it cannot."""
+    pulls: bool = False
+    """Whether it fetches any prefix from a peer that is named to it."""
+    must_split: bool = False
+    """Whether it serves only one half of a request."""
+    bootstrap_port: int = 0
+
+    def matches(self, other: "KvFacts") -> bool:
+        return self.format is not None and self.format == other.format
+
+
+class Pull(NamedTuple):
+    """The start of a prompt, as far as `tokens`, is to come from a peer."""
+
+    name: str
+    url: str
+    tokens: int
+    is_prefill: bool = False
+    """Whether the peer is computing it for this very request."""
+
+
 @dataclass(eq=False)
 class ReplicaState:
     """What routing reads of a replica. All its endpoints share it."""
@@ -38,6 +63,9 @@ class ReplicaState:
     max_model_len: int | None = None
     announces_when_done: bool = False
     """Whether a block's KV event means that the block has been computed."""
+    url: str = ""
+    is_prefill: bool = False
+    kv: KvFacts = field(default_factory=KvFacts)
 
 
 @dataclass(eq=False, slots=True)
@@ -58,6 +86,9 @@ class Leg:
     copied: TokensByTier
     unhindered_since: float | None = None
     """When it was sent, if no other prefill was queued then."""
+    pull: Pull | None = None
+    own_tokens: int = 0
+    """Of `cached_tokens`, those that need no peer."""
 
 
 Candidates = dict["Endpoint", int]
@@ -69,6 +100,8 @@ class Plan(NamedTuple):
 
     leg: Leg
     candidates: Candidates
+    prefill: Leg | None = None
+    """If it is split. `leg` then decodes, and both must be released."""
 
 
 class Gauges(NamedTuple):
@@ -137,6 +170,10 @@ class Endpoint:
         tiers = self.index.tiers_in_use()
         return TYPICAL_SHARES[tiers[0]] if tiers else 1.0
 
+    def transfer_s(self, tokens: int) -> float:
+        """To fetch them from a peer. That also waits for a step of each engine."""
+        return tokens * self.tier_speed.token_s(Tier.PEER) + 2 * self._speed.fixed_s
+
     def wait_s(self, prompt: Prompt, hot_tokens: int, prefill_s: float, now_s: float) -> float:
         """The prefill queued here, leaving out any of the prompt's own first `hot_tokens`."""
         seconds, speed = self.prefills.seconds(now_s), self._speed
@@ -154,28 +191,45 @@ class Endpoint:
         return seconds
 
     def acquire(
-        self, prompt: Prompt, sequences: int, reserve_tokens: int, now_s: float, *, streamed: bool
+        self,
+        prompt: Prompt,
+        sequences: int,
+        reserve_tokens: int,
+        now_s: float,
+        *,
+        streamed: bool,
+        pull: Pull | None = None,
     ) -> Leg:
         """Count a request as load here, and its prompt as cached, until `release`."""
         index, reserve_tokens = self.index, self._rounded(reserve_tokens)
-        cached = index.cached_tokens(prompt, now_s)
+        cached = own_tokens = index.cached_tokens(prompt, now_s)
         copied = index.copied_tokens(prompt, cached, now_s)
         blocks = min(cached // index.block_size, index.tree.match(prompt.keys))
         hit = index.tree.nodes.get(prompt.keys[blocks - 1]) if blocks else None
         used_at = hit.used_at if hit and not hit.ref_count else None
-        self._traffic.note_request(prompt, cached, None if used_at is None else now_s - used_at)
+        if pull and pull.tokens > cached:
+            copied[Tier.PEER], cached, used_at = pull.tokens - cached, pull.tokens, None
+        if is_second_leg := bool(pull and pull.is_prefill):
+            streamed = False  # its first token waits for another replica, so it times nothing here
+        else:
+            self._traffic.note_request(prompt, cached, None if used_at is None else now_s - used_at)
         self._size_index()
         # Not this request's own reserve: it may yet be refused, and evict nothing.
         node = index.acquire(prompt, self._reserved_tokens + self.foreign_tokens)
         prefill = Prefill(cached, prompt.length, prompt.keys, streamed)
-        if not streamed and self.replica.announces_when_done and index.trusts_events:
+        if (
+            not (streamed or is_second_leg)
+            and self.replica.announces_when_done
+            and index.trusts_events
+        ):
             prefill.last_key = index.last_new_key(prompt)
             prefill.shows_first_token = prefill.last_key is not None
         self.prefills.add(prefill, now_s)
         if copied:
             self.prefills.skip_timing()
         leg = Leg(self, prompt, sequences, reserve_tokens, cached, used_at, node, prefill, copied)
-        if len(self.prefills.queue) == 1 and not self.foreign_waiting:
+        leg.pull, leg.own_tokens = pull, own_tokens
+        if len(self.prefills.queue) == 1 and not (self.foreign_waiting or is_second_leg):
             leg.unhindered_since = now_s
         self.in_flight.add(leg)
         self.chosen_at = now_s

@@ -84,6 +84,16 @@ class PrefixIndex:
                 start = end
         return copied
 
+    def lendable_tokens(self, prompt: Prompt, now_s: float) -> int:
+        """What a peer could fetch now: computed blocks, in the pool or in host memory."""
+        if not self.trusts_events:
+            return self.cached_tokens(prompt, now_s)
+        blocks = prefix_length(prompt.keys, self.announced.in_pool.__contains__)
+        if held := self.announced.lower.get(Tier.HOST):
+            blocks = prefix_length(prompt.keys, held.key_counts.__contains__, blocks)
+        tokens = min(blocks * self.block_size, max(0, prompt.length - 1))
+        return tokens - tokens % self.engine_block_size
+
     def tiers_in_use(self) -> list[Tier]:
         """Of the lower ones, fastest first."""
         return [t for t in LOWER_TIERS if self.reads_tier.get(t, t in self.announced.lower)]

@@ -38,6 +38,8 @@ class QueueEntry:
     """If so, it goes before all of its flow that are not, or that came later."""
     review_at: float = 0.0
     """When its choice is next due to be made again."""
+    split: tuple[Endpoint, Endpoint] | None = None
+    """Where it would prefill and decode, if its last pricing found that cheaper."""
     plan: Plan | None = None
     """Once it has left the queue. It stays None if no replica can take the request."""
 

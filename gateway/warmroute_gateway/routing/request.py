@@ -1,5 +1,6 @@
 """What the router is asked."""
 
+import enum
 from dataclasses import dataclass
 
 import msgspec
@@ -15,6 +16,15 @@ class Flow:
 
     weight: float = 1.0
     name: str = ""
+
+
+class Splitting(enum.Enum):
+    """Whether a request's prompt may be computed apart from its answer."""
+
+    NEVER = enum.auto()
+    IF_REQUIRED = enum.auto()
+    """Only for a replica that takes it in no other way."""
+    IF_CHEAPER = enum.auto()
 
 
 class RouteRequest(msgspec.Struct, frozen=True, eq=False):
@@ -45,6 +55,7 @@ class RouteRequest(msgspec.Struct, frozen=True, eq=False):
     """The name of the only endpoint that will do."""
     is_batch: bool = False
     """Whether it is to use only spare capacity."""
+    splitting: Splitting = Splitting.IF_CHEAPER
     excluded: frozenset[Endpoint] = frozenset()
     history: PrefixHistory = msgspec.field(default_factory=PrefixHistory)
     """Shared by the copies, so that a prompt is counted once however often it is routed."""

@@ -14,14 +14,16 @@ from warmroute_core.chain import HashChain
 from warmroute_gateway.routing.batch import BatchRouter
 from warmroute_gateway.routing.cost import CostModel
 from warmroute_gateway.routing.eligibility import able_to_serve, is_too_long
-from warmroute_gateway.routing.endpoint import Candidates, Endpoint, Plan, ReplicaState
+from warmroute_gateway.routing.endpoint import Candidates, Endpoint, Plan, Pull, ReplicaState
 from warmroute_gateway.routing.index import PrefixIndex
 from warmroute_gateway.routing.policies import PLAIN_POLICIES, least_loaded
+from warmroute_gateway.routing.pulls import Holder, HolderFinder, has_slack
 from warmroute_gateway.routing.queue import MAX_ESTIMATES, FairQueue, QueueEntry
 from warmroute_gateway.routing.recent import RecentPrefixes
 from warmroute_gateway.routing.request import RouteRequest
 from warmroute_gateway.routing.shortlist import Shortlist, look_up
 from warmroute_gateway.routing.slow_start import SlowStart
+from warmroute_gateway.routing.split import Splitter
 from warmroute_gateway.routing.terms import Estimate
 from warmroute_gateway.routing.traffic import TrafficStats
 
@@ -49,12 +51,14 @@ class Preview(NamedTuple):
     is_held: bool
     candidates: Candidates
     estimates: list[Estimate]
+    prefill: Endpoint | None = None
+    pull: Pull | None = None
 
 
 class Router:
     def __init__(self, model: str, chain: HashChain, policy: str) -> None:
         self.endpoints: list[Endpoint] = []
-        """The one chosen longest ago comes first."""
+        """All but those of prefill replicas. The one chosen longest ago comes first."""
         self.traffic, self.queue, self.slow_start = TrafficStats(), FairQueue(), SlowStart()
         self.batch = BatchRouter(self)
         self.speed = self.traffic.speed
@@ -70,19 +74,31 @@ class Router:
         self._recent = RecentPrefixes(chain.block_size)
         self._was_busy: set[Endpoint] = set()
         self._costs = CostModel(self.traffic)
+        self.splitter = Splitter(self._costs)
+        self.holders = HolderFinder(self.splitter.endpoints)
         self._freed: deque[Endpoint] = deque(maxlen=_FREED_KEPT)
         self._shortlist = Shortlist(self.endpoints, self._freed, chain.block_size)
 
+    @property
+    def all_endpoints(self) -> list[Endpoint]:
+        return self.endpoints + self.splitter.endpoints
+
     def add(self, endpoint: Endpoint) -> None:
+        self.holders.is_on |= endpoint.replica.kv.pulls
+        if endpoint.replica.is_prefill:
+            self.splitter.endpoints.append(endpoint)
+            self.splitter.is_on = True
+            return
         self.endpoints.append(endpoint)
         endpoint.on_freed = self._freed.append
         self._shortlist.note_added(endpoint)
         self._costs.homes.deals_adapters = not self._shortlist.is_on
 
     def remove(self, endpoint: Endpoint) -> None:
-        self.endpoints.remove(endpoint)
+        self._list_of(endpoint).remove(endpoint)
         self.slow_start.forget(endpoint)
-        self._shortlist.note_removed(endpoint)
+        if not endpoint.replica.is_prefill:
+            self._shortlist.note_removed(endpoint)
 
     def route(self, request: RouteRequest, now_s: float) -> Plan | QueueEntry | None:
         """A plan, or its entry in the queue if it has to wait, or None if nothing can serve it."""
@@ -102,6 +118,8 @@ class Router:
             self.batch.queue.hold(entry, best.endpoint, best.prefill_s)
             return entry
         if endpoint := self._plain_choice(request, candidates):
+            if self.splitter.is_on:
+                self.best_of(entry, candidates, now_s)
             return self.plan(entry, endpoint, candidates, now_s)
         best = self._cheapest(entry, candidates, now_s)
         if self._goes_at_once(entry, best, now_s):
@@ -137,7 +155,7 @@ class Router:
         self.queue.mark_overdue(now_s - OVERDUE_SHARE * self.held_s)
         decided = []
         lead_s = self.lead_s()
-        busy = {e for e in self.endpoints if e.healthy and e.prefills.seconds(now_s) > lead_s}
+        busy = {e for e in self.all_endpoints if e.healthy and e.prefills.seconds(now_s) > lead_s}
         reserved: set[Endpoint] = set()
         # A replica that has just come free may suit those at the front better than their own.
         reviews, estimates = _REVIEWS_PER_OPENING * len(self._was_busy - busy), 0
@@ -178,33 +196,39 @@ class Router:
         shown = candidates
         if self._shortlist.is_on:
             shown = candidates | look_up(request, able_to_serve(request, self.endpoints), now_s)
-        estimates = self._costs.estimates(entry, shown, now_s, dry_run=True)
+        holder = self._holder(request, candidates, now_s)
+        priced = self._worth_pricing(holder, candidates)
+        estimates = self._costs.estimates(entry, shown, now_s, holder=priced, dry_run=True)
         if request.is_batch:
             best, can_start = self.batch.choose(entry, candidates, now_s)
-            return Preview(best.endpoint, not can_start, shown, estimates)
-        if endpoint := self._plain_choice(request, candidates):
-            return Preview(endpoint, False, shown, estimates)
-        best = self._cheapest(entry, candidates, now_s, dry_run=True)
-        is_held = not self._goes_at_once(entry, best, now_s)
-        return Preview(best.endpoint, is_held, shown, estimates)
+        elif self._plain_choice(request, candidates):
+            best, can_start = self.best_of(entry, candidates, now_s, dry_run=True), True
+        else:
+            best = self._cheapest(entry, candidates, now_s, dry_run=True)
+            can_start = self._goes_at_once(entry, best, now_s)
+        first, last = entry.split or (best.endpoint, best.endpoint)
+        pull = self._pull(request, first, holder, now_s)
+        return Preview(last, not can_start, shown, estimates, first if entry.split else None, pull)
 
     def new_index(self) -> PrefixIndex:
         return PrefixIndex(self._model, self._chain)
 
-    def add_endpoint(self, name: str) -> Endpoint:
+    def add_endpoint(self, name: str, replica: ReplicaState | None = None) -> Endpoint:
         """One with no real replica behind it, for a simulation."""
-        self.add(endpoint := Endpoint(name, ReplicaState(), self.new_index(), self.traffic))
+        self.add(
+            endpoint := Endpoint(name, replica or ReplicaState(), self.new_index(), self.traffic)
+        )
         return endpoint
 
     def has_candidate(self, request: RouteRequest) -> bool:
-        return bool(able_to_serve(request, self.endpoints))
+        return bool(able_to_serve(request, self.all_endpoints))
 
     def has_foreign_load(self) -> bool:
         """Whether something else is sending to these replicas too."""
         return any(endpoint.foreign_sequences for endpoint in self.endpoints)
 
     def capacity_tokens(self) -> int:
-        return sum([endpoint.index.capacity_tokens for endpoint in self.endpoints])
+        return sum([endpoint.index.capacity_tokens for endpoint in self.all_endpoints])
 
     def lead_s(self) -> float:
         """How short a replica's prefill queue must be before it is sent another request."""
@@ -219,13 +243,21 @@ class Router:
         return min(_LONGEST_REVIEW_S, max(_SHORTEST_REVIEW_S, self.lead_s()))
 
     def candidates(self, request: RouteRequest, now_s: float) -> Candidates:
-        return self.slow_start.narrow(request, self._shortlist.candidates(request, now_s), now_s)
+        found = self.slow_start.narrow(request, self._shortlist.candidates(request, now_s), now_s)
+        return self.splitter.narrow(request, found, now_s) if self.splitter.is_on else found
 
-    def best_of(self, entry: QueueEntry, candidates: Candidates, now_s: float) -> Estimate:
-        """Under any policy."""
+    def best_of(
+        self, entry: QueueEntry, candidates: Candidates, now_s: float, *, dry_run: bool = False
+    ) -> Estimate:
+        """Under any policy, the one that is to answer. A long prompt is always split."""
+        holder = self._holder(entry.request, candidates, now_s)
         if endpoint := self._plain_choice(entry.request, candidates):
             candidates = {endpoint: candidates[endpoint]}
-        return self._cheapest(entry, candidates, now_s)
+        best = self._cheapest_whole(entry, candidates, holder, now_s, dry_run=dry_run)
+        if self.splitter.is_on:
+            only = {best.endpoint: candidates[best.endpoint]}
+            self.splitter.decide(entry, best, only, holder, now_s, by_cost=False)
+        return best
 
     def has_little_prefill(self, endpoint: Endpoint, now_s: float) -> bool:
         if not self.speed.is_known:
@@ -248,12 +280,29 @@ class Router:
     def _cheapest(
         self, entry: QueueEntry, candidates: Candidates, now_s: float, *, dry_run: bool = False
     ) -> Estimate:
+        """For a request that is to be split, that of the leg which it has to wait for."""
+        holder, by_cost = self._holder(entry.request, candidates, now_s), self.speed.is_known
+        best = self._cheapest_whole(entry, candidates, holder, now_s, dry_run=dry_run)
+        if not self.splitter.is_on:
+            return best
+        return self.splitter.decide(entry, best, candidates, holder, now_s, by_cost=by_cost)
+
+    def _cheapest_whole(
+        self,
+        entry: QueueEntry,
+        candidates: Candidates,
+        holder: Holder | None,
+        now_s: float,
+        *,
+        dry_run: bool,
+    ) -> Estimate:
+        holder = self._worth_pricing(holder, candidates)
         if self._sends_one_at_a_time(entry.request):
             free = {each: n for each, n in candidates.items() if not _has_visible_prefill(each)}
             candidates = free or candidates
         if entry.is_overdue:
             candidates = self._soonest(entry, candidates, now_s)
-        best = self._costs.estimates(entry, candidates, now_s, dry_run=dry_run)[0]
+        best = self._costs.estimates(entry, candidates, now_s, holder=holder, dry_run=dry_run)[0]
         entry.new_tokens = best.new_tokens
         return best
 
@@ -310,20 +359,59 @@ class Router:
     def plan(
         self, entry: QueueEntry, endpoint: Endpoint, candidates: Candidates, now_s: float
     ) -> Plan:
-        request, prompt = entry.request, entry.request.prompt_for(endpoint)
+        request, prefill = entry.request, None
+        first, endpoint = entry.split or (endpoint, endpoint)
+        prompt, holder = request.prompt_for(endpoint), self._holder(request, candidates, now_s)
+        pull = self._pull(request, first, holder, now_s) if holder else None
         for other in candidates if self._shortlist.is_on else self.endpoints:
             if other is not endpoint:
                 other.index.tree.note_move(prompt.keys)
-        self.endpoints.remove(endpoint)
-        self.endpoints.append(endpoint)
         if placement := request.history.placement:
             placement.went_to(endpoint, request.prompt.length)
         self.queue.charge(entry)
         self.batch.note_sent(entry, now_s)
         self.slow_start.note_request(endpoint, self._shortlist.healthy_endpoints)
-        sequences, reserve_tokens = request.sequences, entry.reserve_tokens
-        leg = endpoint.acquire(prompt, sequences, reserve_tokens, now_s, streamed=request.streamed)
-        return Plan(leg, candidates)
+        if first is not endpoint:
+            self._send_to_back(first)
+            prefill = first.acquire(prompt, 1, 0, now_s, streamed=True, pull=pull)
+            pull = Pull(first.name, first.replica.url, max(0, prompt.length - 1), is_prefill=True)
+        self._send_to_back(endpoint)
+        leg = endpoint.acquire(
+            prompt,
+            request.sequences,
+            entry.reserve_tokens,
+            now_s,
+            streamed=request.streamed,
+            pull=pull,
+        )
+        if prefill:  # what has only just been computed is no hit
+            leg.cached_tokens = max(leg.own_tokens, prefill.cached_tokens)
+        return Plan(leg, candidates, prefill)
+
+    def _holder(self, request: RouteRequest, candidates: Candidates, now_s: float) -> Holder | None:
+        if not self.holders.is_on or self.policy in PLAIN_POLICIES:
+            return None
+        return self.holders.find(request.prompt, candidates, now_s)
+
+    def _worth_pricing(self, holder: Holder | None, candidates: Candidates) -> Holder | None:
+        """None if no request is to leave its prefix for a pull. One that leaves anyway gets it."""
+        return holder if holder and self.speed.is_known and has_slack(candidates) else None
+
+    def _pull(
+        self, request: RouteRequest, endpoint: Endpoint, holder: Holder | None, now_s: float
+    ) -> Pull | None:
+        if not holder or holder.endpoint is endpoint:
+            return None
+        return holder.pull_to(
+            endpoint, endpoint.index.cached_tokens(request.prompt, now_s), self.speed
+        )
+
+    def _send_to_back(self, endpoint: Endpoint) -> None:
+        (endpoints := self._list_of(endpoint)).remove(endpoint)
+        endpoints.append(endpoint)
+
+    def _list_of(self, endpoint: Endpoint) -> list[Endpoint]:
+        return self.splitter.endpoints if endpoint.replica.is_prefill else self.endpoints
 
 
 def _waits_at_gateway(request: RouteRequest, endpoint: Endpoint) -> bool:

@@ -7,6 +7,7 @@ weights were found by random search on modelled fleets, and the results are flat
 import itertools
 from dataclasses import dataclass, field
 
+from warmroute_core.events import Tier
 from warmroute_gateway.routing.endpoint import Candidates, Endpoint
 from warmroute_gateway.routing.prompt import Prompt
 from warmroute_gateway.routing.request import RouteRequest
@@ -14,6 +15,7 @@ from warmroute_gateway.routing.tier_speed import TokensByTier
 from warmroute_gateway.routing.traffic import TrafficStats
 
 PREFILL_WEIGHT = 4.0
+PULL_WEIGHT = 2.0
 STALL_WEIGHT = 0.08
 """Of its prefill, for each running request that it holds up, if this traffic reused everything."""
 DECODE_WEIGHT = 0.04
@@ -77,8 +79,14 @@ def wait(here: Estimate, context: CostContext) -> float:
 
 
 def copy(here: Estimate, context: CostContext) -> float:
-    """A hit in host memory or on disk must be brought back, which delays this request alone."""
+    """A hit in a lower tier or on a peer must be fetched, which delays this request alone."""
     return here.endpoint.tier_speed.seconds(here.copied) if here.copied else 0.0
+
+
+def pull(here: Estimate, context: CostContext) -> float:
+    """A pull also leaves a second copy, and keeps blocks from use on two replicas meanwhile."""
+    tokens = here.copied.get(Tier.PEER) if here.copied else 0
+    return PULL_WEIGHT * here.endpoint.transfer_s(tokens) if tokens else 0.0
 
 
 def prefill(here: Estimate, context: CostContext) -> float:
@@ -149,5 +157,5 @@ def least_cost_s(endpoint: Endpoint, prefill_s: float, context: CostContext) -> 
     return PREFILL_WEIGHT * prefill_s + context.token_s * tokens
 
 
-TERMS = (wait, copy, prefill, decode, overflow, impatience, affinity, fill, eviction)
+TERMS = (wait, copy, pull, prefill, decode, overflow, impatience, affinity, fill, eviction)
 """The slowest to work out come last, since a sum is given up as soon as it has lost."""

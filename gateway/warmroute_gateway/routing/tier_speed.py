@@ -1,9 +1,9 @@
-"""How long one endpoint takes to bring a hit back from host memory or disk."""
+"""How long one endpoint takes to bring a hit back from host memory, disk or a peer."""
 
 from warmroute_core.events import Tier
 from warmroute_gateway.routing.speed import PrefillSpeed
 
-TYPICAL_SHARES = {Tier.HOST: 0.1, Tier.DISK: 0.5}
+TYPICAL_SHARES = {Tier.HOST: 0.1, Tier.DISK: 0.5, Tier.PEER: 0.25}
 """Of computing. For an 8B model on an H100, pinned memory was measured at 0.08."""
 _SHARE_LIMITS = (0.001, 10.0)
 _STEP = 0.3

@@ -15,11 +15,25 @@ from warmroute_gateway.settings.schema import Limits
 class LivePlan:
     """A plan that is being carried out. It must be released, exactly once."""
 
-    __slots__ = ("_router", "candidates", "leg")
+    __slots__ = ("_router", "candidates", "leg", "prefill")
 
     def __init__(self, router: Router, plan: Plan) -> None:
         self.leg, self.candidates = plan.leg, plan.candidates
+        self.prefill = plan.prefill
+        """If it is split. It ends by `end_prefill`, or else with the plan."""
         self._router = router
+
+    def end_prefill(self, *, was_prefilled: bool) -> None:
+        """Nothing happens a second time."""
+        leg, now_s = self.prefill, time.monotonic()
+        if not (leg and leg in leg.endpoint.in_flight):
+            return
+        if was_prefilled:
+            leg.endpoint.first_token(leg, now_s)
+            if not self.leg.endpoint.prefills.seconds(now_s):  # the rest is the transfer's time
+                self.leg.unhindered_since = now_s
+        leg.endpoint.release(leg, now_s, was_prefilled=was_prefilled)
+        self._router.wake()
 
     def first_token(self, now_s: float) -> None:
         self.leg.endpoint.first_token(self.leg, now_s)
@@ -27,6 +41,8 @@ class LivePlan:
 
     def release(self, *, was_prefilled: bool, usage: Usage | None = None) -> None:
         leg = self.leg
+        if self.prefill:
+            self.end_prefill(was_prefilled=False)
         leg.endpoint.release(leg, time.monotonic(), was_prefilled=was_prefilled, usage=usage)
         self._router.wake()
 
@@ -59,7 +75,7 @@ class AsyncRouter:
         except BaseException as error:
             self._router.cancel(entry)
             if plan := entry.plan:  # made just before the client left
-                plan.leg.endpoint.release(plan.leg, time.monotonic(), was_prefilled=False)
+                LivePlan(self._router, plan).release(was_prefilled=False)
             self._wake()
             if isinstance(error, TimeoutError):
                 raise _overloaded(f"this request waited {limits.held_s:g} s for one") from None

@@ -11,6 +11,8 @@ def describe_preview(router: Router, request: RouteRequest, now_s: float) -> Jso
     return {
         "seen_tokens": request.history.seen_tokens,
         "replica": preview.endpoint.name if preview.endpoint else None,
+        "prefill_replica": preview.prefill.name if preview.prefill else None,
+        "pull_from": preview.pull.name if preview.pull else None,
         "would_be_held": preview.is_held,
         "replicas": [
             {

@@ -8,10 +8,10 @@ import time
 from warmroute_core.bodies import Json
 from warmroute_gateway.catalog.model import ServedModel
 from warmroute_gateway.fleet.live_endpoint import LiveEndpoint
-from warmroute_gateway.routing.endpoint import Capability, Plan
+from warmroute_gateway.routing.endpoint import Capability, Plan, Pull
 from warmroute_gateway.routing.prompt import Prompt, Usage
 from warmroute_gateway.routing.recent import Placement
-from warmroute_gateway.routing.request import RouteRequest
+from warmroute_gateway.routing.request import RouteRequest, Splitting
 from warmroute_gateway.state.async_router import LivePlan
 from warmroute_gateway.state.channel import Call, Channel, WireMessage
 
@@ -43,6 +43,7 @@ class Ask(WireMessage):
     pinned_to: str | None
     excluded: list[str]
     is_batch: bool = False
+    splitting: Splitting = Splitting.NEVER
 
 
 class AskPreview(Ask):
@@ -64,10 +65,18 @@ class Grant(WireMessage):
     seen_tokens: int = 0
     previous: tuple[int, bool] | None = None
     """The reach of the last request with that prefix, and whether its replica is lost."""
+    own_tokens: int = 0
+    pull: Pull | None = None
+    prefill: tuple[str, Pull | None] | None = None
+    """If it is split: the endpoint and the pull of its first leg."""
 
 
 class FirstToken(WireMessage):
     pass
+
+
+class PrefillEnded(WireMessage):
+    was_prefilled: bool
 
 
 class PlanEnded(WireMessage):
@@ -102,12 +111,17 @@ class RemoteRouter:
             if not grant.endpoint:
                 call.forget()
                 return None
-            if (endpoint := _usable(model, grant.endpoint)) and endpoint not in request.excluded:
-                return _RemotePlan(endpoint, request, grant, call)
+            addresses = [grant.endpoint, *(grant.prefill[:1] if grant.prefill else ())]
+            usable = {
+                at: e for at in addresses if (e := _usable(model, at)) and e not in request.excluded
+            }
+            if len(usable) == len(addresses):
+                return _RemotePlan(usable, request, grant, call)
             # Each gateway finds and judges replicas for itself, so they can differ for a while.
             call.cancel()
-            shunned.append(grant.endpoint)
-            self._shunned[grant.endpoint] = time.monotonic()
+            for address in addresses - usable.keys():
+                shunned.append(address)
+                self._shunned[address] = time.monotonic()
 
     async def preview(self, model: ServedModel, request: RouteRequest) -> Json | None:
         return (await self._channel.ask(_ask(AskPreview, model, request, []), PreviewReply)).preview
@@ -124,25 +138,41 @@ class _RemotePlan(LivePlan):
     __slots__ = ("_call",)
 
     def __init__(
-        self, endpoint: LiveEndpoint, request: RouteRequest, grant: Grant, call: Call
+        self, by_address: dict[str, LiveEndpoint], request: RouteRequest, grant: Grant, call: Call
     ) -> None:
+        endpoint, prefill = by_address[grant.endpoint or ""], None
         model, prompt, now_s = endpoint.model, request.prompt_for(endpoint), time.monotonic()
         leg = endpoint.acquire(
-            prompt, request.sequences, grant.reserve_tokens, now_s, streamed=request.streamed
+            prompt,
+            request.sequences,
+            grant.reserve_tokens,
+            now_s,
+            streamed=request.streamed,
+            pull=grant.pull,
         )
+        if grant.prefill:
+            address, pull = grant.prefill
+            prefill = by_address[address].acquire(prompt, 1, 0, now_s, streamed=True, pull=pull)
+        leg.own_tokens = grant.own_tokens
         leg.cached_tokens, known = grant.cached_tokens, model.by_address
         candidates = {known[at]: n for at, n in grant.candidates.items() if at in known}
-        super().__init__(model.router, Plan(leg, candidates))
+        super().__init__(model.router, Plan(leg, candidates, prefill))
         self._call = call
         if not request.excluded:  # to the router, a retry has been seen before
             request.history.seen_tokens = grant.seen_tokens
             request.history.previous = grant.previous and _ReportedPlacement(*grant.previous)
+
+    def end_prefill(self, *, was_prefilled: bool) -> None:
+        if (leg := self.prefill) and leg in leg.endpoint.in_flight:
+            self._call.send(PrefillEnded(was_prefilled))
+            super().end_prefill(was_prefilled=was_prefilled)
 
     def first_token(self, now_s: float) -> None:
         self._call.send(FirstToken())
         super().first_token(now_s)
 
     def release(self, *, was_prefilled: bool, usage: Usage | None = None) -> None:
+        self.end_prefill(was_prefilled=False)
         self._call.send(PlanEnded(was_prefilled, usage))
         self._call.forget()
         super().release(was_prefilled=was_prefilled, usage=usage)
@@ -186,4 +216,5 @@ def _ask(kind: type[Ask], model: ServedModel, request: RouteRequest, shunned: li
         request.pinned_to,
         shunned + [each.address for each in excluded if isinstance(each, LiveEndpoint)],
         request.is_batch,
+        request.splitting,
     )

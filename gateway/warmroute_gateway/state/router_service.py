@@ -15,10 +15,11 @@ from warmroute_gateway.state.remote_router import (
     FirstToken,
     Grant,
     PlanEnded,
+    PrefillEnded,
     PreviewReply,
 )
 
-KINDS = (Ask, AskPreview, FirstToken, PlanEnded)
+KINDS = (Ask, AskPreview, FirstToken, PrefillEnded, PlanEnded)
 
 
 class RouterService:
@@ -54,9 +55,12 @@ class RouterService:
         endpoint.legs_for_peers += self._serves_peers
         try:
             call.send(_grant(plan, request))
-            while isinstance(news := await call.receive(WireMessage), FirstToken):
-                end.was_prefilled = True
-                plan.first_token(time.monotonic())
+            while isinstance(news := await call.receive(WireMessage), FirstToken | PrefillEnded):
+                if isinstance(news, PrefillEnded):
+                    plan.end_prefill(was_prefilled=news.was_prefilled)
+                else:
+                    end.was_prefilled = True
+                    plan.first_token(time.monotonic())
             if isinstance(news, PlanEnded):
                 end.was_prefilled, end.usage = news.was_prefilled, news.usage
         finally:
@@ -89,12 +93,13 @@ class RouterService:
             weights=ask.weights,
             pinned_to=ask.pinned_to,
             is_batch=ask.is_batch,
+            splitting=ask.splitting,
             excluded=frozenset(filter(None, map(model.by_address.get, ask.excluded))),
         )
 
 
 def _grant(plan: LivePlan, request: RouteRequest) -> Grant:
-    leg, previous = plan.leg, request.history.previous
+    leg, first, previous = plan.leg, plan.prefill, request.history.previous
     return Grant(
         cast("LiveEndpoint", leg.endpoint).address,
         leg.cached_tokens,
@@ -102,4 +107,7 @@ def _grant(plan: LivePlan, request: RouteRequest) -> Grant:
         {cast("LiveEndpoint", each).address: n for each, n in plan.candidates.items()},
         request.history.seen_tokens,
         (previous.reach_tokens, previous.is_lost) if previous else None,
+        leg.own_tokens,
+        leg.pull,
+        (cast("LiveEndpoint", first.endpoint).address, first.pull) if first else None,
     )

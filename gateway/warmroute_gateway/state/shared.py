@@ -223,4 +223,4 @@ def _lease(model: ServedModel) -> str:
 
 
 def _is_served(model: ServedModel) -> bool:
-    return any(each.healthy for each in model.router.endpoints)
+    return any(each.healthy for each in model.router.all_endpoints)

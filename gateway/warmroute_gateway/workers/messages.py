@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 from warmroute_gateway.responses.store import ResponsePart, StoredResponse
-from warmroute_gateway.routing.endpoint import Capability
+from warmroute_gateway.routing.endpoint import Capability, KvFacts
 from warmroute_gateway.routing.prompt import Usage
 from warmroute_gateway.state.channel import WireMessage
 from warmroute_gateway.state.local import ResponseOwner
@@ -51,6 +51,8 @@ class ReplicaNews(WireMessage):
     healthy: bool
     is_hung: bool
     is_removed: bool
+    is_prefill: bool
+    kv: KvFacts
 
 
 class CaughtUp(WireMessage):

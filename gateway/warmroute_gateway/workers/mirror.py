@@ -18,7 +18,7 @@ from warmroute_gateway.fleet.client import ControlClient
 from warmroute_gateway.fleet.fleet import Fleet
 from warmroute_gateway.fleet.live_endpoint import LiveEndpoint
 from warmroute_gateway.fleet.replica import Replica
-from warmroute_gateway.routing.endpoint import Leg
+from warmroute_gateway.routing.endpoint import Leg, Pull
 from warmroute_gateway.routing.prefill_queue import Prefill
 from warmroute_gateway.routing.prompt import Prompt, Usage
 from warmroute_gateway.settings.schema import AdapterSettings
@@ -90,6 +90,7 @@ class _MirroredReplica(Replica):
         super().__init__(news.name, control, fleet.replicas.values(), fleet.schedule)
         self.channel, self.counts_hits = fleet.channel, True
         self._number, self._catalog = news.number, fleet.catalog
+        self.is_prefill = news.is_prefill
         self._listed: bytes | None = None
 
     def take(self, news: messages.ReplicaNews) -> None:
@@ -109,7 +110,7 @@ class _MirroredReplica(Replica):
             self.take_listing(parse_listing(news.listing))
             self._catalog.note_change()
         self.capabilities, self.slots.versions = news.capabilities, news.adapter_versions
-        self.healthy = news.healthy
+        self.healthy, self.kv = news.healthy, news.kv
 
     def apply_health(self, reason: str = "") -> None:
         """The main process decides that."""
@@ -141,10 +142,17 @@ class _MirroredEndpoint(LiveEndpoint):
     replica: _MirroredReplica
 
     def acquire(
-        self, prompt: Prompt, sequences: int, reserve_tokens: int, now_s: float, *, streamed: bool
+        self,
+        prompt: Prompt,
+        sequences: int,
+        reserve_tokens: int,
+        now_s: float,
+        *,
+        streamed: bool,
+        pull: Pull | None = None,
     ) -> Leg:
         prefill = Prefill(0, prompt.length, [], streamed)
-        leg = Leg(self, prompt, sequences, reserve_tokens, 0, None, None, prefill, {})
+        leg = Leg(self, prompt, sequences, reserve_tokens, 0, None, None, prefill, {}, pull=pull)
         self.in_flight.add(leg)
         self.chosen_at = now_s
         return leg

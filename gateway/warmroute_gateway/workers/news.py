@@ -102,4 +102,6 @@ def _replica_news(number: int, replica: Replica) -> ReplicaNews:
         replica.healthy,
         replica.health.is_hung,
         replica.is_removed,
+        replica.is_prefill,
+        replica.kv,
     )

@@ -18,6 +18,7 @@ spec:
             - >-
               --kv-events-config={"enable_kv_cache_events": true, "publisher": "zmq",
               "endpoint": "tcp://*:5557", "replay_endpoint": "tcp://*:5657"}
+            - --kv-offloading-size=24
             - --shutdown-timeout=300
           env:
             - {name: WARMROUTE_DEVICE, $patch: delete}
@@ -34,4 +35,5 @@ spec:
           volumeMounts:
             - {name: shm, mountPath: /dev/shm}
       volumes:
-        - {name: shm, emptyDir: {medium: Memory, sizeLimit: 2Gi}}
+        # vLLM keeps its offloaded blocks here too.
+        - {name: shm, emptyDir: {medium: Memory, sizeLimit: 26Gi}}

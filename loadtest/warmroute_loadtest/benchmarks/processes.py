@@ -45,9 +45,11 @@ def running_warmroute(
     return _running(["warmroute_cli", *arguments, *fixed], port, "/ready", admin_port, ulimits)
 
 
-def running_replica(*arguments: str) -> contextlib.AbstractAsyncContextManager[ServerProcess]:
+def running_replica(
+    *arguments: str, port: int | None = None
+) -> contextlib.AbstractAsyncContextManager[ServerProcess]:
     command = ["warmroute_cli", "replica", *arguments, "--host=127.0.0.1", "--shutdown-delay=0"]
-    return _running(command, reserve_ports(1)[0], "/health")
+    return _running(command, port or reserve_ports(1)[0], "/health")
 
 
 def running_mock(*arguments: str) -> contextlib.AbstractAsyncContextManager[ServerProcess]:

@@ -92,7 +92,12 @@ def of_simulation(found: Json) -> Document:
         f"of KV, {count(1 / hardware['token_s'])} tokens a second of prefill, steps of "
         f"{seconds(hardware['step_s'])} and {hardware['scheduling_policy']} scheduling."
     )
-    sections = [overview, _by_size(names[:1], runs[:1]), *_errors(names, runs)]
+    sections = [
+        overview,
+        *_split(first, found["split"]),
+        _by_size(names[:1], runs[:1]),
+        *_errors(names, runs),
+    ]
     if target:
         aim = f"for a p{target['percentile']:g} first token within {seconds(target['ttft_s'])}"
         rows = [
@@ -106,6 +111,23 @@ def of_simulation(found: Json) -> Document:
             0, Section(f"Fewest replicas {aim}", "", ["Fleet", "Replicas", *_FIGURES], rows)
         )
     return _document("Simulation", found, headlines, sections)
+
+
+def _split(whole: Json, split: Json) -> list[Section]:
+    def ratio(prefill: int) -> str:
+        return (
+            f"{prefill} prefill, {whole['replicas'] - prefill} decode" if prefill else "not split"
+        )
+
+    best = split["prefill_replicas"]
+    advice = f"Split this fleet: {ratio(best)}." if best else "Do not split this fleet."
+    rows = [
+        [ratio(run["prefill_replicas"]), seconds(run["mean_total_s"]), *_figures(run)]
+        for run in (whole, *split["runs"])
+    ]
+    text = f"{advice} That goes by the mean time to an answer's end."
+    section = Section("Prefill apart from decode", text, ["Fleet", "Mean answer", *_FIGURES], rows)
+    return [section] if split["runs"] else []
 
 
 def _scenario_name(run: Json) -> str:

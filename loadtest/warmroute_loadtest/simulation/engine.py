@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+from warmroute_core.events import Tier
 from warmroute_gateway.routing.endpoint import Leg
 from warmroute_loadtest.simulation.cache import Cache
 from warmroute_loadtest.simulation.hardware import Hardware
@@ -19,6 +20,8 @@ class Job:
     leg: Leg
     arrival_s: float
     output_tokens: int
+    peer: "SimulatedEngine | None" = None
+    """From which it is to pull."""
     rank: tuple[float, int] = (0, 0)
     blocks: list[int] = field(default_factory=list)
     cached_tokens: int = 0
@@ -28,6 +31,7 @@ class Job:
     """When its hit has been copied to the pool."""
     provider: "Job | None" = None
     """The one that is still computing its hit."""
+    awaited_tokens: int = 0
     first_token_s: float = 0.0
 
     @property
@@ -48,7 +52,7 @@ class SimulatedEngine:
         self._decoding: list[tuple[int, int, Job]] = []
         """By the step in which each ends."""
         self._steps = self._arrivals = self._context = self._budget = 0
-        self._prefill_s = 0.0
+        self._prefill_s = self._link_free_s = 0.0
         self._stride: tuple[float, float, int] | None = None
         """The steps under way: their start, the time of each, and their number."""
 
@@ -59,7 +63,8 @@ class SimulatedEngine:
             start_s, step_s, steps = self._stride
             self._set_stride(start_s, step_s, min(steps, int((now_s - start_s) / step_s) + 1))
         if self._hardware.scheduling_policy == "cheapest":
-            score = prompt.length - sum(self._cache.hits(prompt.keys).values()) * self._block_size
+            hit = sum(self._cache.hits(prompt.keys).values()) * self._block_size
+            score = 0 if job.peer else prompt.length - hit
             score += AGEING * self._hardware.step_tokens * self._steps
         self._arrivals += 1
         job.rank = (score, self._arrivals)
@@ -98,6 +103,29 @@ class SimulatedEngine:
             self._cache.release(job.blocks)
         return firsts, ended
 
+    def lendable_blocks(self, keys: list[int]) -> int:
+        """Those that it has computed, and has in its pool or its host tier."""
+        hits = self._cache.hits(keys)
+        blocks = hits[Tier.DEVICE] + hits.get(Tier.HOST, 0)
+        for job in self._begun:
+            done, own = job.planned // self._block_size, job.leg.prompt.keys
+            if done < blocks and own[done : done + 1] == keys[done : done + 1]:
+                blocks = done
+        return blocks
+
+    def _pull(self, job: Job, peer: "SimulatedEngine") -> None:
+        """A replica sends to one peer at a time. Each side's step comes first."""
+        prompt, size = job.leg.prompt, self._block_size
+        end = min(peer.lendable_blocks(prompt.keys), (prompt.length - 1) // size) * size
+        if end > job.planned:
+            start_s = max(job.ready_s + self._hardware.step_s, peer._link_free_s)
+            job.ready_s = peer._link_free_s = (
+                start_s + (end - job.planned) * self._copy_s[Tier.PEER]
+            )
+            job.planned = end
+            if not (job.leg.pull and job.leg.pull.is_prefill):
+                job.cached_tokens = end
+
     def _set_stride(self, start_s: float, step_s: float, steps: int) -> None:
         self._stride, self.next_s = (start_s, step_s, steps), start_s + steps * step_s
 
@@ -131,14 +159,16 @@ class SimulatedEngine:
         last = slice(job.planned // size - 1, job.planned // size)
         for other in self._begun:
             if other.planned < job.planned and other.leg.prompt.keys[last] == prompt.keys[last]:
-                job.provider = other
+                job.provider, job.awaited_tokens = other, job.planned
+        if job.peer:
+            self._pull(job, job.peer)
         self._begun.append(job)
         return True
 
     def _spend(self, job: Job, now_s: float) -> None:
         """A job that waits for its provider lends it its turn."""
         chain = [job]
-        while (provider := chain[-1].provider) and provider.planned < chain[-1].cached_tokens:
+        while (provider := chain[-1].provider) and provider.planned < chain[-1].awaited_tokens:
             chain.append(provider)
         for each in reversed(chain):
             if each.ready_s > now_s or not self._budget:

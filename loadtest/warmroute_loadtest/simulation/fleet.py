@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from warmroute_core.events import LOWER_TIERS, Tier
 from warmroute_core.scope import Scope
-from warmroute_gateway.routing.endpoint import Endpoint, Plan
+from warmroute_gateway.routing.endpoint import Endpoint, KvFacts, Leg, Plan, ReplicaState
 from warmroute_gateway.routing.prompt import Prompt, Usage
 from warmroute_gateway.routing.queue import QueueEntry
 from warmroute_gateway.routing.request import Flow, RouteRequest
@@ -44,6 +44,9 @@ class Scenario:
     replicas: int
     host_tokens: int = 0
     disk_tokens: int = 0
+    pulls: bool = True
+    prefill_replicas: int = 0
+    """Of `replicas`."""
 
 
 def cut_into_blocks(trace: Trace, block_size: int) -> BlockTrace:
@@ -76,17 +79,22 @@ class SimulatedFleet:
         tiers = hardware.pool_tokens, scenario.host_tokens, scenario.disk_tokens
         sizes = {
             tier: max(1, tokens // size)
-            for tier, tokens in zip(Tier, tiers, strict=True)
+            for tier, tokens in zip((Tier.DEVICE, *LOWER_TIERS), tiers, strict=True)
             if tokens and tier not in hardware.slow_tiers
         }
         self._most_tokens = sizes[Tier.DEVICE] * size
         adapters = {each.prompt.scope.adapter: None for each in self._arrivals}
         self._engines: dict[Endpoint, SimulatedEngine] = {}
         for number in range(scenario.replicas):
-            endpoint = self._router.add_endpoint(f"replica-{number}")
+            kv, is_prefill = KvFacts("model", scenario.pulls), number < scenario.prefill_replicas
+            replica = ReplicaState(is_prefill=is_prefill, kv=kv)
+            endpoint = self._router.add_endpoint(f"replica-{number}", replica)
             endpoint.replica.adapters = tuple(filter(None, adapters))
             endpoint.pool_tokens = self._most_tokens
             self._engines[endpoint] = self._new_engine(endpoint, hardware, sizes, size)
+        self._by_name = {each.name: engine for each, engine in self._engines.items()}
+        self._second_legs: dict[Leg, Leg] = {}
+        self._prefill_hits: dict[Leg, int] = {}
         self._flows = {each.tenant: Flow() for each in self._arrivals if each.tenant}
         self._next_turns = {each.follows: at for at, each in enumerate(self._arrivals)}
         self._due = [(e.time_s, at) for at, e in enumerate(self._arrivals) if e.follows is None]
@@ -167,11 +175,17 @@ class SimulatedFleet:
 
     def _send(self, number: int, request: RouteRequest, plan: Plan | None) -> None:
         assert plan, "every modelled replica can serve every request"
-        engine, output_tokens = (
-            self._engines[plan.leg.endpoint],
-            self._arrivals[number].output_tokens,
+        if plan.prefill:
+            self._second_legs[plan.prefill] = plan.leg
+        self._start(number, plan.prefill or plan.leg, request.arrived_at)
+
+    def _start(self, number: int, leg: Leg, arrival_s: float) -> None:
+        engine, peer = (
+            self._engines[leg.endpoint],
+            self._by_name[leg.pull.name] if leg.pull else None,
         )
-        engine.add(Job(number, plan.leg, request.arrived_at, output_tokens), self._now_s)
+        output_tokens = 1 if leg in self._second_legs else self._arrivals[number].output_tokens
+        engine.add(Job(number, leg, arrival_s, output_tokens, peer), self._now_s)
         self._touched[engine] = None
 
     def _finish_steps(self, engine: SimulatedEngine) -> bool:
@@ -181,8 +195,14 @@ class SimulatedFleet:
         for job in firsts:
             job.leg.endpoint.first_token(job.leg, now_s)
             job.first_token_s = now_s - job.arrival_s
-            self._late += job.first_token_s > self._target_s
+            self._late += job.first_token_s > self._target_s and job.leg not in self._second_legs
         for job in ended:
+            if second := self._second_legs.pop(job.leg, None):
+                job.leg.endpoint.release(job.leg, now_s, was_prefilled=True)
+                self._prefill_hits[second] = job.cached_tokens
+                self._start(job.number, second, job.arrival_s)
+                continue
+            job.cached_tokens = max(job.cached_tokens, self._prefill_hits.pop(job.leg, 0))
             counts = job.leg.prompt.length, job.output_tokens, job.cached_tokens
             job.leg.endpoint.release(job.leg, now_s, was_prefilled=True, usage=Usage(*counts))
             times_s = job.first_token_s, now_s - job.arrival_s

@@ -23,16 +23,22 @@ class Hardware:
     pool_tokens: int
     step_tokens: int = 2048
     scheduling_policy: str = "cheapest"
+    peer_token_s: float = 5.2e-6
+    """Not measured: 128 KiB a token at 200 Gbit/s."""
 
     @property
     def copy_s(self) -> dict[Tier, float]:
-        """For a token of each lower tier."""
-        return {Tier.HOST: self.host_token_s, Tier.DISK: self.disk_token_s}
+        """For a token of each lower tier, and of a peer."""
+        return {
+            Tier.HOST: self.host_token_s,
+            Tier.DISK: self.disk_token_s,
+            Tier.PEER: self.peer_token_s,
+        }
 
     @property
     def slow_tiers(self) -> list[Tier]:
         """Those that are never read, since computing is no slower."""
-        return [tier for tier, token_s in self.copy_s.items() if token_s >= self.token_s]
+        return [tier for tier in LOWER_TIERS if self.copy_s[tier] >= self.token_s]
 
     def prefill_s(self, start: int, end: int) -> float:
         return (end - start) * (self.token_s + self.depth_s * (start + end) / 2)
@@ -65,7 +71,7 @@ def from_stats(stats: dict[str, Any], name: str | None) -> tuple[Hardware, dict[
         return 1 / statistics.fmean(filter(None, rates)) if any(rates) else share * speed["token_s"]
 
     pools = [each["pool_tokens"] for each in replicas if each["pool_tokens"]]
-    host_s, disk_s = (copy_s(tier.label, TYPICAL_SHARES[tier]) for tier in LOWER_TIERS)
+    host_s, disk_s, peer_s = (copy_s(tier.label, share) for tier, share in TYPICAL_SHARES.items())
     hardware = Hardware(
         step_s=gap_s or speed["fixed_s"] or speed["token_s"],
         token_s=speed["token_s"],
@@ -73,6 +79,7 @@ def from_stats(stats: dict[str, Any], name: str | None) -> tuple[Hardware, dict[
         context_s=0.0,
         host_token_s=host_s,
         disk_token_s=disk_s,
+        peer_token_s=peer_s,
         pool_tokens=statistics.median_low(pools or [0]),
     )
     if replicas[0]["scheduling_policy"] in ("fcfs", "priority"):

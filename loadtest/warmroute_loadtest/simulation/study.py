@@ -23,6 +23,8 @@ from warmroute_loadtest.simulation.hardware import Hardware
 from warmroute_loadtest.traces.trace import Trace
 
 _HOST_POOLS, _DISK_POOLS = 4, 16
+_PREFILL_SHARES = (1 / 8, 1 / 4, 1 / 2)
+_WORTH_SPLITTING = 0.02
 _BUSY_SHARE = 0.7
 _MEAN_PROMPT_BLOCKS = 256
 """Blocks are made larger until prompts have about so many. That costs under half a point."""
@@ -41,6 +43,7 @@ class StudyConfig:
     block_size: int = 16
     host_tokens: int | None = None
     disk_tokens: int | None = None
+    pulls: bool = True
     ttft_target: float | None = None
     percentile: float = 90.0
 
@@ -54,6 +57,8 @@ def simulate(trace: Trace, hardware: Hardware, config: StudyConfig) -> Json:
     scenarios = _scenarios(config, config.replicas or uncached, hardware.pool_tokens)
     most = max(_LEAST_REACH, _SEARCH_REACH * uncached, config.replicas or 0)
     jobs = [(traffic, hardware, each, config, most) for each in scenarios]
+    untargeted = dataclasses.replace(config, ttft_target=None)
+    jobs += [(traffic, hardware, each, untargeted, most) for each in _split_scenarios(scenarios[0])]
     workers = min(usable_cores(), len(jobs))
     if workers == 1 or len(jobs) * summary["requests"] < _WORTH_A_PROCESS:
         results = [_study(job) for job in progress("Simulating", "fleets", jobs)]
@@ -61,6 +66,7 @@ def simulate(trace: Trace, hardware: Hardware, config: StudyConfig) -> Json:
         spawn = multiprocessing.get_context("spawn")
         with concurrent.futures.ProcessPoolExecutor(workers, spawn) as pool:
             results = [*progress("Simulating", "fleets", pool.map(_study, jobs), len(jobs))]
+    results, split_runs = results[: len(scenarios)], results[len(scenarios) :]
     notes = [*trace.notes, *_caveats(trace, hardware, results)]
     if not config.replicas:
         notes.append(f"{uncached} replicas could serve this with no cache. Try other --replicas.")
@@ -71,6 +77,7 @@ def simulate(trace: Trace, hardware: Hardware, config: StudyConfig) -> Json:
         "recorded_hit_rate": trace.recorded_hit_rate(),
         "target": target if config.ttft_target else None,
         "runs": results,
+        "split": {"runs": split_runs, "prefill_replicas": _best_split(results[0], split_runs)},
         "notes": notes,
     }
 
@@ -94,9 +101,25 @@ def _scenarios(config: StudyConfig, replicas: int, pool_tokens: int) -> list[Sce
         host_tokens = _HOST_POOLS * pool_tokens
         others = [(host_tokens, 0), (host_tokens, _DISK_POOLS * pool_tokens)]
     return [
-        *(Scenario(policy, replicas, *tiers) for policy in policies),
-        *(Scenario(policies[0], replicas, *each) for each in others),
+        *(Scenario(policy, replicas, *tiers, config.pulls) for policy in policies),
+        *(Scenario(policies[0], replicas, *each, config.pulls) for each in others),
     ]
+
+
+def _split_scenarios(whole: Scenario) -> list[Scenario]:
+    counts = {max(1, round(share * whole.replicas)) for share in _PREFILL_SHARES}
+    return [
+        dataclasses.replace(whole, prefill_replicas=n) for n in sorted(counts) if n < whole.replicas
+    ]
+
+
+def _best_split(whole: Json, split_runs: list[Json]) -> int:
+    """How many replicas should only prefill, for answers to end soonest. Zero if in doubt."""
+    sound = [each for each in split_runs if each["answered"] and each["failed"] <= whole["failed"]]
+    best = min(sound, key=lambda each: each["mean_total_s"], default=None)
+    if best and best["mean_total_s"] < (1 - _WORTH_SPLITTING) * whole["mean_total_s"]:
+        return int(best["prefill_replicas"])
+    return 0
 
 
 def _caveats(trace: Trace, hardware: Hardware, runs: list[Json]) -> Iterator[str]:
@@ -118,7 +141,11 @@ def _study(job: tuple[BlockTrace, Hardware, Scenario, StudyConfig, int]) -> Json
     requests, target_s = len(traffic.arrivals), config.ttft_target
 
     def figures(fleet: SimulatedFleet, run: RunResult) -> Json:
-        return figures_of(run) | {"wind_down_share": fleet.sent_in_wind_down / requests}
+        total_s = sum(each.total_s for each in run.answers) / max(1, len(run.answers))
+        return figures_of(run) | {
+            "mean_total_s": total_s,
+            "wind_down_share": fleet.sent_in_wind_down / requests,
+        }
 
     run = (fleet := SimulatedFleet(traffic, hardware, scenario)).run()
     assert run

@@ -11,10 +11,12 @@ from warmroute_core.bodies import Json, read_fields
 from warmroute_core.chat import Chat
 from warmroute_core.errors import too_busy
 from warmroute_core.overload.manager import SMALL_JOB_BYTES, current_allowance
+from warmroute_core.peers import NamedPeer
 from warmroute_core.uploads import read_body
 from warmroute_core.web import SHUTDOWN, json_response
 from warmroute_replica.api import chat, completions, messages
 from warmroute_replica.api.fields import TokenizeFields
+from warmroute_replica.api.importing import peer_of
 from warmroute_replica.api.models import ServingModels
 from warmroute_replica.api.processor import DecodedRequest, InputProcessor
 from warmroute_replica.api.responder import Responder
@@ -58,19 +60,22 @@ class InferenceRoutes:
         with self._trace(request) as note_responder:
             self._refuse_if_full(request)
             decoded = await _read_with(lambda body: decode(body, self._processor), request)
-            note_responder(responder := await self._prepare(responder_type, decoded))
+            peer = peer_of(request, self._config.secret)
+            note_responder(responder := await self._prepare(responder_type, decoded, peer))
             unfinished = [each for each in responder.choices if not each.has_ended]
             with self._loop.run(unfinished) as outputs:
                 if responder.is_streamed:
                     return await responder.stream(request, outputs)
                 return await responder.respond(request, outputs)
 
-    async def _prepare(self, responder_type: type[Responder], decoded: DecodedRequest) -> Responder:
+    async def _prepare(
+        self, responder_type: type[Responder], decoded: DecodedRequest, peer: NamedPeer | None
+    ) -> Responder:
         engine, (fields, asked) = self._loop.engine, decoded
         replayed = fields.warmroute_resume.token_ids if fields.warmroute_resume else None
 
         def prepare() -> Responder:
-            choices = [choice for each in asked for choice in engine.prepare(each, fields.n)]
+            choices = [choice for each in asked for choice in engine.prepare(each, fields.n, peer)]
             responder = responder_type(engine, fields, choices)
             if replayed is not None:
                 responder.catch_up(replayed)

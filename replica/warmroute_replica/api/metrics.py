@@ -176,25 +176,27 @@ def _cache_metrics(engine: Engine) -> Iterator[Metric]:
     cache = engine.cache
     retained = len(cache.retention) / cache.pool.size
     yield gauge("retained_ratio", "The share of the KV pool that has a priority.", retained)
-    if not engine.transfer_worker:
-        return
     speeds = gauge("tier_tokens_per_second", "How fast its latest reads were.")
     skipped = gauge("tier_too_slow", "1 while it is not read, because computing is faster.")
     for tier in cache.tiers:
-        skipped.add_metric([tier.medium.label], tier.speed.is_too_slow)
+        if tier.medium is not Tier.PEER:
+            skipped.add_metric([tier.medium.label], tier.speed.is_too_slow)
         if token_s := tier.speed.token_s:
             speeds.add_metric([tier.medium.label], 1 / token_s)
     yield from (speeds, skipped)
-    compute_speed = 1 / engine.transfer_worker.compute_token_s
-    yield gauge("compute_tokens_per_second", "The speed that a tier must beat.", compute_speed)
+    if token_s := engine.transfer_worker.compute_token_s:
+        yield gauge("compute_tokens_per_second", "The speed that a tier must beat.", 1 / token_s)
+    yield _faults("peer", "Pulls that failed.", engine.backends[Tier.PEER].faults)
     if disk := engine.backends.get(Tier.DISK):
         yield gauge("disk_cache_bytes", "The size of the whole folder.", disk.used_bytes)
-        faults = CounterMetricFamily(
-            "warmroute_engine_disk_faults", "Reads and writes that failed.", labels=["kind"]
-        )
-        for kind, count in disk.faults.items():
-            faults.add_metric([kind], count)
-        yield faults
+        yield _faults("disk", "Reads and writes that failed.", disk.faults)
+
+
+def _faults(tier: str, meaning: str, counts: dict[str, int]) -> CounterMetricFamily:
+    faults = CounterMetricFamily(f"warmroute_engine_{tier}_faults", meaning, labels=["kind"])
+    for kind, count in counts.items():
+        faults.add_metric([kind], count)
+    return faults
 
 
 def _info(name: str, value: float, **labels: object) -> GaugeMetricFamily:

@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from warmroute_core.errors import ApiError, quote, unknown_model
+from warmroute_core.scope import Scope
 from warmroute_replica.config import ReplicaConfig
 from warmroute_replica.engine.loop import EngineLoop
 from warmroute_replica.model.adapter import Adapter, read_adapter
@@ -32,6 +33,12 @@ class ServingModels:
     def weights_digest(self, adapter: Adapter | None) -> str:
         base = self._loop.engine.weights_digest
         return short_digest(base, adapter.digest) if adapter else base
+
+    def has_weights_of(self, scope: Scope) -> bool:
+        adapter = self._adapters.get(scope.adapter or "")
+        return scope.adapter is None or (
+            adapter is not None and adapter.digest == scope.adapter_digest
+        )
 
     async def load(self, name: str, path: str, *, replace: bool = False) -> None:
         """Requests under way finish on the weights that they started with."""
@@ -65,6 +72,7 @@ class ServingModels:
             "parent": config.name if adapter else None,
             "max_model_len": None if adapter else self._loop.engine.max_model_len,
             "weights_digest": self.weights_digest(adapter),
+            "kv_format": None if adapter else self._loop.engine.kv_format,
             "object": "model",
             "created": self._created,
             "owned_by": "warmroute",

@@ -14,7 +14,9 @@ from warmroute_core.errors import ApiError, StartupError
 from warmroute_core.event_feed import Backlog, EventFeed
 from warmroute_core.events import EVENTS_PATH, KVEvent
 from warmroute_core.otel import open_tracing
+from warmroute_core.peers import HAND_ON_PATH, IMPORT_PATH
 from warmroute_core.web import (
+    SHUTDOWN,
     guarded,
     json_response,
     metrics_response,
@@ -24,12 +26,15 @@ from warmroute_core.web import (
     resets_external,
 )
 from warmroute_replica.api import fields
+from warmroute_replica.api.importing import Importing
 from warmroute_replica.api.inference import InferenceRoutes
+from warmroute_replica.api.lending import Lending
 from warmroute_replica.api.metrics import ReplicaMetrics
 from warmroute_replica.api.models import ServingModels
 from warmroute_replica.api.tracing import Trace, traced
 from warmroute_replica.config import ReplicaConfig
 from warmroute_replica.engine.loop import EngineLoop
+from warmroute_replica.transfer import wire
 
 log = logging.getLogger(__name__)
 
@@ -70,18 +75,19 @@ async def _open_engine(config: ReplicaConfig) -> AsyncIterator["ControlRoutes"]:
             engine.max_model_len,
             ", ".join(name for name, is_on in engine.fast_paths.items() if is_on) or "none",
         )
-        for backend in engine.backends.values():
-            log.info("%s", backend.summary)
+        for summary in filter(None, (each.summary for each in engine.backends.values())):
+            log.info("%s", summary)
         yield routes
     finally:
         logging_task.cancel()
+        routes.importing.close()
         loop.stop()
         for backend in loop.engine.backends.values():
             await asyncio.wait([asyncio.wrap_future(backend.flush())], timeout=_FLUSH_TIMEOUT_S)
 
 
 class ControlRoutes:
-    """All that takes no prompt: health, metrics, KV events, resets and adapters."""
+    """All that takes no prompt: health, metrics, KV events, peers, resets and adapters."""
 
     def __init__(self, config: ReplicaConfig, loop: EngineLoop) -> None:
         self._config = config
@@ -90,9 +96,13 @@ class ControlRoutes:
         loop.on_events = self._feed.publish
         self.models = ServingModels(config, loop)
         self.metrics = ReplicaMetrics(config, loop)
+        self.importing = Importing(config, loop, self.models)
+        self._lending = Lending(loop, config.name)
 
     def application(self, trace: Trace) -> web.Application:
-        app = new_application()
+        app, lending = new_application(), self._lending
+        app[SHUTDOWN].on_begin.append(self._begin_to_stop)
+        app[SHUTDOWN].before_close.append(lending.until_handed_on)
         app.add_routes(
             [
                 *InferenceRoutes(self._config, self._loop, self.models, trace).routes(),
@@ -101,12 +111,21 @@ class ControlRoutes:
                 web.get("/health", self._health),
                 web.get("/metrics", self._metrics),
                 web.get(EVENTS_PATH, self._guarded(self._events), allow_head=False),
+                web.post(wire.BLOCKS_PATH, self._guarded(lending.send_blocks)),
+                web.post(wire.PREFIXES_PATH, self._guarded(lending.send_prefixes)),
+                web.post(HAND_ON_PATH, self._guarded(lending.take_news)),
+                web.post(IMPORT_PATH, self._guarded(self.importing.serve)),
                 web.post("/reset_prefix_cache", self._guarded(self._reset)),
                 web.post("/v1/load_lora_adapter", self._guarded(self._load_adapter)),
                 web.post("/v1/unload_lora_adapter", self._guarded(self._unload_adapter)),
             ]
         )
         return app
+
+    def _begin_to_stop(self) -> None:
+        self.importing.close()
+        if self._feed.readers:
+            self._lending.expect_hand_on()
 
     async def _responses(self, _: web.Request) -> web.Response:
         message = "A replica lacks /v1/responses. Send it through a gateway, which has that route."

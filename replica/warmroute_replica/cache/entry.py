@@ -23,6 +23,10 @@ class Entry:
     children: list["Entry"] = field(repr=False)
     addresses: dict[Tier, int]
     """Where each lower tier has it, or is thought to."""
+    hits: int = 0
+    """That have ended here."""
+    used_at: float = 0.0
+    """When a sequence last ended here."""
 
     @property
     def tiers(self) -> list[Tier]:

@@ -3,7 +3,7 @@
 import itertools
 from array import array
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from warmroute_core.chain import TOKEN_BYTES, HashChain, Link, pack
@@ -37,6 +37,23 @@ class Transfer:
     loads: Copies
 
 
+@dataclass(eq=False, slots=True)
+class Loan:
+    """The cached blocks of some tokens, kept in place while a peer reads them."""
+
+    table: BlockTable
+    """It has those that are in the pool."""
+    tokens: list[int]
+    host_slots: list[int] = field(default_factory=list)
+    """Of those that follow."""
+    wait: Callable[[], None] = lambda: None
+    """Until all that was ordered before it has been written."""
+
+    @property
+    def size(self) -> int:
+        return len(self.table.blocks) + len(self.host_slots)
+
+
 class KVCacheManager:
     """Owns the pool, the prefix cache and the tiers. Every block goes back through `release`.
 
@@ -58,14 +75,21 @@ class KVCacheManager:
         self.tiers: list[CacheTier] = []
         """Those below the pool, the fastest first."""
         self.prefix_caching = prefix_caching
+        self.loans: set[Loan] = set()
         self.now_s = 0.0
         self._chain = chain
         self._spills: Copies = {}
         self._saves: list[tuple[CacheTier, SaveSpec]] = []
 
+    @property
+    def empty_blocks(self) -> int:
+        return min(self.pool.free, self.pool.size - len(self.prefixes.by_block))
+
     def set_time(self, now_s: float) -> None:
         self.now_s = now_s
         self.retention.expire(now_s)
+        if self.tiers and (last := self.tiers[-1]).medium is Tier.PEER:
+            last.speed.expire(now_s)
 
     def look_up(self, table: BlockTable, tokens: list[int]) -> PrefixHit:
         """The longest cached prefix that leaves a token to compute. The cache is not changed."""
@@ -73,13 +97,7 @@ class KVCacheManager:
             return PrefixHit([], {})
         self.extend_keys(table, tokens)
         most = (len(tokens) - 1) // self.block_size
-        found: list[Entry] = []
-        entry = None
-        for index in range(most):
-            entry = self.prefixes.find(table.keys[index], table.scope, entry, table.contents[index])
-            if entry is None:
-                break
-            found.append(entry)
+        found = self._known_entries(table, most)
         if not self.tiers:
             return PrefixHit(found, {})
         hit = PrefixHit(list(itertools.takewhile(lambda each: each.pool_blocks, found)), {})
@@ -106,13 +124,7 @@ class KVCacheManager:
 
         The transfer, which may be empty, must go to `finish` before the table is used or released.
         """
-        references = self.pool.references
-        shared = [
-            max(entry.pool_blocks, key=references.__getitem__)
-            if entry.pool_blocks[1:]
-            else entry.pool_blocks[0]
-            for entry in hit.entries
-        ]
+        references, shared = self.pool.references, self._blocks_of(hit.entries)
         already_held = sum(1 for block in shared if references[block])
         if self._blocks_for(len(tokens)) - already_held > self.pool.free:
             return None
@@ -143,12 +155,31 @@ class KVCacheManager:
             tier.unpin(copies)
         for tier, copies in transfer.loads.items():
             filled = positions[tier] = range(start, min(end, start + len(copies)))
-            # What follows a damaged entry may be damaged too, so it is all written again.
-            self.prefixes.evict_from(tier.medium, (copy.address for copy in copies[len(filled) :]))
+            tier.note_loaded(table, copies[len(filled) :])
             start = filled.stop
         self._store(table, tokens, end)
         self._offer(table, positions)
         return {tier.medium: filled.stop * self.block_size for tier, filled in positions.items()}
+
+    def lend(self, loan: Loan) -> None:
+        """Its table must have its keys. It goes back through `give_back`."""
+        table, known = loan.table, self._known_entries(loan.table, len(loan.table.keys))
+        table.entries = list(itertools.takewhile(lambda each: each.pool_blocks, known))
+        table.blocks = array("i", self._blocks_of(table.entries))
+        for block in table.blocks:
+            self.pool.retain(block)
+        if host := self._host_tier():
+            loan.host_slots = host.match(table, known, range(len(table.entries), len(known)))
+            host.pin(loan.host_slots)
+        self.loans.add(loan)
+
+    def give_back(self, loan: Loan) -> None:
+        """Safe for one that was never lent."""
+        if loan in self.loans:
+            self.loans.remove(loan)
+            self.release(loan.table)
+            if host := self._host_tier():
+                host.unpin([BlockCopy(-1, slot) for slot in loan.host_slots])
 
     def grow(self, table: BlockTable, length: int) -> bool:
         """Make room for `length` tokens, or change nothing."""
@@ -181,6 +212,7 @@ class KVCacheManager:
     def release(self, table: BlockTable) -> None:
         """Give up a table's blocks. Cached ones can be hit until the pool hands them out again."""
         if table.entries and table.entries[-1].pool_blocks:
+            table.entries[-1].used_at = self.now_s
             self._start_leases(table)
         # Tail first: whoever can hit a block also hits its parents, so the tail is worth least.
         for block in reversed(table.blocks):
@@ -199,6 +231,29 @@ class KVCacheManager:
         for entry in self.prefixes.by_block.values():
             self._give_up(entry)
         self.prefixes.clear()
+
+    def _known_entries(self, table: BlockTable, most: int) -> list[Entry]:
+        found: list[Entry] = []
+        entry = None
+        for index in range(most):
+            entry = self.prefixes.find(table.keys[index], table.scope, entry, table.contents[index])
+            if entry is None:
+                break
+            found.append(entry)
+        return found
+
+    def _blocks_of(self, entries: list[Entry]) -> list[int]:
+        """Of several copies, the one that is most shared."""
+        references = self.pool.references
+        return [
+            max(entry.pool_blocks, key=references.__getitem__)
+            if entry.pool_blocks[1:]
+            else entry.pool_blocks[0]
+            for entry in entries
+        ]
+
+    def _host_tier(self) -> CacheTier | None:
+        return next((each for each in self.tiers if each.medium is Tier.HOST), None)
 
     def _give_up(self, entry: Entry) -> None:
         self.retention.revoke(entry)

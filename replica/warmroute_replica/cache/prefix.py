@@ -74,6 +74,10 @@ class PrefixCache:
                 del entry.addresses[tier]
                 self._leave(entry, tier)
 
+    def entries(self) -> list[Entry]:
+        """Parents first."""
+        return list(self._by_key.values())
+
     def entries_in(self, is_wanted: Callable[[Scope], bool]) -> list[Entry]:
         """Children first."""
         return [entry for entry in reversed(self._by_key.values()) if is_wanted(entry.scope)]

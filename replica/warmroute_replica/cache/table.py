@@ -4,6 +4,7 @@ from array import array
 from dataclasses import dataclass, field
 
 from warmroute_core.events import Tier
+from warmroute_core.peers import NamedPeer
 from warmroute_core.scope import Scope
 from warmroute_replica.cache.entry import Entry
 from warmroute_replica.cache.retention import Lease
@@ -34,6 +35,8 @@ class BlockTable:
     """How many of those each shared tier seemed to have when it arrived."""
     offered: int = 0
     """How many of its entries the lower tiers have been told of."""
+    peer: NamedPeer | None = None
+    """Who is to be asked, once, for the blocks that this replica lacks."""
 
     def fork(self) -> "BlockTable":
         """For another sequence of the same tokens. It has no blocks."""

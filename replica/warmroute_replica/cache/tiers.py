@@ -4,6 +4,7 @@ A tier only orders copies. Its backend in `transfer/` makes them.
 """
 
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
@@ -48,13 +49,19 @@ class ReadSpeed:
     def __init__(self, compute_token_s: float) -> None:
         self._compute_token_s = compute_token_s
         self._reads: deque[tuple[int, float]] = deque(maxlen=_SAMPLES)
-        self._measured_s = 0.0
+        self.measured_s = 0.0
         self.token_s: float | None = None
         self.is_too_slow = False
 
     def is_worth_reading(self, now_s: float) -> bool:
         """One that is too slow is measured again now and then."""
-        return not self.is_too_slow or now_s - self._measured_s > _RETRY_S
+        return not self.is_too_slow or now_s - self.measured_s > _RETRY_S
+
+    def expire(self, now_s: float) -> None:
+        """For a tier that a gateway chooses, and would never try again after one slow read."""
+        if self._reads and now_s - self.measured_s > _RETRY_S:
+            self._reads.clear()
+            self.token_s = None
 
     def learn(self, tokens: int, seconds: float, now_s: float) -> None:
         if not tokens:
@@ -62,7 +69,7 @@ class ReadSpeed:
         if self.is_too_slow and seconds < tokens * self._compute_token_s:
             self._reads.clear()
         self._reads.append((tokens, seconds))
-        self._measured_s = now_s
+        self.measured_s = now_s
         total_tokens, total_s = map(sum, zip(*self._reads, strict=True))
         self.token_s = token_s = total_s / total_tokens
         is_sure = len(self._reads) >= _ENOUGH_SAMPLES or total_tokens >= _ENOUGH_TOKENS
@@ -97,6 +104,10 @@ class CacheTier(ABC):
     def disk_keys_of(self, table: BlockTable) -> list[int]:
         """The table's addresses, if they follow from content alone. Only the table is changed."""
         return []
+
+    def note_loaded(self, table: BlockTable, missing: list[BlockCopy]) -> None:
+        """What follows a damaged entry may be damaged too, so it is all written again."""
+        self._prefixes.evict_from(self.medium, (copy.address for copy in missing))
 
     def pin(self, addresses: list[int]) -> None:  # noqa: B027
         """Keep them from being reused while they are loaded."""
@@ -188,3 +199,23 @@ class DiskTier(CacheTier):
             link = self._chain.start(Scope("", scope.adapter, scope.salt, scope.adapter_digest))
         disk_keys += self._chain.extend(link, b"".join(table.contents[len(disk_keys) :]))[0]
         return disk_keys
+
+
+class PeerTier(CacheTier):
+    """The replica that a gateway has named for a sequence. An address is a place in its table."""
+
+    medium = Tier.PEER
+
+    def __init__(self, prefixes: PrefixCache) -> None:
+        """It is never too slow: the gateway has weighed that."""
+        super().__init__(prefixes, math.inf)
+
+    def match(self, table: BlockTable, known: list[Entry], wanted: range) -> list[int]:
+        return list(wanted) if table.peer else []
+
+    def offer(self, table: BlockTable, new: range, just_loaded: range) -> None:
+        """Nothing is pushed to a peer."""
+
+    def note_loaded(self, table: BlockTable, missing: list[BlockCopy]) -> None:
+        table.peer = None
+        table.found.pop(self.medium, None)

@@ -11,8 +11,9 @@ import torch
 from warmroute_core.chain import BLOCK_HASHES, HashChain
 from warmroute_core.errors import StartupError
 from warmroute_core.host import usable_cores
+from warmroute_core.peers import NamedPeer
 from warmroute_core.tokenizer import Tokenizer
-from warmroute_replica.cache.manager import KVCacheManager
+from warmroute_replica.cache.manager import KVCacheManager, Loan, Transfer
 from warmroute_replica.config import ReplicaConfig
 from warmroute_replica.engine.generation import EngineRequest, Generation, TokenOutput
 from warmroute_replica.engine.scheduler import Scheduler, StepLimits
@@ -42,7 +43,7 @@ class StepReport:
 class Engine:
     def __init__(self, config: ReplicaConfig) -> None:
         """Load the model. Blocks, and raises `StartupError` with the reason if it cannot."""
-        has_tiers = bool(config.host_cache_gib or config.disk_cache)
+        has_tiers = config.host_cache_gib not in (0, "auto") or config.disk_cache
         if has_tiers and not config.enable_prefix_caching:
             raise StartupError("--host-cache-gib and --disk-cache need prefix caching to be on.")
         torch.set_num_threads(config.threads or usable_cores())
@@ -68,10 +69,10 @@ class Engine:
         self._generations: dict[Sequence, Generation] = {}
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._awaits_transfer = False
-        self.transfer_worker: TransferWorker | None = None
-        if has_tiers:
-            self.transfer_worker = TransferWorker(config, ready, self.cache, self._post)
-        self.backends = self.transfer_worker.backends if self.transfer_worker else {}
+        self.transfer_worker = TransferWorker(config, ready, self.cache, self._post)
+        self.backends = self.transfer_worker.backends
+        self.kv_format = self.transfer_worker.peers.kv_format if self.cache.prefix_caching else None
+        """Replicas that have the same can use each other's blocks."""
 
     @property
     def busy(self) -> bool:
@@ -82,13 +83,14 @@ class Engine:
         """Whether a step would get anything done."""
         return not self._inbox.empty() or (bool(self._generations) and not self._awaits_transfer)
 
-    def prepare(self, request: EngineRequest, choices: int = 1) -> list[Generation]:
+    def prepare(
+        self, request: EngineRequest, choices: int = 1, peer: NamedPeer | None = None
+    ) -> list[Generation]:
         """Answers that are ready for `add`. It may wait for a shared tier, on any thread."""
-        first = Generation(request, self.vocabulary)
+        first = Generation(request, self.vocabulary, peer=peer)
         if self.cache.prefix_caching and (first.sequence.reads_cache or choices > 1):
             self.cache.extend_keys(first.sequence.table, request.prompt)
-            if self.transfer_worker:
-                self.transfer_worker.find(first.sequence.table)
+            self.transfer_worker.find(first.sequence.table)
         others = (Generation(request, self.vocabulary, each, first) for each in range(1, choices))
         return [first, *others]
 
@@ -106,6 +108,27 @@ class Engine:
                 self.scheduler.remove(generation.sequence)
                 self._awaits_transfer = False
 
+    def lend(self, loan: Loan) -> None:
+        self.cache.lend(loan)
+        loan.wait = self.transfer_worker.fence()
+
+    def give_back(self, loan: Loan) -> None:
+        self.cache.give_back(loan)
+        self._awaits_transfer = False
+
+    def prefetch(self, sequence: Sequence, on_end: Callable[[], object]) -> None:
+        """Bring its blocks into the cache from its peer, beside the steps."""
+
+        def finish(transfer: Transfer, loaded: int) -> None:
+            self.scheduler.finish_transfer(transfer, loaded)
+            on_end()
+
+        self.cache.set_time(time.monotonic())
+        if transfer := self.scheduler.prefetch(sequence):
+            self.transfer_worker.start({}, [transfer], finish)
+        else:
+            on_end()
+
     def retire_older_weights(self, adapter: Adapter) -> None:
         """Drop what other weights cached under this name: gateways know adapters by name alone."""
         self.scheduler.retire(
@@ -118,11 +141,11 @@ class Engine:
         while not self._inbox.empty():
             self._inbox.get()()
         scheduled = self.scheduler.schedule()
-        self._awaits_transfer = bool(self.scheduler.transfers) and not scheduled.chunks
-        if self.transfer_worker:
-            self.transfer_worker.start(
-                scheduled.spills, scheduled.transfers, self.scheduler.finish_transfer
-            )
+        is_copying = bool(self.scheduler.transfers or self.cache.loans)
+        self._awaits_transfer = is_copying and not scheduled.chunks
+        self.transfer_worker.start(
+            scheduled.spills, scheduled.transfers, self.scheduler.finish_transfer
+        )
         batch = [(self._generations[chunk.sequence], chunk) for chunk in scheduled.chunks]
         admitted = [self._generations[sequence] for sequence in scheduled.first_scheduled]
         report = StepReport(admitted=admitted, preemptions=scheduled.preemptions)
@@ -140,8 +163,7 @@ class Engine:
         if stuck := [each.generation for each in report.outputs if each.generation.failure]:
             report.failed += stuck
             report.outputs = [each for each in report.outputs if each.generation not in stuck]
-        if self.transfer_worker:
-            self.transfer_worker.save()
+        self.transfer_worker.save()
         finished = [output.generation for output in report.outputs if output.finish_reason]
         self.remove(*finished, *report.failed)
         for generation in finished:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from warmroute_core.errors import ApiError
+from warmroute_core.peers import NamedPeer
 from warmroute_core.resume import RESUME_FIELD
 from warmroute_core.scope import Scope
 from warmroute_replica.cache.retention import Lease
@@ -73,6 +74,7 @@ class Generation:
         vocabulary: Vocabulary,
         choice: int = 0,
         first: "Generation | None" = None,
+        peer: NamedPeer | None = None,
     ) -> None:
         """A later choice takes what `first` has made of the prompt, before that one has run."""
         self.request = request
@@ -85,6 +87,7 @@ class Generation:
             reads_cache=not self._scores_prompt,
             priority=request.priority,
             leases=request.leases,
+            peer=peer,
         )
         if first:
             self.sequence.table = first.sequence.table.fork()

@@ -7,19 +7,22 @@ back to the event loop in order.
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import itertools
 import queue
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from warmroute_core.errors import ApiError
 from warmroute_core.events import KVEvent
 from warmroute_replica.config import ReplicaConfig
 from warmroute_replica.engine.engine import Engine, StepReport
 from warmroute_replica.engine.generation import Generation, TokenOutput
+from warmroute_replica.engine.sequence import Sequence
 
+_T = TypeVar("_T")
 Command = Callable[[], None]
 _IDLE_S = 1.0
 """How often an idle engine lets priorities expire."""
@@ -89,11 +92,17 @@ class EngineLoop:
             unfinished = [each for each in generations if self.live.pop(each, None)]
             self._commands.put(lambda: self.engine.remove(*unfinished))
 
-    async def call(self, command: Command) -> None:
+    async def call(self, command: Callable[[], _T]) -> _T:
         """Run a command between two steps. Returns once its events have been passed on."""
-        done = asyncio.Event()
-        self.submit(command, lambda _: done.set())
-        await done.wait()
+        results: asyncio.Queue[_T] = asyncio.Queue()
+        self.submit(command, results.put_nowait)
+        return await results.get()
+
+    async def prefetch(self, sequence: Sequence) -> None:
+        ended = asyncio.Event()
+        on_end = functools.partial(self._loop.call_soon_threadsafe, ended.set)
+        self._commands.put(lambda: self.engine.prefetch(sequence, on_end))
+        await ended.wait()
 
     def submit(self, command: Callable[[], Any], receive: Callable[[Any], None]) -> None:
         """As `call`. `receive` gets the result after all earlier events and before any later."""

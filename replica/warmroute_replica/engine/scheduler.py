@@ -81,6 +81,16 @@ class Scheduler:
         self.cache.commit(sequence.table, sequence.tokens, chunk.end)
         return chunk.end == len(sequence.tokens)
 
+    def prefetch(self, sequence: Sequence) -> Transfer | None:
+        """Between steps, for one that is never run. None if it has nothing to pull, or no room."""
+        hit = self._look_up(sequence)
+        if not any(tier.medium is Tier.PEER for tier in hit.addresses):
+            return None
+        if transfer := self.cache.admit(sequence.table, sequence.tokens, hit):
+            sequence.hit_ends = {Tier.DEVICE: len(hit.entries) * self.cache.block_size}
+            self.transfers[transfer] = sequence
+        return transfer
+
     def finish_transfer(self, transfer: Transfer, loaded: int) -> None:
         """Record that a transfer has ended, with so many blocks loaded."""
         sequence = self.transfers.pop(transfer)
@@ -193,6 +203,8 @@ class Scheduler:
     def _admit(self, sequence: Sequence, hit: PrefixHit, step: SchedulerOutput) -> bool:
         if not (transfer := self.cache.admit(sequence.table, sequence.tokens, hit)):
             return False
+        if hit.entries:
+            hit.entries[-1].hits += 1
         self.waiting.remove(sequence)
         bisect.insort(self.running, sequence, key=_by_priority)
         size = self.cache.block_size

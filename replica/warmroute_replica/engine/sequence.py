@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from warmroute_core.events import Tier
+from warmroute_core.peers import NamedPeer
 from warmroute_core.scope import Scope
 from warmroute_replica.cache.manager import Copies, Transfer
 from warmroute_replica.cache.retention import Lease
@@ -21,11 +22,13 @@ class Sequence:
         reads_cache: bool = True,
         priority: int = 0,
         leases: tuple[Lease, ...] = (),
+        peer: NamedPeer | None = None,
     ) -> None:
         self.tokens = prompt
         """The prompt itself until `append`: the choices of a request share it while they wait."""
         self.prompt_tokens = len(prompt)
-        self.table = BlockTable(scope, leases)
+        self.table = BlockTable(scope, leases, peer=peer)
+        self._peers_hit_tokens = peer.hit_tokens if peer else None
         self.reads_cache = reads_cache
         self.priority = priority
         """Lower goes first."""
@@ -40,6 +43,11 @@ class Sequence:
         """How many sequences came before it, and how many steps."""
         self.rank: tuple[float, int] = (0, 0)
 
+    @property
+    def pulled_tokens(self) -> int:
+        ends = list(self.hit_ends.values())
+        return ends[-1] - ends[-2] if Tier.PEER in self.hit_ends else 0
+
     def append(self, token: int) -> None:
         if len(self.tokens) == self.prompt_tokens:
             self.tokens = self.tokens.copy()
@@ -50,6 +58,8 @@ class Sequence:
         # A resumed answer can hit its own tokens too, and those are not the prompt's.
         most, start = (self.prompt_tokens - 1) // block_size * block_size, 0
         for tier, end in self.hit_ends.items():
+            if tier is Tier.PEER and self._peers_hit_tokens is not None:
+                most = max(start, min(most, self._peers_hit_tokens))
             self.cached_by_tier[tier] = min(end, most) - start
             start = min(end, most)
         self.cached_tokens = start

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from warmroute_replica.cache.table import BlockTable
 from warmroute_replica.cache.tiers import BlockCopy, SaveSpec
 from warmroute_replica.model.store import KVStore
 from warmroute_replica.transfer.copier import BlockCopier, new_copier
@@ -18,10 +19,10 @@ class StorageBackend(ABC):
     is_shared = False
     """Whether it can have blocks that this process did not put there, so that `find` is asked."""
 
-    def __init__(self, store: KVStore, summary: str) -> None:
-        """`summary` is its line in the log at start-up."""
+    def __init__(self, store: KVStore, summary: str | None, threads: int = 1) -> None:
+        """`summary` is any line for the log at start-up."""
         self.summary = summary
-        self.thread = ThreadPoolExecutor(1, type(self).__name__)
+        self.thread = ThreadPoolExecutor(threads, type(self).__name__)
         self.copier = new_copier(store, beside_steps=True)
         """For that thread."""
         self.faults: dict[str, int] = {}
@@ -31,7 +32,7 @@ class StorageBackend(ABC):
         """Order the copies on the caller's `copier`. It must not wait: a step may be the caller."""
 
     @abstractmethod
-    def load(self, copies: list[BlockCopy]) -> int:
+    def load(self, copies: list[BlockCopy], table: BlockTable) -> int:
         """Fill blocks of the pool, up to the first that fails, and give how many. On its thread."""
 
     def find(self, addresses: list[int], /) -> int:

@@ -43,6 +43,15 @@ def new_rows(store: KVStore, count: int) -> Tensor:
     return torch.empty((count, store.block_bytes), dtype=torch.uint8, pin_memory=is_pinned)
 
 
+def in_rows(copies: list[BlockCopy]) -> list[BlockCopy]:
+    """The same blocks, to or from the leading rows of a buffer."""
+    return [BlockCopy(block, row) for row, (block, _) in enumerate(copies)]
+
+
+def views_of(rows: Tensor) -> list[memoryview]:
+    return [row.data for row in rows.numpy()]
+
+
 class CpuCopier:
     """In numpy: on a second thread, torch would start more OpenMP threads, and slow the steps."""
 

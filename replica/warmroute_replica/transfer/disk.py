@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import importlib.util
 import logging
 import math
 import time
@@ -9,16 +10,16 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from torch import Tensor
-
 from warmroute_core.errors import StartupError
+from warmroute_replica.cache.table import BlockTable
 from warmroute_replica.cache.tiers import BlockCopy, SaveSpec
 from warmroute_replica.config import ReplicaConfig
 from warmroute_replica.model.store import KVStore
 from warmroute_replica.transfer.backend import OnLoss, StorageBackend
-from warmroute_replica.transfer.copier import BlockCopier, Fence, new_rows
+from warmroute_replica.transfer.copier import BlockCopier, Fence, in_rows, new_rows, views_of
 from warmroute_replica.transfer.folder import BlockFolder, file_bytes
 from warmroute_replica.transfer.folder_lru import FolderLru
+from warmroute_replica.transfer.shelf import Shelf
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ _WARNING_INTERVAL_S = 60.0
 
 
 class DiskBackend(StorageBackend):
-    """A folder, with every call to it off the engine's thread and every read under a time limit."""
+    """A shelf, with every call to it off the engine's thread and every read under a time limit."""
 
     is_shared = True
 
@@ -40,16 +41,11 @@ class DiskBackend(StorageBackend):
         self, store: KVStore, config: ReplicaConfig, identity: int, on_loss: OnLoss
     ) -> None:
         where, gib = str(config.disk_cache), config.disk_cache_gib
-        path, limit_bytes = Path(where), int(gib * 2**30)
+        limit_bytes = int(gib * 2**30)
         if limit_bytes < (least_bytes := file_bytes(store.block_bytes)):
             raise StartupError(f"--disk-cache-gib is less than one block, {least_bytes:,} bytes.")
-        self._folder = BlockFolder(path, identity)
-        try:
-            self._folder.create()
-        except OSError as error:
-            raise StartupError(f"Cannot keep the disk cache in {path}: {error}") from error
+        self._shelf = _open_shelf(where, identity, limit_bytes)
         super().__init__(store, f"The disk cache is in {where}, up to {gib:g} GiB.")
-        self._lru = FolderLru(self._folder, limit_bytes)
         self.faults = dict.fromkeys(DISK_FAULTS, 0)
         self._store, self._on_loss = store, on_loss
         self._read_rows = new_rows(store, max(1, _READ_BYTES // store.block_bytes))
@@ -58,17 +54,18 @@ class DiskBackend(StorageBackend):
         self._finders = ThreadPoolExecutor(_FINDERS, "disk-finder")
         self._reader = ThreadPoolExecutor(1, "disk-reader")
         """One thread, so that a read which was given up ends before the rows are used again."""
+        self._helpers = ThreadPoolExecutor(self._shelf.readers, "disk-helper")
         self._overdue: set[Future[int]] = set()
         self._writer = ThreadPoolExecutor(1, "disk-writer")
-        self._submit(self._lru.sweep, limit_bytes)
+        self._submit(self._shelf.sweep)
 
     @property
     def used_bytes(self) -> int:
-        return self._lru.used_bytes
+        return self._shelf.used_bytes
 
     def find(self, names: list[int]) -> int:
         def is_missing(name: int) -> bool:
-            return name not in self._unwritten and not self._folder.has(name)
+            return name not in self._unwritten and not self._shelf.has(name)
 
         def search() -> int:
             return 0 if is_missing(names[0]) else bisect.bisect_left(names, True, 1, key=is_missing)
@@ -84,18 +81,18 @@ class DiskBackend(StorageBackend):
             self._on_loss([name for _, name in dropped])
         rows, fence = new_rows(self._store, len(kept)), lambda: None
         if kept:
-            copier.copy_out(_in_rows(kept), rows)
+            copier.copy_out(in_rows(kept), rows)
             fence = copier.fence()
-        blocks = {name: view for (_, name), view in zip(kept, _views(rows), strict=True)}
+        blocks = {name: view for (_, name), view in zip(kept, views_of(rows), strict=True)}
         self._unwritten |= {name: (fence, view) for name, view in blocks.items()}
         self._submit(self._write, save, blocks, fence)
 
-    def load(self, copies: list[BlockCopy]) -> int:
+    def load(self, copies: list[BlockCopy], table: BlockTable) -> int:
         rows, loaded = self._read_rows, 0
         for start in range(0, len(copies), len(rows)):
             piece = copies[start : start + len(rows)]
             count = self._count_in_time(self._reader, functools.partial(self._fill_rows, piece))
-            self.copier.copy_in(_in_rows(piece[:count]), rows)
+            self.copier.copy_in(in_rows(piece[:count]), rows)
             self.copier.fence()()
             loaded += count
             if count < len(rows):
@@ -103,7 +100,7 @@ class DiskBackend(StorageBackend):
         return loaded
 
     def erase(self) -> Future[None]:
-        return self._submit(self._lru.erase)
+        return self._submit(self._shelf.erase)
 
     def flush(self) -> Future[None]:
         return self._submit(lambda: None)
@@ -122,9 +119,16 @@ class DiskBackend(StorageBackend):
             return 0
 
     def _fill_rows(self, copies: list[BlockCopy]) -> int:
-        for row, ((_, name), view) in enumerate(zip(copies, _views(self._read_rows), strict=False)):
-            if not self._read(name, view):
-                return row
+        names, views, width = (
+            [name for _, name in copies],
+            views_of(self._read_rows),
+            self._shelf.readers,
+        )
+        read_all = self._helpers.map if width > 1 else map
+        for at in range(0, len(names), width):
+            results = [*read_all(self._read, names[at : at + width], views[at:])]
+            if not all(results):
+                return at + results.index(False)
         return len(copies)
 
     def _read(self, name: int, view: memoryview) -> bool:
@@ -133,7 +137,7 @@ class DiskBackend(StorageBackend):
             view[:] = unwritten[1]
             return True
         try:
-            if self._folder.read(name, view):
+            if self._shelf.read(name, view):
                 return True
             self._note("damaged", "An entry of the disk cache is damaged, so it is computed again")
         except FileNotFoundError:
@@ -143,14 +147,13 @@ class DiskBackend(StorageBackend):
         return False
 
     def _write(self, save: SaveSpec, blocks: dict[int, memoryview], fence: Fence) -> None:
+        def on_written(name: int) -> None:
+            del blocks[name]
+            self._unwritten.pop(name, None)
+
         fence()
         try:
-            for index in save.new:
-                if (name := save.prefix[index]) in blocks:
-                    self._lru.write(save.prefix, index, blocks[name])
-                    del blocks[name]
-                    self._unwritten.pop(name, None)
-            self._lru.touch(save.prefix, save.new.stop)
+            self._shelf.write(save.prefix, save.new, blocks, on_written)
         except OSError as error:
             self._note("write_failed", f"Cannot write to the disk cache: {error}")
             for name in blocks:
@@ -160,7 +163,7 @@ class DiskBackend(StorageBackend):
     def _submit(self, job: Callable[..., None], *arguments: object) -> Future[None]:
         def run() -> None:
             job(*arguments)
-            if lost := [name for name in self._lru.take_lost() if name not in self._unwritten]:
+            if lost := [name for name in self._shelf.take_lost() if name not in self._unwritten]:
                 self._on_loss(lost)
 
         return self._writer.submit(run)
@@ -172,10 +175,16 @@ class DiskBackend(StorageBackend):
             log.warning("%s", message)
 
 
-def _in_rows(copies: list[BlockCopy]) -> list[BlockCopy]:
-    """The same blocks, to or from the leading rows of a buffer."""
-    return [BlockCopy(block, row) for row, (block, _) in enumerate(copies)]
+def _open_shelf(where: str, identity: int, limit_bytes: int) -> Shelf:
+    if where.startswith("s3://"):
+        if importlib.util.find_spec("boto3") is None:
+            raise StartupError("A disk cache in S3 needs the `s3` extra: pip install '.[s3]'")
+        from warmroute_replica.transfer.bucket import BucketShelf
 
-
-def _views(rows: Tensor) -> list[memoryview]:
-    return [row.data for row in rows.numpy()]
+        return BucketShelf(where, identity, limit_bytes)
+    folder = BlockFolder(Path(where), identity)
+    try:
+        folder.create()
+    except OSError as error:
+        raise StartupError(f"Cannot keep the disk cache in {where}: {error}") from error
+    return FolderLru(folder, limit_bytes)

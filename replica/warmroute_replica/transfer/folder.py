@@ -18,6 +18,7 @@ import xxhash
 FORMAT_VERSION = 1
 _HEADER = struct.Struct("<4sI32s16s")
 """A magic word, the version, the block's name, and the XXH3-128 of the block."""
+HEADER_BYTES = _HEADER.size
 _MAGIC = b"WRKV"
 _FILE_NAME = re.compile(r"([0-9a-f]{64})(\.\w+\.tmp)?")
 _PAGE_BYTES = 4096
@@ -36,7 +37,7 @@ class BlockFolder:
 
     def __init__(self, path: Path, identity: int) -> None:
         self.root = path / f"v{FORMAT_VERSION}"
-        self._own = self.root / f"{identity:064x}"[:16]
+        self._own = self.root / model_folder(identity)
 
     def create(self) -> None:
         self.root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -57,7 +58,7 @@ class BlockFolder:
         descriptor, temporary = tempfile.mkstemp(".tmp", f"{path.name}.", path.parent)
         try:
             with os.fdopen(descriptor, "wb") as file:
-                file.writelines((_header(name, block), block))
+                file.writelines((header_of(name, block), block))
             os.utime(temporary, ns=(used_ns, used_ns))
             Path(temporary).replace(path)
         except OSError:
@@ -68,7 +69,7 @@ class BlockFolder:
         """Fill `block`. False if the file is damaged, and then `block` holds anything."""
         with self._path(name).open("rb") as file:
             header, size = file.read(_HEADER.size), file.readinto(block)
-        return size == len(block) and header == _header(name, block)
+        return size == len(block) and header == header_of(name, block)
 
     def touch(self, name: int, used_ns: int) -> None:
         os.utime(self._path(name), ns=(used_ns, used_ns))
@@ -87,6 +88,10 @@ class BlockFolder:
         return self._own.joinpath(digits[:2], digits)
 
 
+def model_folder(identity: int) -> str:
+    return f"{identity:064x}"[:16]
+
+
 def file_bytes(block_bytes: int) -> int:
     """What one block takes of the disk."""
     return _in_pages(_HEADER.size + block_bytes)
@@ -96,5 +101,5 @@ def _in_pages(size_bytes: int) -> int:
     return -(-size_bytes // _PAGE_BYTES) * _PAGE_BYTES
 
 
-def _header(name: int, block: memoryview) -> bytes:
+def header_of(name: int, block: memoryview) -> bytes:
     return _HEADER.pack(_MAGIC, FORMAT_VERSION, name.to_bytes(32), xxhash.xxh3_128_digest(block))

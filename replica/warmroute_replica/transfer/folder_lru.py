@@ -8,10 +8,11 @@ parent, so a prefix loses its tail first.
 import contextlib
 import errno
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from warmroute_replica.transfer.folder import BlockFolder, file_bytes
+from warmroute_replica.transfer.shelf import Shelf
 
 _EPOCH_NS = 60 * 10**9
 _BLOCK_NS = 100
@@ -22,12 +23,10 @@ _KEPT_SHARE = 0.9
 _ABANDONED_NS = 600 * 10**9
 
 
-class FolderLru:
+class FolderLru(Shelf):
     """The only writer of a `BlockFolder` in this process. It deletes the least recently used."""
 
     def __init__(self, folder: BlockFolder, limit_bytes: int) -> None:
-        self.used_bytes = 0
-        """By all who share the folder, as far as this replica knows."""
         self._folder = folder
         self._limit_bytes = limit_bytes
         self._unswept_bytes = self._epoch_ns = 0
@@ -36,25 +35,44 @@ class FolderLru:
         self._known: set[int] = set()
         self._lost: list[int] = []
 
-    def write(self, names: Sequence[int], index: int, block: memoryview) -> None:
+    def has(self, name: int) -> bool:
+        return self._folder.has(name)
+
+    def read(self, name: int, block: memoryview) -> bool:
+        return self._folder.read(name, block)
+
+    def write(
+        self,
+        prefix: Sequence[int],
+        new: range,
+        blocks: Mapping[int, memoryview],
+        on_written: Callable[[int], None],
+    ) -> None:
+        for index in new:
+            if (name := prefix[index]) in blocks:
+                self._write_one(prefix, index, blocks[name])
+                on_written(name)
+        self._touch(prefix, new.stop)
+
+    def _write_one(self, names: Sequence[int], index: int, block: memoryview) -> None:
         """Store the block that `names[index]` names. Raises `OSError` if that cannot be done."""
         size_bytes = file_bytes(len(block))
         is_full = self.used_bytes + size_bytes > self._limit_bytes
         if is_full or self._unswept_bytes > _SWEEP_SHARE * self._limit_bytes:
-            self.sweep(self._limit_bytes - size_bytes)
-        self.touch(names, index)
+            self._shrink_to(self._limit_bytes - size_bytes)
+        self._touch(names, index)
         try:
             self._folder.write(names[index], block, self._time_ns(index))
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):  # so that later blocks find room
-                self.sweep(self.used_bytes - size_bytes)
+                self._shrink_to(self.used_bytes - size_bytes)
             raise
         self._touched.add(names[index])
         self._known.add(names[index])
         self.used_bytes += size_bytes
         self._unswept_bytes += size_bytes
 
-    def touch(self, names: Sequence[int], length: int) -> None:
+    def _touch(self, names: Sequence[int], length: int) -> None:
         """Note that a prefix has been used."""
         if time.time_ns() - self._epoch_ns > _EPOCH_NS:
             self._begin_epoch()
@@ -69,7 +87,10 @@ class FolderLru:
             except OSError:
                 self._lost.append(names[index])
 
-    def sweep(self, most_bytes: int) -> None:
+    def sweep(self) -> None:
+        self._shrink_to(self._limit_bytes)
+
+    def _shrink_to(self, most_bytes: int) -> None:
         """Count the folder. If it has more than `most_bytes`, delete its oldest files."""
         files = sorted(self._folder.files(of_all_models=True))
         used_bytes, now_ns = sum(file.size_bytes for file in files), time.time_ns()
@@ -89,13 +110,11 @@ class FolderLru:
         self._begin_epoch()
 
     def erase(self) -> None:
-        """Delete this model's files."""
         for file in self._folder.files(of_all_models=False):
             Path(file.path).unlink(missing_ok=True)
-        self.sweep(self._limit_bytes)
+        self.sweep()
 
     def take_lost(self) -> list[int]:
-        """The names that it has written or touched, and has since found to be gone."""
         lost, self._lost = self._lost, []
         return lost
 

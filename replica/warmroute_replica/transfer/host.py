@@ -4,6 +4,7 @@ import torch
 
 from warmroute_core.errors import StartupError
 from warmroute_core.host import available_bytes
+from warmroute_replica.cache.table import BlockTable
 from warmroute_replica.cache.tiers import BlockCopy, SaveSpec
 from warmroute_replica.model.store import KVStore, zero_bytes
 from warmroute_replica.transfer.backend import StorageBackend
@@ -32,7 +33,7 @@ class HostBackend(StorageBackend):
     def save(self, save: SaveSpec, copier: BlockCopier) -> None:
         copier.copy_out(save.copies, self.rows)
 
-    def load(self, copies: list[BlockCopy]) -> int:
+    def load(self, copies: list[BlockCopy], table: BlockTable) -> int:
         self.copier.copy_in(copies, self.rows)
         self.copier.fence()()
         return len(copies)

@@ -1,20 +1,36 @@
 """Sets up the lower tiers, and carries out the copies that the cache orders."""
 
 import functools
+import logging
 import time
 from collections.abc import Callable
 
 from warmroute_core.chain import BLOCK_HASHES, HashChain
+from warmroute_core.errors import StartupError
 from warmroute_core.events import Tier
-from warmroute_replica.cache.manager import Copies, KVCacheManager, Transfer
+from warmroute_replica.cache.manager import Copies, KVCacheManager, Loan, Transfer
 from warmroute_replica.cache.table import BlockTable
-from warmroute_replica.cache.tiers import BlockCopy, CacheTier, DiskTier, HostTier, SaveSpec
+from warmroute_replica.cache.tiers import (
+    BlockCopy,
+    CacheTier,
+    DiskTier,
+    HostTier,
+    PeerTier,
+    SaveSpec,
+)
 from warmroute_replica.config import ReplicaConfig
-from warmroute_replica.model.startup import ReadyModel, compute_token_s
+from warmroute_replica.model.startup import ReadyModel, compute_token_s, is_gpu
+from warmroute_replica.model.store import KVStore
+from warmroute_replica.model.weights_digest import short_digest
+from warmroute_replica.transfer import wire
 from warmroute_replica.transfer.backend import StorageBackend
-from warmroute_replica.transfer.copier import Fence, new_copier
+from warmroute_replica.transfer.copier import Fence, new_copier, new_rows, views_of
 from warmroute_replica.transfer.disk import DiskBackend
 from warmroute_replica.transfer.host import HostBackend
+from warmroute_replica.transfer.host_size import automatic_host_bytes
+from warmroute_replica.transfer.peer import PeerBackend
+
+log = logging.getLogger(__name__)
 
 Post = Callable[[Callable[[], None]], None]
 """Has the engine's thread call a function before its next step."""
@@ -23,24 +39,33 @@ OnEnd = Callable[[Transfer, int], None]
 
 
 class TransferWorker:
-    """Between the cache's tiers and their backends. Only `find` may be called off the engine."""
+    """Between the cache's tiers and their backends. Only `find` and `read` are for any thread."""
 
     def __init__(
         self, config: ReplicaConfig, ready: ReadyModel, cache: KVCacheManager, post: Post
     ) -> None:
         store, prefixes = ready.runner.store, cache.prefixes
         self._cache, self._post = cache, post
-        self.compute_token_s = token_s = compute_token_s(ready)
+        host = _host_backend(config, store)
+        self.compute_token_s = token_s = (
+            compute_token_s(ready) if host or config.disk_cache else 0.0
+        )
+        """Zero where no tier has to beat it."""
         self._step_copier = new_copier(store, beside_steps=False)
         self.backends: dict[Tier, StorageBackend] = {}
-        if config.host_cache_gib:
-            host = HostBackend(store, int(config.host_cache_gib * 2**30))
+        if host:
             self._add(HostTier(prefixes, len(host.rows), token_s), host)
         if config.disk_cache and ready.identity is not None:
             on_loss = functools.partial(self._note_loss, Tier.DISK)
             disk = DiskBackend(store, config, ready.identity, on_loss)
             chain = HashChain(store.block_size, BLOCK_HASHES["sha256"], ready.identity)
             self._add(DiskTier(prefixes, chain, token_s), disk)
+        facts = (wire.VERSION, store.dtype, store.block_size, store.block_bytes)
+        self.peers = PeerBackend(
+            store, short_digest(ready.checkpoint_digest, *map(str, facts)), config.secret
+        )
+        self._add(PeerTier(prefixes), self.peers)
+        self._store, self._host = store, host
 
     def find(self, table: BlockTable) -> None:
         """Ask each shared tier how much it has of a table's keys, before it is in the scheduler."""
@@ -48,6 +73,32 @@ class TransferWorker:
             backend = self.backends[tier.medium]
             if backend.is_shared and tier.speed.is_worth_reading(time.monotonic()):
                 table.found[tier.medium] = backend.find(tier.disk_keys_of(table))
+        if table.peer:
+            table.found[Tier.PEER] = len(table.keys)
+
+    def fence(self) -> Fence:
+        """It waits for the steps so far, and for their spills."""
+        steps, spills = self._step_copier.fence(), self._host.flush() if self._host else None
+
+        def wait() -> None:
+            steps()
+            if spills:
+                spills.result()
+
+        return wait
+
+    def read(self, loan: Loan, places: range) -> list[memoryview]:
+        """Some of a loan's blocks. They are good until it is given back."""
+        loan.wait()
+        blocks, in_pool = loan.table.blocks[places.start : places.stop], len(loan.table.blocks)
+        rows = new_rows(self._store, len(blocks))
+        with self.peers.copying:
+            if blocks:
+                self.peers.copier.copy_out([*map(BlockCopy, blocks, range(len(blocks)))], rows)
+                self.peers.copier.fence()()
+        slots = [loan.host_slots[at - in_pool] for at in places if at >= in_pool]
+        host_rows = self._host.rows.numpy() if self._host else ()
+        return views_of(rows) + [host_rows[slot].data for slot in slots]
 
     def start(self, spills: Copies, transfers: list[Transfer], on_end: OnEnd) -> None:
         """Call before a step. `spills` go ahead of it, and `transfers` run beside it."""
@@ -80,7 +131,8 @@ class TransferWorker:
             wait()
             if all(blocks == len(transfer.loads[each]) for each, (blocks, _) in reads.items()):
                 began_s = time.perf_counter()
-                reads[tier] = self.backends[tier.medium].load(copies), time.perf_counter() - began_s
+                blocks = self.backends[tier.medium].load(copies, transfer.table)
+                reads[tier] = blocks, time.perf_counter() - began_s
 
         def end() -> None:
             job.result()  # a failed copy stops the engine here: what the slots hold is then unknown
@@ -97,3 +149,22 @@ class TransferWorker:
 
     def _note_loss(self, tier: Tier, addresses: list[int]) -> None:
         self._post(lambda: self._cache.prefixes.evict_from(tier, addresses))
+
+
+def _host_backend(config: ReplicaConfig, store: KVStore) -> HostBackend | None:
+    if config.host_cache_gib != "auto":
+        return (
+            HostBackend(store, int(config.host_cache_gib * 2**30))
+            if config.host_cache_gib
+            else None
+        )
+    if not (is_gpu(store.device) and config.enable_prefix_caching):
+        return None
+    if not (size_bytes := automatic_host_bytes(config, store.blocks * store.block_bytes)):
+        log.warning("There is no host tier, for want of memory. A replica needs 9 GiB for one.")
+        return None
+    try:
+        return HostBackend(store, size_bytes)
+    except StartupError as error:  # nobody asked for it, so it stops nothing
+        log.warning("There is no host tier. %s", error)
+        return None

@@ -1,7 +1,7 @@
 
 const REFRESH_MS = 2000;
 const RATE_PERIODS = 10;
-const CAUSES = ["new", "prompt_changed", "evicted", "replica_lost", "routed_away", "mispredicted"];
+const CAUSES = ["new", "prompt_changed", "evicted", "replica_lost", "routed_away", "pull_failed", "mispredicted"];
 
 const byId = (id) => document.getElementById(id);
 const known = (format) => (value) => (value === null || value === undefined ? "–" : format(value));
