@@ -6,8 +6,8 @@ from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
-PEER_HEADERS = ("x-warmroute-peer", "x-warmroute-peer-proof", "x-warmroute-peer-hit")
-_URL, _PROOF, _HIT = PEER_HEADERS
+PEER_HEADERS = tuple(f"x-warmroute-peer{end}" for end in ("", "-proof", "-hit", "-tokens"))
+_URL, _PROOF, _HIT, _TOKENS = PEER_HEADERS
 IMPORT_PATH, HAND_ON_PATH = "/v1/kv_import", "/v1/kv_hand_on"
 MAX_RECEIVERS = 8
 
@@ -19,10 +19,13 @@ class NamedPeer(NamedTuple):
     url: str
     hit_tokens: int | None = None
     """If it has just computed the prompt: how much of that was a hit. The rest counts as none."""
+    tokens: int | None = None
+    """How much of the prompt it is thought to have, if not all."""
 
     def headers(self, secret: str | None) -> dict[str, str]:
-        hit = {} if self.hit_tokens is None else {_HIT: str(self.hit_tokens)}
-        return {_URL: self.url, _PROOF: _proof(self.url, secret)} | hit
+        counts = {_HIT: self.hit_tokens, _TOKENS: self.tokens}
+        known = {name: str(count) for name, count in counts.items() if count is not None}
+        return {_URL: self.url, _PROOF: _proof(self.url, secret)} | known
 
 
 class ImportOrder(msgspec.Struct):
@@ -45,10 +48,11 @@ def named_peer(headers: Mapping[str, str], secret: str | None) -> NamedPeer | No
     """None unless they name one, with proof of any `secret`."""
     if not (url := headers.get(_URL)):
         return None
-    given, hit = headers.get(_PROOF, "").encode(errors="replace"), headers.get(_HIT, "")[:12]
+    given = headers.get(_PROOF, "").encode(errors="replace")
     if secret and not hmac.compare_digest(given, _proof(url, secret).encode()):
         return None
-    return NamedPeer(url, int(hit) if hit.isdecimal() else None)
+    counts = (headers.get(name, "")[:12] for name in (_HIT, _TOKENS))
+    return NamedPeer(url, *(int(each) if each.isdecimal() else None for each in counts))
 
 
 def _proof(url: str, secret: str | None) -> str:

@@ -104,8 +104,9 @@ async def test_replica_that_keeps_restarting(servers, llama):
     assert (await leading_cause(gateway, answers))[0] == "replica_lost"
 
 
-async def test_overloaded_replica(servers, llama):
+async def test_overloaded_replica(servers, llama, monkeypatch):
     """One replica has the manual, and more requests want it at once than one should run."""
+    monkeypatch.setattr("warmroute_gateway.routing.pulls.SLACK_KV_SHARE", 0)  # as under load
     _, gateway = await fleet(servers, llama, count=4)
     answers = [await gateway.chat(chat(MANUAL))]
     burst = (

@@ -126,7 +126,7 @@ async def test_new_replica_has_the_hottest_prefixes_before_it_serves(servers, ll
     await has_metric(gateway, "cache_moved_tokens_total", 160, kind="warm")
 
 
-@pytest.mark.parametrize("host_cache_gib", [0, 1e-4])
+@pytest.mark.parametrize("host_cache_gib", [0, 0.01])
 async def test_host_tier_is_advised_where_prefixes_are_evicted(
     servers, llama, compute_speed, host_cache_gib
 ):
@@ -143,5 +143,5 @@ async def test_host_tier_is_advised_where_prefixes_are_evicted(
     [finding] = [each for each in report["findings"] if each["check"] == "host_tier"]
     assert (finding["status"], finding["remedy"]) == ("ok" if host_cache_gib else "skipped", advice)
     [evicted] = await gateway.admin.metric("warmroute_prompt_tokens_total", outcome="evicted")
-    assert evicted > 400
+    assert (evicted > 400) != bool(host_cache_gib)
     assert advice is None if host_cache_gib else f"save {evicted / 1600:.0%} of the" in advice

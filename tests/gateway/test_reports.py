@@ -174,7 +174,7 @@ async def test_explain_names_each_term_and_they_add_up_to_the_cost(servers, llam
     speed = gateway.fleet.catalog.models["tiny"].router.speed
     speed.token_s, speed.is_known = 1e-3, True
     warm, cold = (await read(gateway, "/explain", body))["replicas"]
-    names = "wait", "copy", "decode", "overflow", "impatience", "affinity", "eviction"
+    names = "wait", "copy", "pull", "decode", "overflow", "impatience", "affinity", "eviction"
     for row, terms_s, cost_s in [
         (warm, {"prefill": 4 * 0.2, "fill": 0.3 * 0.2}, 0.86),
         (cold, {"prefill": 4 * 1.0, "fill": 0}, 4),
@@ -252,7 +252,10 @@ async def test_doctor_passes_our_own_replica(servers, llama, adapters):
     gateway = await servers.gateway([await servers.replica(llama, lora=adapters)])
     result = await operate(gateway, "doctor")
     checks = ("tokens", "metrics", "events", "cached_tokens", "salts", "adapters")
-    assert (result.exit_code, findings(result)) == (0, dict.fromkeys(checks, "ok"))
+    assert (result.exit_code, findings(result)) == (
+        0,
+        dict.fromkeys(checks, "ok") | {"host_tier": "skipped"},
+    )
 
 
 async def test_doctor_finds_another_template_and_a_cache_that_is_off(servers, llama, monkeypatch):

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 from aiohttp import web
 
+from tests.support.engines import greedy, start_engine
 from tests.support.peers import hold_no_blocks, naming, prompt_of
 from tests.support.servers import cached, token_ids
 from warmroute_core.peers import NamedPeer
@@ -209,3 +210,10 @@ async def test_host_tier_is_on_by_default_only_on_a_gpu(servers, llama, monkeypa
     monkeypatch.setattr("warmroute_replica.transfer.worker.automatic_host_bytes", lambda *_: 2**20)
     replica = await servers.replica(llama)
     assert len(await replica.metric("warmroute_engine_tier_too_slow", tier="host")) == is_gpu
+
+
+def test_pull_of_a_short_prefix_does_not_put_a_long_prompt_first(llama):
+    engine = start_engine(llama)
+    for tokens, expected in ((32, 32), (None, 192)):
+        [generation] = engine.prepare(greedy(PROMPT, 1), peer=NamedPeer("unasked", tokens=tokens))
+        assert engine.cache.guess_hit_tokens(generation.sequence.table, PROMPT) == expected

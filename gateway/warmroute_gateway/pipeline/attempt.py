@@ -92,7 +92,10 @@ class Attempt:
         assert isinstance(leg.endpoint, LiveEndpoint)
         self.request, self.plan, self.upstream_id = request, plan, upstream_id
         self.endpoint, self.replica = leg.endpoint, leg.endpoint.replica
-        self.peer = NamedPeer(leg.pull.url) if leg.pull and not leg.pull.is_prefill else None
+        pull = leg.pull
+        self.peer = (
+            NamedPeer(pull.url, tokens=pull.tokens) if pull and not pull.is_prefill else None
+        )
         self.prefill: Attempt | None = None
         self.is_split = False
         """Whether its replica has been sent to that one's for the prompt's KV."""

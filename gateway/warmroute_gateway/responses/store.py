@@ -39,12 +39,12 @@ class ResponseStore:
 
     def __init__(self, budget_bytes: Callable[[], float]) -> None:
         self.budget_bytes = budget_bytes
-        self._shelves: dict[str | None, _Shelf] = {}
+        self._shelves: dict[str | None, _TenantResponses] = {}
 
     async def put(self, tenant: str | None, response: StoredResponse) -> None:
         """To make room, the tenant with the most loses what it used longest ago."""
         shelves = self._shelves
-        shelves.setdefault(tenant, _Shelf()).add(response)
+        shelves.setdefault(tenant, _TenantResponses()).add(response)
         excess = sum(each.size_bytes for each in shelves.values()) - self.budget_bytes()
         while excess > 0:
             fullest = max(shelves.values(), key=lambda each: each.size_bytes)
@@ -71,7 +71,7 @@ class _ItemLink:
     """The links and the responses that follow it directly."""
 
 
-class _Shelf:
+class _TenantResponses:
     """One tenant's."""
 
     def __init__(self) -> None:

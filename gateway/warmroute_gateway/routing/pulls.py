@@ -7,8 +7,8 @@ from warmroute_gateway.routing.prompt import Prompt
 from warmroute_gateway.routing.speed import PrefillSpeed
 
 LEAST_TOKENS = 64
-SLACK_KV_SHARE = 0.4
-"""With more of a fleet's pools in use, second copies cost more in evictions than pulls gain."""
+SLACK_KV_SHARE = 0.5
+"""With more of a fleet's pools in use, pulls cost more in evictions and waits than they gain."""
 
 
 class Holder(NamedTuple):
@@ -40,7 +40,10 @@ class HolderFinder:
     def find(self, prompt: Prompt, candidates: Candidates, now_s: float) -> Holder | None:
         if not (self.is_on and prompt.exact):
             return None
-        known = (max(candidates, key=candidates.__getitem__), *self._prefill_endpoints)
+        warmest = max(candidates, key=candidates.__getitem__)
+        known = [warmest] if candidates[warmest] >= LEAST_TOKENS else []
+        known += self._prefill_endpoints
+        known = known if known and _has_slack(candidates) else []
         best = None
         for endpoint in (*(e for e in known if e.healthy and e.index.trusts_events), *self.leaving):
             if endpoint.replica.kv.pulls:
@@ -50,6 +53,6 @@ class HolderFinder:
         return best
 
 
-def has_slack(endpoints: Candidates) -> bool:
+def _has_slack(endpoints: Candidates) -> bool:
     in_use = sum([each.own_kv_tokens() + each.foreign_tokens for each in endpoints])
     return in_use < SLACK_KV_SHARE * sum([each.index.capacity_tokens for each in endpoints])

@@ -17,7 +17,7 @@ from warmroute_gateway.routing.eligibility import able_to_serve, is_too_long
 from warmroute_gateway.routing.endpoint import Candidates, Endpoint, Plan, Pull, ReplicaState
 from warmroute_gateway.routing.index import PrefixIndex
 from warmroute_gateway.routing.policies import PLAIN_POLICIES, least_loaded
-from warmroute_gateway.routing.pulls import Holder, HolderFinder, has_slack
+from warmroute_gateway.routing.pulls import Holder, HolderFinder
 from warmroute_gateway.routing.queue import MAX_ESTIMATES, FairQueue, QueueEntry
 from warmroute_gateway.routing.recent import RecentPrefixes
 from warmroute_gateway.routing.request import RouteRequest
@@ -197,7 +197,7 @@ class Router:
         if self._shortlist.is_on:
             shown = candidates | look_up(request, able_to_serve(request, self.endpoints), now_s)
         holder = self._holder(request, candidates, now_s)
-        priced = self._worth_pricing(holder, candidates)
+        priced = holder if self.speed.is_known else None
         estimates = self._costs.estimates(entry, shown, now_s, holder=priced, dry_run=True)
         if request.is_batch:
             best, can_start = self.batch.choose(entry, candidates, now_s)
@@ -296,7 +296,8 @@ class Router:
         *,
         dry_run: bool,
     ) -> Estimate:
-        holder = self._worth_pricing(holder, candidates)
+        """Until speeds are known, no request leaves its prefix in the hope of a pull."""
+        holder = holder if self.speed.is_known else None
         if self._sends_one_at_a_time(entry.request):
             free = {each: n for each, n in candidates.items() if not _has_visible_prefill(each)}
             candidates = free or candidates
@@ -392,10 +393,6 @@ class Router:
         if not self.holders.is_on or self.policy in PLAIN_POLICIES:
             return None
         return self.holders.find(request.prompt, candidates, now_s)
-
-    def _worth_pricing(self, holder: Holder | None, candidates: Candidates) -> Holder | None:
-        """None if no request is to leave its prefix for a pull. One that leaves anyway gets it."""
-        return holder if holder and self.speed.is_known and has_slack(candidates) else None
 
     def _pull(
         self, request: RouteRequest, endpoint: Endpoint, holder: Holder | None, now_s: float

@@ -15,7 +15,7 @@ from warmroute_gateway.routing.tier_speed import TokensByTier
 from warmroute_gateway.routing.traffic import TrafficStats
 
 PREFILL_WEIGHT = 4.0
-PULL_WEIGHT = 2.0
+PULL_WEIGHT = 4.0
 STALL_WEIGHT = 0.08
 """Of its prefill, for each running request that it holds up, if this traffic reused everything."""
 DECODE_WEIGHT = 0.04

@@ -64,7 +64,7 @@ class SimulatedEngine:
             self._set_stride(start_s, step_s, min(steps, int((now_s - start_s) / step_s) + 1))
         if self._hardware.scheduling_policy == "cheapest":
             hit = sum(self._cache.hits(prompt.keys).values()) * self._block_size
-            score = 0 if job.peer else prompt.length - hit
+            score = prompt.length - max(hit, job.leg.pull.tokens if job.leg.pull else 0)
             score += AGEING * self._hardware.step_tokens * self._steps
         self._arrivals += 1
         job.rank = (score, self._arrivals)

@@ -73,8 +73,9 @@ class TransferWorker:
             backend = self.backends[tier.medium]
             if backend.is_shared and tier.speed.is_worth_reading(time.monotonic()):
                 table.found[tier.medium] = backend.find(tier.disk_keys_of(table))
-        if table.peer:
-            table.found[Tier.PEER] = len(table.keys)
+        if peer := table.peer:  # so that it is ranked by what is left to compute
+            size = self._cache.block_size
+            table.found[Tier.PEER] = len(table.keys) if peer.tokens is None else peer.tokens // size
 
     def fence(self) -> Fence:
         """It waits for the steps so far, and for their spills."""
