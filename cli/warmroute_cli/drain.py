@@ -24,8 +24,9 @@ def run_drain(admin: AdminClient, replica: str, *, undo: bool, is_quiet: bool) -
     if not state["others_in_service"]:
         click.echo(f"Warning: {state.get('warning', _NO_OTHER)}", err=True)
     while (left := state["requests_in_flight"]) or state.get("is_handing_on"):
-        if left and left != shown:
-            say(f"{name} gets no new requests. Waiting for {left} to end.")
+        if left != shown:
+            doing = f"Waiting for {left} to end" if left else "Handing its cache on"
+            say(f"{name} gets no new requests. {doing}.")
         shown = left
         time.sleep(_POLL_S)
         state = admin.ask("GET", "/drain", replica=replica)

@@ -145,3 +145,20 @@ async def test_host_tier_is_advised_where_prefixes_are_evicted(
     [evicted] = await gateway.admin.metric("warmroute_prompt_tokens_total", outcome="evicted")
     assert (evicted > 400) != bool(host_cache_gib)
     assert advice is None if host_cache_gib else f"save {evicted / 1600:.0%} of the" in advice
+
+
+async def test_share_of_a_frozen_receiver_goes_to_another(fleet, monkeypatch):
+    _, gateway, _ = fleet
+    frozen, was_ordered = gateway.replicas[2], asyncio.Event()
+
+    async def hang(path, *_, **__):
+        if path == "/v1/kv_import":
+            was_ordered.set()
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(frozen.control, "ask", hang)
+    await gateway.admin.post("/drain", {"replica": "r0"})
+    await was_ordered.wait()
+    frozen.mark_unreachable("it does not answer")
+    await eventually(lambda: not gateway.replicas[0].is_handing_on)
+    assert gateway.replicas[0].handed_on_tokens == 6 * 192

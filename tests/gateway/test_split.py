@@ -9,6 +9,7 @@ from tests.support import tiny
 from tests.support.disaggregated import PREFILL_HIT, TEXT, Bootstrapped, Nixl
 from tests.support.peers import have_no_load, hold_no_blocks, prompt_of
 from tests.support.servers import cached, error_of, eventually, has_metric, token_ids
+from tests.support.stand_ins import Gate
 from warmroute_core.events import Tier
 from warmroute_core.scope import Scope
 from warmroute_gateway.engines.dialect import Bootstrap
@@ -140,7 +141,10 @@ async def test_vllm_gets_one_token_asked_of_prefill_and_then_the_original_body(
     await have_no_load(gateway)
 
 
-@pytest.mark.parametrize("fields", [{"n": 2}, {"prompt": [LONG, LONG]}, {"kv_transfer_params": {}}])
+@pytest.mark.parametrize(
+    "fields",
+    [{"n": 2}, {"echo": True, "logprobs": 0}, {"prompt": [LONG, LONG]}, {"kv_transfer_params": {}}],
+)
 async def test_vllm_request_with_several_answers_or_its_own_transfer_is_whole(
     servers, no_tokenizer, fields
 ):
@@ -218,4 +222,16 @@ async def test_sglang_half_that_fails_ends_the_other(
     assert outcome != 502 or "its prefill on p0 failed: status 500" in error_of(response)[1]
     assert all("bootstrap_room" in each for each in halves.decodes)
     await eventually(lambda: not halves.under_way)
+    await have_no_load(gateway)
+
+
+async def test_prompt_whose_prefill_fails_is_load_on_its_decode_replica(servers, no_tokenizer):
+    gate, nixl = Gate(), Nixl()
+    nixl.decode, nixl.prefill_statuses = gate.answer, [500]
+    gateway = await split_fleet(servers, nixl)
+    asking = asyncio.create_task(gateway.post(PATH, {"model": "tiny", "prompt": LONG}))
+    await eventually(lambda: gate.waiting)
+    assert [(each.start, each.end) for each in gateway.endpoints[0].prefills.queue] == [(0, 200)]
+    gate.open()
+    await asking
     await have_no_load(gateway)

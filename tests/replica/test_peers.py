@@ -87,6 +87,7 @@ async def test_peer_is_ignored_without_proof_of_the_secret(servers, llama):
     for seed, (secret, hit) in enumerate([(None, 0), ("guess", 0), ("s", 192)]):
         await holder.complete(prompt_of(200, seed))
         assert cached(await naming(taker, holder.url, secret).complete(prompt_of(200, seed))) == hit
+    assert await taker.metric("warmroute_engine_peer_faults_total", kind="unproven") == [2]
     order, headers = {"selection": "share", "timeout_s": 1}, NamedPeer(holder.url).headers("guess")
     assert (await taker.post("/v1/kv_import", order, headers=headers)).status == 401
     for path in (wire.BLOCKS_PATH, wire.PREFIXES_PATH, "/v1/kv_hand_on"):

@@ -94,18 +94,38 @@ class Handovers:
     async def _hand_on(self, endpoint: LiveEndpoint) -> None:
         replica, deadline_s = endpoint.replica, time.monotonic() + QUIET_WAIT_S
         await _until(lambda: not endpoint.in_flight or time.monotonic() > deadline_s)
+        if not await self._share_out(endpoint):  # one share has gone nowhere
+            await self._share_out(endpoint)
+        if tokens := replica.handed_on_tokens:
+            endpoint.model.moved_tokens["hand_on"] += tokens
+            log.info("%s has handed on %s tokens of KV", replica.name, f"{tokens:,}")
+
+    async def _share_out(self, endpoint: LiveEndpoint) -> bool:
+        """False if a receiver has gone out of service meanwhile."""
         roomiest = sorted(_peers_of(endpoint), key=lambda each: (each.index.fill(), each.name))
         receivers = sorted(roomiest[:MAX_RECEIVERS], key=lambda each: each.name)
-        if not (receivers and _is_leaving(replica)):
-            return
         orders = [ImportOrder("share", HAND_ON_S, n, len(receivers)) for n in range(len(receivers))]
         work = (self._order(e, endpoint, order) for e, order in zip(receivers, orders, strict=True))
-        replica.handed_on_tokens = tokens = sum(await asyncio.gather(*work))
-        endpoint.model.moved_tokens["hand_on"] += tokens
-        log.info("%s has handed on %s tokens of KV", replica.name, f"{tokens:,}")
+        endpoint.replica.handed_on_tokens += sum(await asyncio.gather(*work))
+        return all(each.healthy for each in receivers)
 
     async def _order(self, receiver: LiveEndpoint, peer: LiveEndpoint, order: ImportOrder) -> int:
-        """Gives how many tokens it took."""
+        """Gives how many tokens it took. Nobody waits for one that has stopped answering."""
+
+        def is_in_vain() -> bool:
+            is_called_off = order.selection == "share" and not _is_leaving(peer.replica)
+            return is_called_off or not receiver.replica.health.answers_probes
+
+        if is_in_vain():
+            return 0
+        asking = asyncio.create_task(self._ask(receiver, peer, order))
+        try:
+            await _until(lambda: asking.done() or is_in_vain())
+            return asking.result() if asking.done() else 0
+        finally:
+            asking.cancel()
+
+    async def _ask(self, receiver: LiveEndpoint, peer: LiveEndpoint, order: ImportOrder) -> int:
         try:
             answer = await receiver.replica.control.ask(
                 IMPORT_PATH,

@@ -177,7 +177,9 @@ def _splitting(api: apis.Api, body: Json | None, *, is_plain: bool) -> Splitting
     generates = api.has_choices or api in (apis.MESSAGES, apis.RESPONSES)
     if not (generates and body) or any(body.get(name) is not None for name in _PAIRING_FIELDS):
         return Splitting.NEVER
-    return Splitting.IF_CHEAPER if is_plain and RESUME_FIELD not in body else Splitting.IF_REQUIRED
+    scores_prompt = body.get("echo") and body.get("logprobs") is not None  # so it reads no cache
+    may_gain = is_plain and not scores_prompt and RESUME_FIELD not in body
+    return Splitting.IF_CHEAPER if may_gain else Splitting.IF_REQUIRED
 
 
 def _salter(body: Json, model: ServedModel, tenant: Tenant | None, secret: str | None) -> Salter:

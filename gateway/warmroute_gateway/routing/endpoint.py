@@ -238,6 +238,12 @@ class Endpoint:
         self._peak_tokens = max(self._peak_tokens, self.own_kv_tokens())
         return leg
 
+    def compute_instead(self, leg: Leg, now_s: float) -> None:
+        """What a prefill replica was to give it will not come."""
+        self.prefills.discard(leg.prefill, now_s)
+        leg.prefill = Prefill(leg.own_tokens, leg.prompt.length, leg.prompt.keys, False)
+        self.prefills.add(leg.prefill, now_s)
+
     def in_engine_tokens(self, leg: Leg) -> int:
         """Its predicted hit, as the engine would count it."""
         scale = self._traffic.token_scale.value if leg.prompt.by_text else 1

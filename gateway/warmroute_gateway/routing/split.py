@@ -78,6 +78,8 @@ class Splitter:
 
 
 def _partners(decoder: Endpoint, prefillers: Collection[Endpoint]) -> list[Endpoint]:
+    if decoder.replica.kv.pulls and not decoder.index.is_subscribed:
+        return []  # it has another secret, and would ignore the peer
     return [each for each in prefillers if decoder.replica.kv.matches(each.replica.kv)]
 
 

@@ -32,6 +32,8 @@ class LivePlan:
             leg.endpoint.first_token(leg, now_s)
             if not self.leg.endpoint.prefills.seconds(now_s):  # the rest is the transfer's time
                 self.leg.unhindered_since = now_s
+        else:
+            self.leg.endpoint.compute_instead(self.leg, now_s)
         leg.endpoint.release(leg, now_s, was_prefilled=was_prefilled)
         self._router.wake()
 

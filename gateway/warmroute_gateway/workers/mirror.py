@@ -164,6 +164,9 @@ class _MirroredEndpoint(LiveEndpoint):
         if usage and usage.prompt_tokens:
             self._traffic.note_usage(leg.prompt, usage)
 
+    def compute_instead(self, leg: Leg, now_s: float) -> None:
+        """It counts no prefill."""
+
     def note_answer(
         self, route: str, usage: Usage | None, predicted: int, is_responses: bool
     ) -> Usage | None:

@@ -125,7 +125,7 @@ def _split(whole: Json, split: Json) -> list[Section]:
         [ratio(run["prefill_replicas"]), seconds(run["mean_total_s"]), *_figures(run)]
         for run in (whole, *split["runs"])
     ]
-    text = f"{advice} That goes by the mean time to an answer's end."
+    text = f"{advice} A split must end answers over 2% sooner on average to be advised."
     section = Section("Prefill apart from decode", text, ["Fleet", "Mean answer", *_FIGURES], rows)
     return [section] if split["runs"] else []
 

@@ -11,14 +11,14 @@ from aiohttp import web
 from warmroute_core.bodies import read_fields
 from warmroute_core.chain import unpack
 from warmroute_core.errors import ApiError, quote
-from warmroute_core.peers import ImportOrder, NamedPeer, named_peer
+from warmroute_core.peers import PEER_HEADERS, ImportOrder, NamedPeer, named_peer
 from warmroute_core.web import is_trusted, json_response, read_object
 from warmroute_replica.api.models import ServingModels
 from warmroute_replica.config import ReplicaConfig
 from warmroute_replica.engine.loop import EngineLoop
 from warmroute_replica.engine.sequence import Sequence
 from warmroute_replica.transfer import wire
-from warmroute_replica.transfer.peer import PeerError
+from warmroute_replica.transfer.peer import PeerBackend, PeerError
 
 log = logging.getLogger(__name__)
 
@@ -28,10 +28,16 @@ _AT_ONCE = 2
 """Prefixes. More would take the threads that requests' own pulls need."""
 
 
-def peer_of(request: web.Request, secret: str | None) -> NamedPeer | None:
+def peer_of(request: web.Request, secret: str | None, peers: PeerBackend) -> NamedPeer | None:
     """With no secret to prove, only this machine can name one."""
-    peer = named_peer(request.headers, secret)
-    return peer if peer and (secret or is_trusted(request, None)) else None
+    if (url := request.headers.get(PEER_HEADERS[0])) is None:
+        return None
+    if (peer := named_peer(request.headers, secret)) and (secret or is_trusted(request, None)):
+        return peer
+    peers.note_failure(
+        url, PeerError("unproven", "give the gateway and this replica the same --secret")
+    )
+    return None
 
 
 class Importing:
@@ -43,7 +49,7 @@ class Importing:
     async def serve(self, request: web.Request) -> web.Response:
         """Several gateways may order the same, and then it is done once."""
         order = read_fields(await read_object(request), ImportOrder)
-        if not (peer := peer_of(request, self._config.secret)):
+        if not (peer := peer_of(request, self._config.secret, self._engine.transfer_worker.peers)):
             raise ApiError(
                 "Only a gateway with this replica's --secret can name a peer.", status=401
             )

@@ -60,7 +60,7 @@ class InferenceRoutes:
         with self._trace(request) as note_responder:
             self._refuse_if_full(request)
             decoded = await _read_with(lambda body: decode(body, self._processor), request)
-            peer = peer_of(request, self._config.secret)
+            peer = peer_of(request, self._config.secret, self._loop.engine.transfer_worker.peers)
             note_responder(responder := await self._prepare(responder_type, decoded, peer))
             unfinished = [each for each in responder.choices if not each.has_ended]
             with self._loop.run(unfinished) as outputs:

@@ -23,7 +23,7 @@ from warmroute_replica.transfer.copier import BlockCopier, in_rows, new_rows, vi
 
 log = logging.getLogger(__name__)
 
-PEER_FAULTS = ("unreachable", "timed_out", "refused", "damaged")
+PEER_FAULTS = ("unreachable", "timed_out", "refused", "damaged", "unproven")
 SILENCE_S = 2.0
 """A peer that is only busy says so more often than this."""
 _FIXED_S, _LEAST_BYTES_PER_S = 10.0, 10 * 2**20
