@@ -122,3 +122,11 @@ def test_addresses_and_ports():
     assert read("api", four) == {"a": "http://10.0.0.1:81"}
     with pytest.raises(LookupError, match=r"api \(81\), events \(82\)"):
         read(None, four)
+
+
+async def test_pods_of_a_prefill_service_are_prefill_replicas(servers, api):
+    api.items = [slice_of("a", (await servers.stand_in(echo)).port)]
+    decode = await servers.stand_in(echo)
+    gateway = await servers.gateway([decode], k8s_prefill_service=(service_name("llm"),))
+    assert {each.name: each.is_prefill for each in gateway.replicas} == {"r0": False, "a": True}
+    assert {(await gateway.complete(prompt))["replica"] for prompt in "wxyz"} == {"r0"}

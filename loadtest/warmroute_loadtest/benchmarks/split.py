@@ -20,7 +20,7 @@ from warmroute_replica.config import DEMO_MODEL
 
 
 async def _beside_a_stream(http: aiohttp.ClientSession, tokens: int) -> dict[str, Any]:
-    rng, times_s, texts, has_begun = random.Random(0), [], [], asyncio.Event()
+    rng, times_s, texts, has_begun = random.Random(0), [], list[str](), asyncio.Event()
     opening, prompt = random_prompt(32, rng), random_prompt(tokens, rng)
 
     async def stream() -> None:
