@@ -186,7 +186,7 @@ async def test_every_query_has_data_and_known_values_are_right(
     roles = await shown("Gateways by role", "{{role}}", "role")
     assert roles == {"router": 1, "follower": 1, "alone": 0}
     causes = await shown("Missed tokens by cause", "{{outcome}}", "outcome")
-    assert (len(causes), max(causes, key=causes.get), causes["evicted"] > 0) == (6, "new", True)
+    assert (len(causes), max(causes, key=causes.get), causes["evicted"] > 0) == (7, "new", True)
 
     page = (await gateways[0].admin.get("/metrics")).data
     lint = [promtool, "check", "metrics"]

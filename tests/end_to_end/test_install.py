@@ -63,7 +63,10 @@ def check_serves(command):
 def test_wheel_runs_the_gateway_without_torch_and_everything_with_the_extra(environment, tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, CHECKOUT], check=True)
     [wheel] = tmp_path.glob("*.whl")
-    assert sum(name.endswith(".lua") for name in zipfile.ZipFile(wheel).namelist()) == 3
+    scripts = {
+        str(each.relative_to(CHECKOUT / "gateway")) for each in CHECKOUT.glob("gateway/**/*.lua")
+    }
+    assert scripts and scripts <= set(zipfile.ZipFile(wheel).namelist())
     environment.install(str(wheel))
     assert "No module named 'torch'" in environment.python("-c", "import torch").stderr
     for command in ("analyze", "simulate"):
