@@ -35,7 +35,7 @@ async def test_page_follows_the_fleet_and_markup_in_a_name_stays_text(servers, l
     rate = sum(map(cached, answers)) / sum(each["usage"]["prompt_tokens"] for each in answers)
     await expect(rolling).to_have_text(f"{rate:.0%}")
     await expect(page.locator(".cause").first).to_contain_text("in messages[0], near character 3")
-    await expect(page.locator("#misses .area")).to_have_count(6)
+    await expect(page.locator("#misses .area")).to_have_count(7)
     assert await page.locator("#rates .curve.rolling").get_attribute("d")
     await expect(page.get_by_label("Model").locator("option")).to_have_text(MARKUP)
     assert (await page.locator("img").count(), await page.title()) == (0, "warmroute")
