@@ -110,9 +110,14 @@ async def test_limit_on_tokens_is_shared(servers, deploy, config, no_tokenizer):
     statuses = [(await deployment.statuses(1, "a", body=body))[0] for _ in range(80)]
     allowed = 6000 + 100 * (time.monotonic() - began_at)
     assert 0.95 * 6000 <= 150 * statuses.count(200) <= 1.05 * allowed
-    refusal = await deployment.client("a").post(PATH, {"prompt": PROMPT * 50})
-    assert error_of(refusal) == (429, "This tenant is over its limit of 6,000 tokens a minute.")
-    assert int(refusal.headers["Retry-After"]) > 30
+
+    async def is_told_its_own_wait():
+        """While the last answer has left it in debt, it is refused unread, for a second."""
+        refusal = await deployment.client("a").post(PATH, {"prompt": PROMPT * 50})
+        assert error_of(refusal) == (429, "This tenant is over its limit of 6,000 tokens a minute.")
+        return int(refusal.headers["Retry-After"]) > 30
+
+    await eventually(is_told_its_own_wait, timeout_s=15)
 
 
 async def test_reload_reaches_every_process(servers, deploy, config, no_tokenizer):
