@@ -184,7 +184,7 @@ class Attempt:
             overrides["stream_options"] = request.options_with_usage
         if adapter and (prefix := self.replica.dialect.adapter_prefix(request.model.name)):
             overrides["model"] = prefix + adapter
-        version = self.adapter_version(adapters) if adapter else None
+        version = self.adapter_version(adapters)
         if request.salter.is_ours(version):
             overrides["cache_salt"] = request.salter.salt(version)
         return overrides

@@ -16,6 +16,7 @@ from warmroute_gateway.routing.cost import CostModel
 from warmroute_gateway.routing.eligibility import able_to_serve, is_too_long
 from warmroute_gateway.routing.endpoint import Candidates, Endpoint, Plan, Pull, ReplicaState
 from warmroute_gateway.routing.index import PrefixIndex
+from warmroute_gateway.routing.legs import acquire_answer, acquire_prefill
 from warmroute_gateway.routing.policies import PLAIN_POLICIES, least_loaded
 from warmroute_gateway.routing.pulls import Holder, HolderFinder
 from warmroute_gateway.routing.queue import MAX_ESTIMATES, FairQueue, QueueEntry
@@ -363,7 +364,7 @@ class Router:
         request, prefill = entry.request, None
         first, endpoint = entry.split or (endpoint, endpoint)
         prompt, holder = request.prompt_for(endpoint), self._holder(request, candidates, now_s)
-        pull = self._pull(request, first, holder, now_s) if holder else None
+        pull = self._pull(request, first, holder, now_s)
         for other in candidates if self._shortlist.is_on else self.endpoints:
             if other is not endpoint:
                 other.index.tree.note_move(prompt.keys)
@@ -374,17 +375,10 @@ class Router:
         self.slow_start.note_request(endpoint, self._shortlist.healthy_endpoints)
         if first is not endpoint:
             self._send_to_back(first)
-            prefill = first.acquire(prompt, 1, 0, now_s, streamed=True, pull=pull)
+            prefill = acquire_prefill(first, prompt, pull, now_s)
             pull = Pull(first.name, first.replica.url, max(0, prompt.length - 1), is_prefill=True)
         self._send_to_back(endpoint)
-        leg = endpoint.acquire(
-            prompt,
-            request.sequences,
-            entry.reserve_tokens,
-            now_s,
-            streamed=request.streamed,
-            pull=pull,
-        )
+        leg = acquire_answer(endpoint, request, entry.reserve_tokens, pull, now_s)
         if prefill:  # what has only just been computed is no hit
             leg.cached_tokens = max(leg.own_tokens, prefill.cached_tokens)
         return Plan(leg, candidates, prefill)

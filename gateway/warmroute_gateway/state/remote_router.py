@@ -9,6 +9,7 @@ from warmroute_core.bodies import Json
 from warmroute_gateway.catalog.model import ServedModel
 from warmroute_gateway.fleet.live_endpoint import LiveEndpoint
 from warmroute_gateway.routing.endpoint import Capability, Plan, Pull
+from warmroute_gateway.routing.legs import acquire_answer, acquire_prefill
 from warmroute_gateway.routing.prompt import Prompt, Usage
 from warmroute_gateway.routing.recent import Placement
 from warmroute_gateway.routing.request import RouteRequest, Splitting
@@ -141,18 +142,11 @@ class _RemotePlan(LivePlan):
         self, by_address: dict[str, LiveEndpoint], request: RouteRequest, grant: Grant, call: Call
     ) -> None:
         endpoint, prefill = by_address[grant.endpoint or ""], None
-        model, prompt, now_s = endpoint.model, request.prompt_for(endpoint), time.monotonic()
-        leg = endpoint.acquire(
-            prompt,
-            request.sequences,
-            grant.reserve_tokens,
-            now_s,
-            streamed=request.streamed,
-            pull=grant.pull,
-        )
+        model, now_s = endpoint.model, time.monotonic()
+        leg = acquire_answer(endpoint, request, grant.reserve_tokens, grant.pull, now_s)
         if grant.prefill:
             address, pull = grant.prefill
-            prefill = by_address[address].acquire(prompt, 1, 0, now_s, streamed=True, pull=pull)
+            prefill = acquire_prefill(by_address[address], leg.prompt, pull, now_s)
         leg.own_tokens = grant.own_tokens
         leg.cached_tokens, known = grant.cached_tokens, model.by_address
         candidates = {known[at]: n for at, n in grant.candidates.items() if at in known}

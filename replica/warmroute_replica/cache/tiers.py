@@ -49,17 +49,17 @@ class ReadSpeed:
     def __init__(self, compute_token_s: float) -> None:
         self._compute_token_s = compute_token_s
         self._reads: deque[tuple[int, float]] = deque(maxlen=_SAMPLES)
-        self.measured_s = 0.0
+        self._measured_s = 0.0
         self.token_s: float | None = None
         self.is_too_slow = False
 
     def is_worth_reading(self, now_s: float) -> bool:
         """One that is too slow is measured again now and then."""
-        return not self.is_too_slow or now_s - self.measured_s > _RETRY_S
+        return not self.is_too_slow or now_s - self._measured_s > _RETRY_S
 
     def expire(self, now_s: float) -> None:
         """For a tier that a gateway chooses, and would never try again after one slow read."""
-        if self._reads and now_s - self.measured_s > _RETRY_S:
+        if self._reads and now_s - self._measured_s > _RETRY_S:
             self._reads.clear()
             self.token_s = None
 
@@ -69,7 +69,7 @@ class ReadSpeed:
         if self.is_too_slow and seconds < tokens * self._compute_token_s:
             self._reads.clear()
         self._reads.append((tokens, seconds))
-        self.measured_s = now_s
+        self._measured_s = now_s
         total_tokens, total_s = map(sum, zip(*self._reads, strict=True))
         self.token_s = token_s = total_s / total_tokens
         is_sure = len(self._reads) >= _ENOUGH_SAMPLES or total_tokens >= _ENOUGH_TOKENS
