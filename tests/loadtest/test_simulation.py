@@ -1,7 +1,7 @@
 import pytest
 
-from tests.support.traces import found_by, hashed, write
-from warmroute_loadtest.simulation import study
+from tests.support.traces import found_by, hashed, invoke, write
+from warmroute_loadtest.simulation import parallel
 
 ROUND = ["--step-s=0.01", "--token-s=0.001", "--depth-s=0", "--context-s=0", "--step-tokens=512"]
 ALONE = ["--replicas=1", "--policy=auto", "--host-tokens=0"]
@@ -103,7 +103,7 @@ def test_policies_and_tiers_are_compared_and_no_run_beats_the_analysis(monkeypat
     found, best = found_by("simulate", *arguments, *options), found_by("analyze", *arguments)
     auto, _, _, round_robin, host, _ = [run["hit_rate"] for run in found["runs"]]
     assert round_robin + 0.1 < auto < host <= best["max_hit_rate"]
-    monkeypatch.setattr(study, "_WORTH_A_PROCESS", 0)
+    monkeypatch.setattr(parallel, "_WORTH_A_PROCESS", 0)
     assert found_by("simulate", *arguments, *options) == found
 
 
@@ -127,3 +127,15 @@ def test_split_is_advised_only_where_prompts_stall_answers(tmp_path, output, adv
         advised,
     )
     assert split["runs"][0]["answered"] == 200
+
+
+@pytest.mark.parametrize(("target_s", "too_slow", "advised"), [(0.54, [1], 0), (60, [], 1)])
+def test_split_that_misses_the_target_is_named_and_not_advised(
+    tmp_path, target_s, too_slow, advised
+):
+    trace = write(tmp_path / "trace", [hashed(at / 1.5, [at], output=300) for at in range(200)])
+    asked = "simulate", trace, *ROUND, *ALONE, "--replicas=2", f"--ttft-target={target_s}"
+    split = found_by(*asked)["split"]
+    assert (split["too_slow"], split["prefill_replicas"]) == (too_slow, advised)
+    assert len(split["runs"]) == 1 - len(too_slow)
+    assert ("misses the target" in invoke(*asked).stdout) == bool(too_slow)

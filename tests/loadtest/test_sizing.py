@@ -3,8 +3,10 @@
 import pytest
 
 from tests.support.traces import found_by, invoke
-from warmroute_loadtest.simulation.sizing import _least
-from warmroute_loadtest.traces.load import TraceConfig, load_samples
+from warmroute_loadtest.simulation.fleet import Scenario, cut_into_blocks
+from warmroute_loadtest.simulation.hardware import Hardware
+from warmroute_loadtest.simulation.sizing import TtftTarget, _least, figures_if_met
+from warmroute_loadtest.traces.load import TraceConfig, load_samples, load_trace
 from warmroute_loadtest.traces.workloads import DEFAULT_REQUESTS, WORKLOADS
 
 BUSY_RAG = "simulate", "rag", "--requests=150", "--speed=4", "--policy=auto", "--host-tokens=0"
@@ -78,16 +80,16 @@ def test_workload_is_sized_at_a_length_at_which_its_load_has_settled(workload):
         ("many-tenants", 3, 0.03),
     ],
 )
-def test_recommendation_holds_under_three_other_seeds(workload, speed, target_s):
-    asked = "simulate", workload, f"--speed={speed}", "--policy=auto"
-    found = found_by(*asked, f"--ttft-target={target_s}")
-    advice = found["recommendation"]
-    asked += f"--requests={found['requests']}", f"--host-tokens={advice['host_tokens']}"
+def test_recommendation_holds_under_three_other_seeds_for_twice_as_long(workload, speed, target_s):
+    asked = f"--speed={speed}", f"--ttft-target={target_s}", "--policy=auto"
+    found = found_by("simulate", workload, *asked)
+    advice, target = found["recommendation"], TtftTarget(target_s, 90, 0)
+    traces = [load_trace(TraceConfig(workload, 2 * found["requests"], speed, n)) for n in (1, 2, 3)]
+    others = [cut_into_blocks(each, found["block_size"]) for each in traces]
 
     def is_met(replicas):
-        return all(
-            p90_s(*asked, f"--replicas={replicas}", f"--seed={n}") <= target_s for n in (1, 2, 3)
-        )
+        fleet = Scenario("auto", replicas, advice["host_tokens"], advice["disk_tokens"])
+        return all(figures_if_met(e, Hardware(**found["hardware"]), fleet, target) for e in others)
 
     assert advice["replicas"] > 1
     assert (is_met(advice["replicas"]), is_met(advice["replicas"] - 1)) == (True, False)

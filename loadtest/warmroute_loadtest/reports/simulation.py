@@ -5,6 +5,8 @@ from warmroute_loadtest.reports import parts
 from warmroute_loadtest.reports.document import Document, Headline, Section
 from warmroute_loadtest.reports.units import count, seconds
 
+_NO_FIGURES = ["-"] * len(parts.FIGURES)
+
 
 def of_simulation(found: Json) -> Document:
     hardware, target, advice = found["hardware"], found["target"], found["recommendation"]
@@ -71,7 +73,7 @@ def _sizes(names: list[str], runs: list[Json], target: Json) -> Section:
     rows = [
         [name, str(run["fewest_replicas"]), *parts.figures(run["at_fewest"])]
         if run["at_fewest"]
-        else [name, f"over {target['most_replicas']}", *["-"] * len(parts.FIGURES)]
+        else [name, f"over {target['most_replicas']}", *_NO_FIGURES]
         for name, run in zip(names, runs, strict=True)
     ]
     seeds = target["samples"]
@@ -89,15 +91,17 @@ def _split(whole: Json, split: Json) -> list[Section]:
     best = split["prefill_replicas"]
     fleet = f"a fleet of {whole['replicas']}"
     advice = f"Split {fleet}: {ratio(best)}." if best else f"Do not split {fleet}."
-    rows = [
-        [ratio(run["prefill_replicas"]), seconds(run["mean_total_s"]), *parts.figures(run)]
+    cells = {
+        run["prefill_replicas"]: [seconds(run["mean_total_s"]), *parts.figures(run)]
         for run in (whole, *split["runs"])
-    ]
+    }
+    cells |= {each: ["misses the target", *_NO_FIGURES] for each in split["too_slow"]}
+    rows = [[ratio(prefill), *cells[prefill]] for prefill in sorted(cells)]
     text = f"{advice} A split must end answers over 2% sooner on average to be advised."
     section = Section(
         "Prefill apart from decode", text, ["Fleet", "Mean answer", *parts.FIGURES], rows
     )
-    return [section] if split["runs"] else []
+    return [section] if rows[1:] else []
 
 
 def _scenario_name(run: Json) -> str:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from warmroute_core.bodies import Json
 from warmroute_loadtest.simulation.fleet import BlockTrace, Scenario, SimulatedFleet
-from warmroute_loadtest.simulation.hardware import Hardware
+from warmroute_loadtest.simulation.hardware import PRESETS, Hardware
 
 
 class TtftTarget(NamedTuple):
@@ -17,34 +17,61 @@ class TtftTarget(NamedTuple):
     percentile: float
     most_replicas: int
 
-    def is_met_by(self, figures: Json) -> bool:
-        """Of a run that has answered something, to the nearest half per cent above."""
-        times_s = figures["ttft_quantiles_s"]
-        return bool(times_s[math.ceil(self.percentile / 100 * (len(times_s) - 1))] <= self.ttft_s)
+
+class FleetSize(NamedTuple):
+    """Both are None if no fleet is enough."""
+
+    fewest_replicas: int | None
+    at_fewest: Json | None
+    """The figures of such a fleet."""
+
+
+def figures_if_met(
+    traffic: BlockTrace, hardware: Hardware, scenario: Scenario, target: TtftTarget | None
+) -> Json | None:
+    """A run that has missed `target` ends there, since an overloaded fleet is slow to simulate."""
+    fleet = SimulatedFleet(traffic, hardware, scenario)
+    if target:
+        most_late = round(len(traffic.arrivals) * (1 - target.percentile / 100), 6)
+        return fleet.figures() if fleet.run(target.ttft_s, most_late) else None
+    fleet.run()
+    return fleet.figures()
 
 
 def size_fleet(
     samples: Sequence[BlockTrace], hardware: Hardware, scenario: Scenario, target: TtftTarget
-) -> Json:
+) -> FleetSize:
     """The size must meet it on each of `samples`. Its figures are the first one's."""
-    figures: dict[int, Json] = {}
 
     @functools.cache
-    def meets(sample: int, replicas: int) -> bool:
-        traffic = samples[sample]
-        fleet = SimulatedFleet(traffic, hardware, dataclasses.replace(scenario, replicas=replicas))
-        most_late = round(len(traffic.arrivals) * (1 - target.percentile / 100), 6)
-        is_met = fleet.run(target.ttft_s, most_late)
-        if is_met and not sample:
-            figures[replicas] = fleet.figures()
-        return is_met
+    def figures(sample: int, replicas: int) -> Json | None:
+        sized = dataclasses.replace(scenario, replicas=replicas)
+        return figures_if_met(samples[sample], hardware, sized, target)
 
     def meets_all(replicas: int) -> bool:
-        return all(meets(sample, replicas) for sample in range(len(samples)))
+        return all(figures(sample, replicas) for sample in range(len(samples)))
 
-    for_first = _least(functools.partial(meets, 0), 1, target.most_replicas)
+    for_first = _least(lambda replicas: bool(figures(0, replicas)), 1, target.most_replicas)
     fewest = for_first and _least(meets_all, for_first, target.most_replicas)
-    return {"fewest_replicas": fewest, "at_fewest": figures[fewest] if fewest else None}
+    return FleetSize(fewest, figures(0, fewest) if fewest else None)
+
+
+def purchase_for(scenario: Scenario, hardware: Hardware) -> Json:
+    """What to buy. Only a preset says which GPU that is, and how many bytes a token takes."""
+    preset = next((each for each in PRESETS.values() if each.describes(hardware)), None)
+
+    def in_gib(tokens: int) -> int | None:
+        return math.ceil(tokens * preset.token_bytes / 2**30) if preset else None
+
+    return {
+        "replicas": scenario.replicas,
+        "gpu": preset.gpu if preset else None,
+        "model": preset.model if preset else None,
+        "host_tokens": scenario.host_tokens,
+        "host_gib": in_gib(scenario.host_tokens),
+        "disk_tokens": scenario.disk_tokens,
+        "disk_gib": in_gib(scenario.disk_tokens),
+    }
 
 
 def _least(is_enough: Callable[[int], bool], least: int, most: int) -> int | None:

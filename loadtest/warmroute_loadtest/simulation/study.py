@@ -1,37 +1,32 @@
 """Compares policies and tiers on one trace, and recommends a fleet."""
 
-import concurrent.futures
-import dataclasses
 import math
-import multiprocessing
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 from warmroute_core.bodies import Json
-from warmroute_core.host import usable_cores
 from warmroute_gateway.routing.policies import POLICIES
-from warmroute_loadtest.progress import progress
-from warmroute_loadtest.simulation.fleet import (
-    BlockTrace,
-    Scenario,
-    SimulatedFleet,
-    cut_into_blocks,
+from warmroute_loadtest.simulation.fleet import BlockTrace, Scenario, cut_into_blocks
+from warmroute_loadtest.simulation.hardware import Hardware
+from warmroute_loadtest.simulation.parallel import for_each
+from warmroute_loadtest.simulation.sizing import (
+    FleetSize,
+    TtftTarget,
+    figures_if_met,
+    purchase_for,
+    size_fleet,
 )
-from warmroute_loadtest.simulation.hardware import PRESETS, Hardware
-from warmroute_loadtest.simulation.sizing import TtftTarget, size_fleet
+from warmroute_loadtest.simulation.splits import advise_split, splits_of
 from warmroute_loadtest.traces.trace import Trace
 
 _HOST_POOLS, _DISK_POOLS = 4, 16
-_PREFILL_SHARES = (1 / 8, 1 / 4, 1 / 2)
-_WORTH_SPLITTING = 0.02
 _BUSY_SHARE = 0.7
 _MEAN_PROMPT_BLOCKS = 256
 """Blocks are made larger until prompts have about so many. That costs under half a point."""
 _SEARCH_REACH, _LEAST_REACH = 4, 16
 _TOLERABLE_WIND_DOWN = 0.1
-_WORTH_A_PROCESS = 10_000
-"""Requests, over all the runs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,91 +50,104 @@ class StudyConfig:
 
 def simulate(samples: Sequence[Trace], hardware: Hardware, config: StudyConfig) -> Json:
     """The figures are of the first of `samples`. The others must confirm a recommendation."""
-    trace, summary = samples[0], samples[0].summary()
-    block_size = trace.nearest_block_size(config.block_size)
-    while summary["prompt_tokens"] / summary["requests"] > 2 * _MEAN_PROMPT_BLOCKS * block_size:
-        block_size *= 2
-    traffic = [cut_into_blocks(each, block_size) for each in samples]
+    trace, block_size = samples[0], _block_size(samples[0], config.block_size)
     uncached = _replicas_with_no_cache(trace, hardware)
+    target = _target(config, uncached)
+    study = _Study([cut_into_blocks(each, block_size) for each in samples], hardware, target)
     scenarios = _scenarios(config, config.replicas or uncached, hardware.pool_tokens)
-    chosen, target, recommendation = 0, None, None
-    sizes: list[Json] = [{} for _ in scenarios]
-    if config.ttft_target:
-        most = max(_LEAST_REACH, _SEARCH_REACH * uncached, config.replicas or 0)
-        target = TtftTarget(config.ttft_target, config.percentile, most)
-        size = partial(size_fleet, traffic, hardware, target=target)
-        sizes = _for_each("Sizing", size, scenarios, summary["requests"] * len(samples))
-        chosen = _cheapest(scenarios, sizes, config)
-        if fewest := sizes[chosen]["fewest_replicas"]:
-            baseline = dataclasses.replace(scenarios[chosen], policy="round-robin")
-            in_turn = sizes[scenarios.index(baseline)] if baseline in scenarios else size(baseline)
-            recommendation = _recommend(chosen, scenarios[chosen], hardware, fewest, in_turn)
-            replicas = config.replicas or fewest
-            scenarios = [dataclasses.replace(each, replicas=replicas) for each in scenarios]
-    fleets = [*scenarios, *_split_scenarios(scenarios[chosen])]
-    ran = _for_each("Simulating", partial(_run, traffic[0], hardware), fleets, summary["requests"])
-    runs, split_runs = [run | own for run, own in zip(ran, sizes, strict=False)], ran[len(sizes) :]
+    sizes = study.size(scenarios)
+    chosen = _cheapest(scenarios, sizes, config) if sizes else 0
+    recommendation = study.recommend(scenarios, sizes, chosen) if sizes else None
+    if recommendation and not config.replicas:
+        scenarios = [replace(each, replicas=recommendation["replicas"]) for each in scenarios]
+    runs, split = study.run(scenarios, chosen)
+    for run, size in zip(runs, sizes, strict=False):
+        run |= size._asdict()
     notes = [*trace.notes, *_caveats(trace, hardware, runs, runs[chosen])]
     if not (config.replicas or target):
         notes.append(f"{uncached} replicas could serve this with no cache. Try other --replicas.")
-    advised = _best_split(runs[chosen], split_runs, target)
-    return summary | {
-        "hardware": dataclasses.asdict(hardware),
+    return trace.summary() | {
+        "hardware": asdict(hardware),
         "block_size": block_size,
         "recorded_hit_rate": trace.recorded_hit_rate(),
         "target": target._asdict() | {"samples": len(samples)} if target else None,
         "recommendation": recommendation,
         "runs": runs,
-        "split": {"runs": split_runs, "prefill_replicas": advised},
+        "split": split,
         "notes": notes,
     }
 
 
-def _for_each(
-    title: str, work: Callable[[Scenario], Json], scenarios: list[Scenario], requests: int
-) -> list[Json]:
-    """On every core, if they are worth it at so many `requests` each."""
-    workers = min(usable_cores(), len(scenarios))
-    if workers == 1 or len(scenarios) * requests < _WORTH_A_PROCESS:
-        return [work(each) for each in progress(title, "fleets", scenarios)]
-    spawn = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(workers, spawn) as pool:
-        return [*progress(title, "fleets", pool.map(work, scenarios), len(scenarios))]
+class _Study:
+    """Runs fleets on the samples, but none whose figures sizing has given."""
+
+    def __init__(
+        self, samples: list[BlockTrace], hardware: Hardware, target: TtftTarget | None
+    ) -> None:
+        self._samples, self._hardware, self._target = samples, hardware, target
+        self._requests = len(samples[0].arrivals)
+        self._figures: dict[Scenario, Json | None] = {}
+
+    def size(self, scenarios: list[Scenario]) -> list[FleetSize]:
+        """Empty if there is no target."""
+        if not self._target:
+            return []
+        work = partial(size_fleet, self._samples, self._hardware, target=self._target)
+        sizes = for_each("Sizing", work, scenarios, self._requests * len(self._samples))
+        for scenario, (fewest, figures) in sizes.items():
+            if fewest:
+                self._figures[replace(scenario, replicas=fewest)] = figures
+        return [*sizes.values()]
+
+    def recommend(
+        self, scenarios: list[Scenario], sizes: list[FleetSize], chosen: int
+    ) -> Json | None:
+        if not (fewest := sizes[chosen].fewest_replicas):
+            return None
+        baseline = replace(scenarios[chosen], policy="round-robin")
+        by_scenario = dict(zip(scenarios, sizes, strict=True))
+        in_turn = by_scenario.get(baseline) or self.size([baseline])[0]
+        purchase = purchase_for(replace(scenarios[chosen], replicas=fewest), self._hardware)
+        return {"run": chosen} | purchase | {"round_robin_replicas": in_turn.fewest_replicas}
+
+    def run(self, scenarios: list[Scenario], chosen: int) -> tuple[list[Json], Json]:
+        """Gives the figures of each, and the advice on splitting the chosen one."""
+        splits, figures = splits_of(scenarios[chosen]), self._figures
+        work = partial(_run, self._samples[0], self._hardware, self._target)
+        unknown = [each for each in (*scenarios, *splits) if each not in figures]
+        figures |= for_each("Simulating", work, unknown, self._requests)
+        runs = [asdict(each) | (figures[each] or {}) for each in scenarios]
+        return runs, advise_split(runs[chosen], {each: figures[each] for each in splits})
 
 
-def _run(traffic: BlockTrace, hardware: Hardware, scenario: Scenario) -> Json:
-    (fleet := SimulatedFleet(traffic, hardware, scenario)).run()
-    return dataclasses.asdict(scenario) | fleet.figures()
+def _run(
+    traffic: BlockTrace, hardware: Hardware, target: TtftTarget | None, scenario: Scenario
+) -> Json | None:
+    """A split is of no interest once it has missed the target. Any other fleet is compared."""
+    is_split = scenario.prefill_replicas > 0
+    return figures_if_met(traffic, hardware, scenario, target if is_split else None)
 
 
-def _cheapest(scenarios: list[Scenario], sizes: list[Json], config: StudyConfig) -> int:
+def _block_size(trace: Trace, asked: int) -> int:
+    block_size = trace.nearest_block_size(asked)
+    mean_tokens = statistics.fmean(each.prompt.end for each in trace.requests)
+    while mean_tokens > 2 * _MEAN_PROMPT_BLOCKS * block_size:
+        block_size *= 2
+    return block_size
+
+
+def _target(config: StudyConfig, uncached_replicas: int) -> TtftTarget | None:
+    most = max(_LEAST_REACH, _SEARCH_REACH * uncached_replicas, config.replicas or 0)
+    return TtftTarget(config.ttft_target, config.percentile, most) if config.ttft_target else None
+
+
+def _cheapest(scenarios: list[Scenario], sizes: list[FleetSize], config: StudyConfig) -> int:
     """Which to recommend. Unless tiers were asked for, one is added only if it saves a replica."""
     policy = "auto" if "auto" in config.policy else scenarios[0].policy
     own = [at for at, each in enumerate(scenarios) if each.policy == policy]
     if config.has_tiers:
         return own[0]
-    return min(own, key=lambda at: sizes[at]["fewest_replicas"] or math.inf)
-
-
-def _recommend(
-    run: int, scenario: Scenario, hardware: Hardware, replicas: int, round_robin: Json
-) -> Json:
-    preset = next((each for each in PRESETS.values() if each.describes(hardware)), None)
-
-    def in_gib(tokens: int) -> int | None:
-        return math.ceil(tokens * preset.token_bytes / 2**30) if preset else None
-
-    return {
-        "run": run,
-        "replicas": replicas,
-        "gpu": preset.gpu if preset else None,
-        "model": preset.model if preset else None,
-        "host_tokens": scenario.host_tokens,
-        "host_gib": in_gib(scenario.host_tokens),
-        "disk_tokens": scenario.disk_tokens,
-        "disk_gib": in_gib(scenario.disk_tokens),
-        "round_robin_replicas": round_robin["fewest_replicas"],
-    }
+    return min(own, key=lambda at: sizes[at].fewest_replicas or math.inf)
 
 
 def _replicas_with_no_cache(trace: Trace, hardware: Hardware) -> int:
@@ -164,23 +172,6 @@ def _scenarios(config: StudyConfig, replicas: int, pool_tokens: int) -> list[Sce
         *(Scenario(policy, replicas, *tiers, config.pulls) for policy in policies),
         *(Scenario(policies[0], replicas, *each, config.pulls) for each in others),
     ]
-
-
-def _split_scenarios(whole: Scenario) -> list[Scenario]:
-    counts = {max(1, round(share * whole.replicas)) for share in _PREFILL_SHARES}
-    return [
-        dataclasses.replace(whole, prefill_replicas=n) for n in sorted(counts) if n < whole.replicas
-    ]
-
-
-def _best_split(whole: Json, split_runs: list[Json], target: TtftTarget | None) -> int:
-    """How many replicas should only prefill, for answers to end soonest. Zero if in doubt."""
-    sound = [each for each in split_runs if each["answered"] and each["failed"] <= whole["failed"]]
-    sound = [each for each in sound if not target or target.is_met_by(each)]
-    best = min(sound, key=lambda each: each["mean_total_s"], default=None)
-    if best and best["mean_total_s"] < (1 - _WORTH_SPLITTING) * whole["mean_total_s"]:
-        return int(best["prefill_replicas"])
-    return 0
 
 
 def _caveats(trace: Trace, hardware: Hardware, runs: list[Json], chosen: Json) -> Iterator[str]:
