@@ -2,14 +2,14 @@ from pathlib import Path
 
 from warmroute_core.events import Tier
 from warmroute_gateway.catalog.model import Counts
-from warmroute_gateway.fleet.scrape import Scrape, parse_scrape
+from warmroute_gateway.fleet.scrape import Scrape, ScrapeReader
 from warmroute_gateway.routing.endpoint import Gauges
 
 CAPTURES = Path(__file__).with_name("captures")
 
 
 def test_recorded_vllm_page():
-    [scrape] = parse_scrape((CAPTURES / "vllm-metrics.txt").read_text()).values()
+    [scrape] = ScrapeReader().read((CAPTURES / "vllm-metrics.txt").read_text()).values()
     by_tier = {Tier.DEVICE: 48, Tier.HOST: 0, Tier.DISK: 0}
     assert (scrape.counts, scrape.gauges) == (Counts(3, 150, 48, by_tier), Gauges(0, 0, 0))
     assert (scrape.block_size, scrape.pool_tokens) == (16, 1024)
@@ -17,8 +17,8 @@ def test_recorded_vllm_page():
 
 def test_llama_cpp_counts_cached_tokens_apart_or_not_at_all():
     page = (CAPTURES / "llama-metrics.txt").read_text()
-    assert parse_scrape(page) == {0: Scrape(gauges=Gauges(0, 0, None))}
-    newer = parse_scrape(page + "llamacpp:prompt_tokens_cached_total 36")
+    assert ScrapeReader().read(page) == {0: Scrape(gauges=Gauges(0, 0, None))}
+    newer = ScrapeReader().read(page + "llamacpp:prompt_tokens_cached_total 36")
     assert newer[0].counts == Counts(None, 74, 36)
 
 
@@ -31,11 +31,11 @@ vllm:prefix_cache_hits_total{engine="0"} 48.0
 vllm:num_requests_running{engine="1"} NaN
 vllm:cache_config_info{block_size="64",engine="0",num_gpu_blocks="None"} 1.0
 """
-    assert parse_scrape(page) == {
+    assert ScrapeReader().read(page) == {
         0: Scrape(Counts(None, 150, 48), block_size=64),
         1: Scrape(Counts(None, 50, 0)),
     }
-    assert parse_scrape("<html>") == {0: Scrape()}
+    assert ScrapeReader().read("<html>") == {0: Scrape()}
 
 
 def test_old_vllm_names_count_blocks_unless_the_new_ones_are_there():
@@ -44,8 +44,8 @@ vllm:gpu_prefix_cache_queries_total{engine="0"} 10
 vllm:gpu_prefix_cache_hits_total{engine="0"} 4
 vllm:cache_config_info{block_size="16"} 1
 """
-    assert parse_scrape(old)[0].counts == Counts(None, 160, 64)
-    assert parse_scrape(old + old.replace("gpu_", ""))[0].counts == Counts(None, 10, 4)
+    assert ScrapeReader().read(old)[0].counts == Counts(None, 160, 64)
+    assert ScrapeReader().read(old + old.replace("gpu_", ""))[0].counts == Counts(None, 10, 4)
 
 
 def test_sglang_gauges_are_not_added_up_over_tensor_parallel_ranks():
@@ -60,7 +60,7 @@ sglang:prompt_tokens_total{is_streaming="false"} 30
 sglang:cached_tokens_total{cache_source="device"} 40
 """
     counts = Counts(None, 100, 40, {Tier.DEVICE: 40})
-    assert parse_scrape(page) == {0: Scrape(counts, Gauges(3, 0, 0.5), 1, 9000)}
+    assert ScrapeReader().read(page) == {0: Scrape(counts, Gauges(3, 0, 0.5), 1, 9000)}
 
 
 def test_restart_is_seen_by_a_fall_or_by_the_start_time():

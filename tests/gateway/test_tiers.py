@@ -10,7 +10,7 @@ from tests.support.bench import Bench
 from tests.support.servers import cached, eventually, has_metric
 from warmroute_core.events import BlockRemoved, BlockStored, Tier
 from warmroute_gateway.engines.kv_events import EngineEventDecoder
-from warmroute_gateway.fleet.scrape import parse_scrape
+from warmroute_gateway.fleet.scrape import ScrapeReader
 from warmroute_gateway.routing.request import Flow
 
 CHAT = tiny.tokens(3201, seed=0)
@@ -123,7 +123,7 @@ def test_sglangs_hits_are_read_by_tier():
     page = "sglang:prompt_tokens_total 100\n" + "".join(
         f'sglang:cached_tokens_total{{cache_source="{name}"}} {n}\n' for name, n in sources.items()
     )
-    counts = parse_scrape(page)[0].counts
+    counts = ScrapeReader().read(page)[0].counts
     assert (counts.hits, counts.tier_hits) == (60, dict(zip(Tier, (10, 20, 30), strict=False)))
 
 

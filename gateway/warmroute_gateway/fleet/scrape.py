@@ -88,10 +88,6 @@ class ScrapeReader:
         return self._scrapes
 
 
-def parse_scrape(page: str) -> dict[int, Scrape]:
-    return ScrapeReader().read(page)
-
-
 def _parse_lines(lines: list[str]) -> dict[int, Scrape]:
     ranks: defaultdict[int | None, dict[str, Any]] = defaultdict(dict)
     for line in lines:
