@@ -16,6 +16,7 @@ import click
 
 from warmroute_core.bodies import Json
 from warmroute_loadtest.benchmarks.processes import OWN_COMMAND, ServerProcess, running_command
+from warmroute_loadtest.benchmarks.routing import scale
 from warmroute_loadtest.benchmarks.stand_in import MODEL
 
 _FIRST_ANSWER_TRIES, _SETTLE_S = 200, 3.0
@@ -24,7 +25,7 @@ _PROGRAMS = {
     "program_scheduling_enable_key": "auto",
     "global_queue": True,
     "binding_strategy": "least_program_count",
-    "token_capacity_per_dp_rank": 19_500,
+    "token_capacity_per_dp_rank": 19_900,
     "decode_buffer_tokens": 4,
     "metrics_interval_seconds": 0.1,
     "max_acting_ttl_seconds": 1.0,
@@ -44,13 +45,20 @@ _PROGRAMS = {
 }
 """The modelled fleet's speeds. The rest, and Dynamo's, is tuned for agent traffic.
 
-It counts a token for each 4 bytes of a prompt, so its capacity is above a pool's 13,440.
+It counts a token for each 4 bytes of a prompt, and our words take 5.6. So its capacity stands for
+1.05 pools, and must be tuned again if the words change: a few per cent less costs it a lot.
 """
 _DYNAMO = (
     "DYN_LOG=error DYN_ROUTER_QUEUE_THRESHOLD=0 DYN_ROUTER_QUEUE_POLICY=wspt "
     "DYN_ROUTER_PREFILL_LOAD_SCALE=16 DYN_ROUTER_KV_OVERLAP_SCORE_CREDIT=3"
 )
 _DYNAMO_RELAY = shlex.quote(str(Path(__file__).with_name("routing") / "dynamo_relay.py"))
+_DYNAMO_WORKER = {
+    "model_name": MODEL,
+    "block_size": scale.BLOCK_SIZE,
+    "max_num_batched_tokens": scale.STOCK_VLLM.step_tokens // scale.SHRINK,
+    "total_kv_blocks": scale.POOL_BLOCKS,
+}
 
 
 class _PeerRouter(NamedTuple):
@@ -68,7 +76,8 @@ _PEERS = {
     ),
     "dynamo": _PeerRouter(
         ["pydantic<=2.13.5 uvloop aiohttp", "--no-deps ai-dynamo==1.6.1 ai-dynamo-runtime==1.6.1"],
-        f"env {_DYNAMO} {{bin}}/python -I {_DYNAMO_RELAY} {{port}} {{urls}}",
+        f"env {_DYNAMO} {{bin}}/python -I {_DYNAMO_RELAY} {{port}} "
+        f"'{json.dumps(_DYNAMO_WORKER)}' {{urls}}",
     ),
     "sglang-router": _PeerRouter(
         ["sglang-router==0.3.2"],

@@ -1,6 +1,7 @@
-"""Dynamo's selector, which opens no port, behind a relay for the modelled fleet: PORT URL...
+"""Dynamo's selector, which opens no port, behind a relay for the modelled fleet.
 
-It runs in Dynamo's own environment, and so imports nothing of warmroute's.
+Its arguments are PORT WORKER URL..., where WORKER is JSON: what every replica is like. It runs in
+Dynamo's own environment, and so imports nothing of warmroute's.
 """
 
 import json
@@ -12,12 +13,11 @@ import uvloop
 from aiohttp import web
 from dynamo.llm import SelectionService
 
-_MODEL = "mock"
-_SIZES = {"block_size": 16, "max_num_batched_tokens": 256, "total_kv_blocks": 840}
-"""As `scale.py` has them on the wire."""
-
 
 class DynamoRelay:
+    def __init__(self, worker: dict[str, object]) -> None:
+        self._worker = worker
+
     async def application(self, urls: list[str]) -> web.Application:
         self._selector = SelectionService(indexer_threads=1)
         self._http = aiohttp.ClientSession(
@@ -29,8 +29,8 @@ class DynamoRelay:
         for number, url in enumerate(urls):
             sources = await (await self._http.get(f"{url}/kv_event_sources")).json()
             events = {0: sources["0"]["endpoint"].replace("*", "127.0.0.1")}
-            worker = {"worker_id": number, "model_name": _MODEL, "endpoint": url}
-            await self._selector.upsert_worker(worker | _SIZES | {"kv_events_endpoints": events})
+            own = {"worker_id": number, "endpoint": url, "kv_events_endpoints": events}
+            await self._selector.upsert_worker(self._worker | own)
         app = web.Application()
         app.router.add_post("/v1/completions", self._relay)
         app.router.add_get("/health", self._health)
@@ -43,7 +43,8 @@ class DynamoRelay:
     async def _relay(self, request: web.Request) -> web.StreamResponse:
         body, selection = await request.read(), uuid.uuid4().hex
         tokens = [self._vocabulary.get(word, 0) for word in json.loads(body)["prompt"].split()]
-        asked = {"selection_id": selection, "model_name": _MODEL, "token_ids": tokens}
+        model = self._worker["model_name"]
+        asked = {"selection_id": selection, "model_name": model, "token_ids": tokens}
         url = (await self._selector.select_and_reserve(asked))["endpoint"] + request.path
         try:
             async with self._http.post(url, data=body) as answer:
@@ -62,7 +63,7 @@ class DynamoRelay:
 
 if __name__ == "__main__":
     web.run_app(
-        DynamoRelay().application(sys.argv[2:]),
+        DynamoRelay(json.loads(sys.argv[2])).application(sys.argv[3:]),
         host="127.0.0.1",
         port=int(sys.argv[1]),
         backlog=4096,
