@@ -47,7 +47,8 @@ _TRACE: list[click.Parameter] = [
     click.Argument(["trace"]),
     option(
         "--requests",
-        f"Use only the first so many. A workload has {DEFAULT_REQUESTS:,}, times its --speed.",
+        f"Use only the first so many. A workload has {DEFAULT_REQUESTS:,}, times its --speed, "
+        "and more when a fleet is sized.",
         type=POSITIVE,
     ),
     option("--speed", "Multiplies the rate of requests.", **_FACTOR),

@@ -53,7 +53,7 @@ def figures_of(run: RunResult) -> dict[str, Any]:
         "hit_rate": _hit_rate(answers),
         "ttft_s": _spread(times_s),
         "time_per_output_token_s": _spread(gaps_s),
-        "mean_total_s": sum(each.total_s for each in answers) / max(1, len(answers)),
+        "mean_total_s": statistics.fmean(each.total_s for each in answers) if answers else None,
         "duration_s": seconds,
         "requests_per_second": len(answers) / seconds,
         "prompt_tokens_per_second": sum(each.prompt_tokens for each in answers) / seconds,

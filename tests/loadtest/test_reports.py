@@ -56,7 +56,7 @@ async def test_recommendation_comes_first_and_the_plots_are_of_that_fleet(
     first, second, *_ = await page.locator(".tile").all_inner_texts()
     assert first.split("\n")[:2] == ["Recommended", "1 H100"]
     assert "with 210 GiB of host memory" in first
-    assert second.split("\n")[:2] == ["Round robin needs", "1 H100"]
+    assert second.split("\n")[:2] == ["Under round robin", "1 H100"]
     assert await page.locator(".note").count() == 0
     [plotted] = await page.locator("section:has(figure)").all()
     assert (await plotted.locator("h2").inner_text()).endswith("fleet of 1")

@@ -53,7 +53,28 @@ def test_no_gpu_is_named_for_other_speeds_and_no_fleet_for_a_target_out_of_reach
         "9k",
         "tokens",
     ]
-    assert "16 replicas are too few" in invoke(*short, "--ttft-target=0.001").stdout
+    text = invoke(*short, "--ttft-target=0.001").stdout
+    assert "of up to 16 replicas will do" in text
+    assert "misses the target" not in text, "no split is held to what its fleet cannot meet"
+
+
+def test_requests_that_no_pool_can_hold_are_named_first_and_have_no_times():
+    asked = "simulate", "rag", "--requests=20", "--ttft-target=1", "--pool-tokens=100"
+    assert "larger than a replica's KV pool" in " ".join(invoke(*asked).stdout.split()[:60])
+    assert {run["mean_total_s"] for run in found_by(*asked)["runs"]} == {None}
+
+
+def test_headline_is_at_the_targets_percentile():
+    asked = "simulate", "rag", "--requests=40", "--policy=auto", "--ttft-target=1"
+    p50_s = found_by(*asked)["runs"][0]["ttft_s"]["p50"]
+    assert f"{1000 * p50_s:.3g} ms at p50" in invoke(*asked, "--percentile=50").stdout
+
+
+def test_recommended_policy_is_tried_with_tiers_even_if_it_is_not_the_first():
+    policies = "--policy=round-robin", "--policy=auto"
+    found = found_by("simulate", "rag", "--requests=20", "--ttft-target=1", *policies)
+    assert found["runs"][found["recommendation"]["run"]]["policy"] == "auto"
+    assert [run["policy"] for run in found["runs"] if run["host_tokens"]].count("auto") == 2
 
 
 @pytest.mark.parametrize("workload", WORKLOADS)

@@ -1,5 +1,7 @@
 """What the commands' reports have in common. Each is made from its command's JSON alone."""
 
+import math
+
 from warmroute_core.bodies import Json
 from warmroute_loadtest.reports.document import Axis, Bars, Curves, Document, Headline, Section
 from warmroute_loadtest.reports.units import count, duration, seconds, share
@@ -23,12 +25,14 @@ def name_and_size(found: Json) -> str:
     return f"{found['trace']}: {found['requests']:,} request{'s' * (found['requests'] > 1)}"
 
 
-def run_headlines(run: Json, detail: str) -> list[Headline]:
-    mean, _, p90, _ = _spread(run["ttft_s"])
-    headlines = [
-        Headline("Hit rate", share(run["hit_rate"]), detail),
-        Headline("First token", f"{mean} mean", f"{p90} at p90"),
-    ]
+def run_headlines(run: Json, detail: str, percentile: float = 90) -> list[Headline]:
+    """`percentile` is taken to the nearest half above."""
+    headlines = [Headline("Hit rate", share(run["hit_rate"]), detail)]
+    if times_s := run["ttft_quantiles_s"]:
+        steps = len(times_s) - 1
+        at = math.ceil(percentile * steps / 100)
+        tail = f"{seconds(times_s[at])} at p{100 * at / steps:g}"
+        headlines.append(Headline("First token", f"{seconds(run['ttft_s']['mean'])} mean", tail))
     if run["failed"]:
         headlines.append(Headline("Failed", f"{run['failed']:,}", "left out of the other figures"))
     return headlines

@@ -14,7 +14,8 @@ def of_simulation(found: Json) -> Document:
     runs.insert(0, runs.pop(advice["run"] if advice else 0))
     names, first = [*map(_scenario_name, runs)], runs[0]
     size, shown = (advice["replicas"], first["at_fewest"]) if advice else (first["replicas"], first)
-    headlines = parts.run_headlines(shown, f"{names[0]}, on a fleet of {size}")
+    percentile = target["percentile"] if target else 90
+    headlines = parts.run_headlines(shown, f"{names[0]}, on a fleet of {size}", percentile)
     overview = parts.overview(
         f"Policies and tiers, on a fleet of {first['replicas']}", "Fleet", names, runs
     )
@@ -23,14 +24,15 @@ def of_simulation(found: Json) -> Document:
         f"{count(1 / hardware['token_s'])} tokens a second of prefill, steps of "
         f"{seconds(hardware['step_s'])} and {hardware['scheduling_policy']} scheduling."
     )
-    sections = [overview, parts.by_size(names[:1], [shown]), *_split(first, found["split"])]
+    sections = [overview, parts.by_size(names[:1], [shown])]
+    sections += _split(first, found["split"], target)
     if size != first["replicas"]:  # the only plots are of the recommended fleet
         overview.plots = []
         sections.insert(
             0, parts.overview(f"The recommended fleet of {size}", "Fleet", names[:1], [shown])
         )
     if target:
-        headlines[:0] = _recommendation(advice, target)
+        headlines[:0] = _recommendation(advice, target) if advice else [_no_fleet(first, target)]
         sections.insert(1, _sizes(names, runs, target))
     return parts.document("Simulation", found, headlines, [*sections, *parts.errors(names, runs)])
 
@@ -39,11 +41,14 @@ def _aim(target: Json) -> str:
     return f"for a p{target['percentile']:g} first token within {seconds(target['ttft_s'])}"
 
 
-def _recommendation(advice: Json | None, target: Json) -> list[Headline]:
-    if not advice:
-        reason = f"{target['most_replicas']} replicas are too few {_aim(target)}"
-        return [Headline("Recommended", "No fleet", reason)]
+def _no_fleet(run: Json, target: Json) -> Headline:
+    reason = f"of up to {target['most_replicas']} replicas will do {_aim(target)}"
+    if run["errors"]:
+        reason += f". {run['failed']:,} failed, most often with: {run['errors'][0]['error']}"
+    return Headline("Recommended", "No fleet", reason)
 
+
+def _recommendation(advice: Json, target: Json) -> list[Headline]:
     def fleet(replicas: int) -> str:
         return f"{replicas} {advice['gpu'] or 'replica'}{'s' * (replicas > 1)}"
 
@@ -55,6 +60,7 @@ def _recommendation(advice: Json | None, target: Json) -> list[Headline]:
     tiers += f" and {amount('disk')} of disk" if advice["disk_tokens"] else ""
     serving = f"serving {advice['model']} " if advice["model"] else ""
     in_turn = advice["round_robin_replicas"]
+    reach = "" if in_turn else f"of up to {fleet(target['most_replicas'])} will do, "
     return [
         Headline(
             "Recommended",
@@ -62,9 +68,9 @@ def _recommendation(advice: Json | None, target: Json) -> list[Headline]:
             f"each {serving}with {tiers} for KV, {_aim(target)}",
         ),
         Headline(
-            "Round robin needs",
-            fleet(in_turn) if in_turn else f"over {fleet(target['most_replicas'])}",
-            "with the same memory",
+            "Under round robin",
+            fleet(in_turn) if in_turn else "No fleet",
+            f"{reach}with the same memory",
         ),
     ]
 
@@ -73,16 +79,20 @@ def _sizes(names: list[str], runs: list[Json], target: Json) -> Section:
     rows = [
         [name, str(run["fewest_replicas"]), *parts.figures(run["at_fewest"])]
         if run["at_fewest"]
-        else [name, f"over {target['most_replicas']}", *_NO_FIGURES]
+        else [name, f"none up to {target['most_replicas']}", *_NO_FIGURES]
         for name, run in zip(names, runs, strict=True)
     ]
-    seeds = target["samples"]
-    text = f"Each size meets it under {seeds} seeds, and one fewer does not." if seeds > 1 else ""
+    text = ""
+    if target["samples"] > 1:
+        text = (
+            f"A size must meet it under each of {target['samples']} seeds. The figures are the "
+            "first seed's, under which fewer may do."
+        )
     columns = ["Fleet", "Replicas", *parts.FIGURES]
     return Section(f"Fewest replicas {_aim(target)}", text, columns, rows)
 
 
-def _split(whole: Json, split: Json) -> list[Section]:
+def _split(whole: Json, split: Json, target: Json | None) -> list[Section]:
     def ratio(prefill: int) -> str:
         return (
             f"{prefill} prefill, {whole['replicas'] - prefill} decode" if prefill else "not split"
@@ -98,6 +108,11 @@ def _split(whole: Json, split: Json) -> list[Section]:
     cells |= {each: ["misses the target", *_NO_FIGURES] for each in split["too_slow"]}
     rows = [[ratio(prefill), *cells[prefill]] for prefill in sorted(cells)]
     text = f"{advice} A split must end answers over 2% sooner on average to be advised."
+    if target:
+        text += (
+            " It must also meet the target, if the fleet is large enough for that. Splits are run "
+            "once, and are never recommended in place of a whole fleet."
+        )
     section = Section(
         "Prefill apart from decode", text, ["Fleet", "Mean answer", *parts.FIGURES], rows
     )

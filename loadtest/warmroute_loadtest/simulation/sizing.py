@@ -27,15 +27,12 @@ class FleetSize(NamedTuple):
 
 
 def figures_if_met(
-    traffic: BlockTrace, hardware: Hardware, scenario: Scenario, target: TtftTarget | None
+    traffic: BlockTrace, hardware: Hardware, scenario: Scenario, target: TtftTarget
 ) -> Json | None:
     """A run that has missed `target` ends there, since an overloaded fleet is slow to simulate."""
     fleet = SimulatedFleet(traffic, hardware, scenario)
-    if target:
-        most_late = round(len(traffic.arrivals) * (1 - target.percentile / 100), 6)
-        return fleet.figures() if fleet.run(target.ttft_s, most_late) else None
-    fleet.run()
-    return fleet.figures()
+    most_late = round(len(traffic.arrivals) * (1 - target.percentile / 100), 6)
+    return fleet.figures() if fleet.run(target.ttft_s, most_late) else None
 
 
 def size_fleet(

@@ -5,10 +5,16 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 from warmroute_core.bodies import Json
 from warmroute_gateway.routing.policies import POLICIES
-from warmroute_loadtest.simulation.fleet import BlockTrace, Scenario, cut_into_blocks
+from warmroute_loadtest.simulation.fleet import (
+    BlockTrace,
+    Scenario,
+    SimulatedFleet,
+    cut_into_blocks,
+)
 from warmroute_loadtest.simulation.hardware import Hardware
 from warmroute_loadtest.simulation.parallel import for_each
 from warmroute_loadtest.simulation.sizing import (
@@ -47,23 +53,30 @@ class StudyConfig:
         """Whether it says what they are, even as none."""
         return self.host_tokens is not None or self.disk_tokens is not None
 
+    @property
+    def policies(self) -> list[str]:
+        return list(dict.fromkeys(self.policy or POLICIES))
+
+    @property
+    def recommended_policy(self) -> str:
+        return "auto" if self.ttft_target and "auto" in self.policies else self.policies[0]
+
+
+class _Findings(NamedTuple):
+    runs: list[Json]
+    split: Json
+    recommendation: Json | None = None
+
 
 def simulate(samples: Sequence[Trace], hardware: Hardware, config: StudyConfig) -> Json:
     """The figures are of the first of `samples`. The others must confirm a recommendation."""
     trace, block_size = samples[0], _block_size(samples[0], config.block_size)
+    study = _Study([cut_into_blocks(each, block_size) for each in samples], hardware)
     uncached = _replicas_with_no_cache(trace, hardware)
-    target = _target(config, uncached)
-    study = _Study([cut_into_blocks(each, block_size) for each in samples], hardware, target)
     scenarios = _scenarios(config, config.replicas or uncached, hardware.pool_tokens)
-    sizes = study.size(scenarios)
-    chosen = _cheapest(scenarios, sizes, config) if sizes else 0
-    recommendation = study.recommend(scenarios, sizes, chosen) if sizes else None
-    if recommendation and not config.replicas:
-        scenarios = [replace(each, replicas=recommendation["replicas"]) for each in scenarios]
-    runs, split = study.run(scenarios, chosen)
-    for run, size in zip(runs, sizes, strict=False):
-        run |= size._asdict()
-    notes = [*trace.notes, *_caveats(trace, hardware, runs, runs[chosen])]
+    target = _target(config, uncached)
+    found = study.size(scenarios, target, config) if target else study.compare(scenarios)
+    notes = [*trace.notes, *_caveats(trace, hardware, found)]
     if not (config.replicas or target):
         notes.append(f"{uncached} replicas could serve this with no cache. Try other --replicas.")
     return trace.summary() | {
@@ -71,61 +84,62 @@ def simulate(samples: Sequence[Trace], hardware: Hardware, config: StudyConfig) 
         "block_size": block_size,
         "recorded_hit_rate": trace.recorded_hit_rate(),
         "target": target._asdict() | {"samples": len(samples)} if target else None,
-        "recommendation": recommendation,
-        "runs": runs,
-        "split": split,
+        **found._asdict(),
         "notes": notes,
     }
 
 
 class _Study:
-    """Runs fleets on the samples, but none whose figures sizing has given."""
-
-    def __init__(
-        self, samples: list[BlockTrace], hardware: Hardware, target: TtftTarget | None
-    ) -> None:
-        self._samples, self._hardware, self._target = samples, hardware, target
+    def __init__(self, samples: list[BlockTrace], hardware: Hardware) -> None:
+        self._samples, self._hardware = samples, hardware
         self._requests = len(samples[0].arrivals)
-        self._figures: dict[Scenario, Json | None] = {}
+        self._known: dict[Scenario, Json | None] = {}
+        """The figures that sizing has given on its way."""
 
-    def size(self, scenarios: list[Scenario]) -> list[FleetSize]:
-        """Empty if there is no target."""
-        if not self._target:
-            return []
-        work = partial(size_fleet, self._samples, self._hardware, target=self._target)
+    def compare(
+        self, scenarios: list[Scenario], to_split: int = 0, target: TtftTarget | None = None
+    ) -> _Findings:
+        """Runs each of them, and the splits of one. A split must meet `target`."""
+        splits = splits_of(scenarios[to_split])
+        work = partial(_run, self._samples[0], self._hardware, target)
+        unknown = [each for each in (*scenarios, *splits) if each not in self._known]
+        ran = self._known | for_each("Simulating", work, unknown, self._requests)
+        runs = [asdict(each) | figures for each in scenarios if (figures := ran[each])]
+        return _Findings(runs, advise_split(runs[to_split], {each: ran[each] for each in splits}))
+
+    def size(self, scenarios: list[Scenario], target: TtftTarget, config: StudyConfig) -> _Findings:
+        """Recommends one, and compares them at its size unless another was asked for."""
+        sizes = self._sizes(scenarios, target)
+        chosen = _cheapest(sizes, config)
+        at, recommendation = scenarios.index(chosen), None
+        if fewest := sizes[chosen].fewest_replicas:
+            baseline = replace(chosen, policy="round-robin")
+            in_turn = sizes.get(baseline) or self._sizes([baseline], target)[baseline]
+            recommendation = purchase_for(replace(chosen, replicas=fewest), self._hardware)
+            recommendation |= {"run": at, "round_robin_replicas": in_turn.fewest_replicas}
+            scenarios = [replace(each, replicas=config.replicas or fewest) for each in scenarios]
+        is_enough = fewest and fewest <= scenarios[at].replicas
+        runs, split, _ = self.compare(scenarios, at, target if is_enough else None)
+        runs = [run | size._asdict() for run, size in zip(runs, sizes.values(), strict=True)]
+        return _Findings(runs, split, recommendation)
+
+    def _sizes(self, scenarios: list[Scenario], target: TtftTarget) -> dict[Scenario, FleetSize]:
+        work = partial(size_fleet, self._samples, self._hardware, target=target)
         sizes = for_each("Sizing", work, scenarios, self._requests * len(self._samples))
         for scenario, (fewest, figures) in sizes.items():
             if fewest:
-                self._figures[replace(scenario, replicas=fewest)] = figures
-        return [*sizes.values()]
-
-    def recommend(
-        self, scenarios: list[Scenario], sizes: list[FleetSize], chosen: int
-    ) -> Json | None:
-        if not (fewest := sizes[chosen].fewest_replicas):
-            return None
-        baseline = replace(scenarios[chosen], policy="round-robin")
-        by_scenario = dict(zip(scenarios, sizes, strict=True))
-        in_turn = by_scenario.get(baseline) or self.size([baseline])[0]
-        purchase = purchase_for(replace(scenarios[chosen], replicas=fewest), self._hardware)
-        return {"run": chosen} | purchase | {"round_robin_replicas": in_turn.fewest_replicas}
-
-    def run(self, scenarios: list[Scenario], chosen: int) -> tuple[list[Json], Json]:
-        """Gives the figures of each, and the advice on splitting the chosen one."""
-        splits, figures = splits_of(scenarios[chosen]), self._figures
-        work = partial(_run, self._samples[0], self._hardware, self._target)
-        unknown = [each for each in (*scenarios, *splits) if each not in figures]
-        figures |= for_each("Simulating", work, unknown, self._requests)
-        runs = [asdict(each) | (figures[each] or {}) for each in scenarios]
-        return runs, advise_split(runs[chosen], {each: figures[each] for each in splits})
+                self._known[replace(scenario, replicas=fewest)] = figures
+        return sizes
 
 
 def _run(
     traffic: BlockTrace, hardware: Hardware, target: TtftTarget | None, scenario: Scenario
 ) -> Json | None:
-    """A split is of no interest once it has missed the target. Any other fleet is compared."""
-    is_split = scenario.prefill_replicas > 0
-    return figures_if_met(traffic, hardware, scenario, target if is_split else None)
+    """None for a split that misses `target`. Any other fleet is run to its end."""
+    if target and scenario.prefill_replicas:
+        return figures_if_met(traffic, hardware, scenario, target)
+    (fleet := SimulatedFleet(traffic, hardware, scenario)).run()
+    return fleet.figures()
 
 
 def _block_size(trace: Trace, asked: int) -> int:
@@ -141,13 +155,12 @@ def _target(config: StudyConfig, uncached_replicas: int) -> TtftTarget | None:
     return TtftTarget(config.ttft_target, config.percentile, most) if config.ttft_target else None
 
 
-def _cheapest(scenarios: list[Scenario], sizes: list[FleetSize], config: StudyConfig) -> int:
+def _cheapest(sizes: dict[Scenario, FleetSize], config: StudyConfig) -> Scenario:
     """Which to recommend. Unless tiers were asked for, one is added only if it saves a replica."""
-    policy = "auto" if "auto" in config.policy else scenarios[0].policy
-    own = [at for at, each in enumerate(scenarios) if each.policy == policy]
+    own = [each for each in sizes if each.policy == config.recommended_policy]
     if config.has_tiers:
         return own[0]
-    return min(own, key=lambda at: sizes[at].fewest_replicas or math.inf)
+    return min(own, key=lambda each: sizes[each].fewest_replicas or math.inf)
 
 
 def _replicas_with_no_cache(trace: Trace, hardware: Hardware) -> int:
@@ -161,26 +174,27 @@ def _replicas_with_no_cache(trace: Trace, hardware: Hardware) -> int:
 
 
 def _scenarios(config: StudyConfig, replicas: int, pool_tokens: int) -> list[Scenario]:
-    """Each policy with the tiers that were asked for, and then the first with other tiers."""
-    policies = list(dict.fromkeys(config.policy or POLICIES))
+    """Each policy with the tiers asked for, and then the first and the recommended with others."""
     tiers = config.host_tokens or 0, config.disk_tokens or 0
     others = [(0, 0)] if any(tiers) else []
     if not config.has_tiers:
         host_tokens = _HOST_POOLS * pool_tokens
         others = [(host_tokens, 0), (host_tokens, _DISK_POOLS * pool_tokens)]
+    leads = dict.fromkeys([config.policies[0], config.recommended_policy])
     return [
-        *(Scenario(policy, replicas, *tiers, config.pulls) for policy in policies),
-        *(Scenario(policies[0], replicas, *each, config.pulls) for each in others),
+        *(Scenario(policy, replicas, *tiers, config.pulls) for policy in config.policies),
+        *(Scenario(policy, replicas, *each, config.pulls) for policy in leads for each in others),
     ]
 
 
-def _caveats(trace: Trace, hardware: Hardware, runs: list[Json], chosen: Json) -> Iterator[str]:
+def _caveats(trace: Trace, hardware: Hardware, found: _Findings) -> Iterator[str]:
+    runs, advice = found.runs, found.recommendation
     if len({each.scope.model for each in trace.requests}) > 1:
         yield "The trace has several models. They are simulated as sharing one fleet."
     for tier in (each.label for each in hardware.slow_tiers):
         if any(each[f"{tier}_tokens"] for each in runs):
             yield f"The {tier} tier is never read: --{tier}-token-s is no less than --token-s."
-    share = (chosen.get("at_fewest") or chosen)["wind_down_share"]
+    share = (runs[advice["run"]]["at_fewest"] if advice else runs[0])["wind_down_share"]
     if share > _TOLERABLE_WIND_DOWN:
         yield (
             f"The trace is short beside its sessions: {share:.0%} of the requests come after the "

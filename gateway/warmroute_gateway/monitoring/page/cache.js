@@ -52,7 +52,7 @@ function showCauses({ recent }) {
   const missed = total(recent.causes.map(({ tokens }) => tokens));
   const rows = recent.causes.map(({ outcome, tokens, meaning, remedy }) => {
     const partings = outcome === "prompt_changed" ? recent.partings.map(describeParting) : [];
-    const remedies = [remedy, (outcome === "evicted" && recent.host_tier_advice) || ""].join(" ").replaceAll("`", "");
+    const remedies = [remedy && `Remedy: ${remedy}`, (outcome === "evicted" && recent.host_tier_advice) || ""].join(" ").replaceAll("`", "");
     return element("div", { class: "cause", "data-key": outcome },
       dot(outcome, spaced(outcome)),
       bar(outcome, tokens / missed),
