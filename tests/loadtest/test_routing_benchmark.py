@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -61,7 +62,7 @@ def test_agent_trace_shares_tools_caps_pauses_and_ends_before_the_context_does(t
 @pytest.mark.real_model
 @pytest.mark.usefixtures("hurried")
 async def test_modelled_fleets_events_tell_the_gateway_what_each_tier_holds(servers):
-    options = DEMO_MODEL, "--replicas=1", "--warp=500", "--host-pools=1"
+    options = DEMO_MODEL, "--replicas=1", "--warp=500", "--host-pools=2"
     async with running_module(f"{routing.__package__}.fleet", *options) as fleet:
         gateway = await servers.gateway([SimpleNamespace(url=each) for each in await fleet.urls()])
         [endpoint], rng = gateway.endpoints, random.Random(0)
@@ -82,8 +83,10 @@ async def test_modelled_fleets_events_tell_the_gateway_what_each_tier_holds(serv
             await gateway.admin.ask("/explain", {"prompt": e, "model": "mock"}) for e in prompts
         ]
         predicted = [each["replicas"][0]["cached_tokens"] for each in explained]
-        assert (predicted[0], predicted[2:]) == (0, [4000] * 6)  # a pool holds 13,440
+        assert (predicted[0], predicted[2:]) == (0, [4000] * 6)  # the tier holds 26,880
         assert await send(prompts[2]) == 4000
+        async with fleet.http.get(f"{(await fleet.urls())[0]}/metrics") as page:
+            assert re.search(r"external_prefix_cache_hits_total\S+ 4000", await page.text())
         await gateway.stop()
 
 

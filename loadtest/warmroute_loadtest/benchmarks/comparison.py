@@ -14,9 +14,11 @@ Measure = Callable[[], Coroutine[Any, Any, dict[str, float]]]
 
 def compare(subjects: Mapping[str, Measure], rounds: int) -> None:
     runs: list[list[dict[str, float]]] = [[] for _ in subjects]
-    for _ in range(rounds):
-        for own, measure in zip(runs, subjects.values(), strict=True):
+    for round_number in range(1, rounds + 1):
+        for own, (name, measure) in zip(runs, subjects.items(), strict=True):
             own.append(uvloop.run(measure()))
+            figures = "; ".join(f"{figure} {value:.4g}" for figure, value in own[-1].items())
+            click.echo(f"Round {round_number}, {name}: {figures}", err=True)
     rows = []
     for figure in runs[0][0]:
         values = [[run[figure] for run in own] for own in runs]

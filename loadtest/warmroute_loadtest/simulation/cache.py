@@ -52,9 +52,7 @@ class Cache:
         for block in blocks:
             pool.retain(block)
         taken, new = [pool.take() for _ in range(count - known)], keys[known:]
-        for tier, held in self._lower.items():
-            self._remove([key for key in new if key in held], tier)
-        self._evict([self._keys.pop(block) for block in taken if block in self._keys])
+        self._exchange(new, [self._keys.pop(block) for block in taken if block in self._keys])
         if new:
             self._blocks.update(zip(new, taken, strict=False))
             self._keys.update(zip(taken, new, strict=False))
@@ -67,8 +65,11 @@ class Cache:
             if block not in self._keys:
                 self.pool.reuse_first(block)
 
-    def _evict(self, keys: list[int]) -> None:
-        above = Tier.DEVICE
+    def _exchange(self, stored: list[int], evicted: list[int]) -> None:
+        """What the pool stores leaves the lower tiers, and what it evicts moves down them."""
+        for tier, held in self._lower.items():
+            self._remove([key for key in stored if key in held], tier)
+        above, keys = Tier.DEVICE, evicted
         for tier, held in self._lower.items():
             if keys:
                 held.update(dict.fromkeys(keys))

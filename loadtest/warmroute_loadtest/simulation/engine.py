@@ -27,6 +27,7 @@ class Job:
     rank: tuple[float, int] = (0, 0)
     blocks: list[int] = field(default_factory=list)
     cached_tokens: int = 0
+    pool_hit_tokens: int = 0
     planned: int = 0
     """Its prompt's tokens that have KV by the end of the present step."""
     ready_s: float = 0.0
@@ -161,6 +162,7 @@ class SimulatedEngine:
         job.cached_tokens = job.planned = (
             min(sum(hits.values()), (prompt.length - 1) // size) * size
         )
+        job.pool_hit_tokens = min(hits[Tier.DEVICE] * size, job.cached_tokens)
         job.ready_s = now_s + size * sum(self._copy_s.get(t, 0) * n for t, n in hits.items())
         last = slice(job.planned // size - 1, job.planned // size)
         for other in self._begun:

@@ -25,7 +25,7 @@ from warmroute_loadtest.traces.trace import Body, Trace, TraceError, TraceReques
 from warmroute_replica.config import DEMO_MODEL
 
 _MAX_TOKENS = 128
-_COUNTERS = re.compile(r"prefix_cache_(hits|queries)_total\S+ (\d+)")
+_COUNTERS = re.compile(r"vllm:(\w+)_total\S+ (\d+)")
 
 
 class _PlainClientBuilder(PayloadBuilder):
@@ -70,7 +70,8 @@ async def _hit_rate(fleet: ServerProcess) -> float:
         async with fleet.http.get(f"{url}/metrics") as page:
             for name, tokens in _COUNTERS.findall(await page.text()):
                 totals[name] += int(tokens)
-    return totals["hits"] / totals["queries"]
+    hits = totals["prefix_cache_hits"] + totals["external_prefix_cache_hits"]
+    return hits / totals["prefix_cache_queries"]
 
 
 @click.command(

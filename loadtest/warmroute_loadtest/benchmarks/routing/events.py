@@ -2,7 +2,6 @@
 
 import itertools
 import time
-from collections.abc import Iterator
 
 import msgspec
 import zmq
@@ -33,20 +32,13 @@ class ModelledPublisher:
             fields = {"block_hashes": event.block_hashes, "medium": event.medium}
             self._batch.append({"type": "BlockRemoved"} | fields)
         elif isinstance(event, BlockStored):
-            is_evicted = event.medium is not Tier.DEVICE  # and so comes tail first
-            keys = event.block_hashes[:: -1 if is_evicted else 1]
-            self._batch += [self._stored(each, event.medium) for each in self._chains(keys)]
+            self._batch.append(self._stored(event.block_hashes, event.medium))
 
     def flush(self) -> None:
         if self._batch:
             payload = msgspec.msgpack.encode([time.time(), self._batch, 0])
             self._socket.send_multipart([b"", next(self._numbers).to_bytes(8), payload])
             self._batch = []
-
-    def _chains(self, keys: list[int]) -> Iterator[list[int]]:
-        """One event has only blocks that follow each other."""
-        breaks = [at for at in range(1, len(keys)) if self._blocks[keys[at]][0] != keys[at - 1]]
-        return (keys[start:end] for start, end in itertools.pairwise([0, *breaks, len(keys)]))
 
     def _stored(self, keys: list[int], tier: Tier) -> Json:
         return {

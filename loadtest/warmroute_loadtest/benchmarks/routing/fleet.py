@@ -68,8 +68,11 @@ class ModelledFleet:
             "num_requests_waiting": waiting,
             "kv_cache_usage_perc": 1 - replica.cache.pool.free / scale.POOL_BLOCKS,
             "prefix_cache_queries_total": replica.queries,
-            "prefix_cache_hits_total": replica.hits,
+            "prefix_cache_hits_total": replica.pool_hits,
         }
+        if replica.has_tier:
+            values["external_prefix_cache_queries_total"] = replica.queries - replica.pool_hits
+            values["external_prefix_cache_hits_total"] = replica.host_hits
         return stand_in.metrics(values, scale.BLOCK_SIZE, scale.POOL_BLOCKS)
 
     async def _event_sources(self, request: web.Request) -> web.Response:

@@ -11,8 +11,8 @@ from warmroute_core.events import Tier
 from warmroute_core.scope import Scope
 from warmroute_gateway.routing.prompt import Prompt
 from warmroute_loadtest.benchmarks.routing.events import ModelledPublisher
+from warmroute_loadtest.benchmarks.routing.offloading import OffloadingCache
 from warmroute_loadtest.benchmarks.routing.scale import BLOCK_SIZE, POOL_BLOCKS, SHRINK, STOCK_VLLM
-from warmroute_loadtest.simulation.cache import Cache
 from warmroute_loadtest.simulation.engine import Job, SimulatedEngine
 
 
@@ -29,9 +29,10 @@ class ModelledReplica:
         self.publisher = ModelledPublisher()
         sizes = {Tier.DEVICE: POOL_BLOCKS}
         sizes |= {Tier.HOST: math.ceil(host_pools * POOL_BLOCKS)} if host_pools else {}
-        self.cache = Cache(sizes, self.publisher.add)
+        self.cache = OffloadingCache(sizes, self.publisher.add)
         self.engine = SimulatedEngine(STOCK_VLLM, self.cache, SHRINK * BLOCK_SIZE)
-        self.queries = self.hits = 0
+        self.has_tier = Tier.HOST in sizes
+        self.queries = self.pool_hits = self.host_hits = 0
         self._warp, self._chain, self._numbers = warp, HashChain(BLOCK_SIZE), itertools.count()
         self._answers: dict[Job, ModelledAnswer] = {}
         self._timer: asyncio.TimerHandle | None = None
@@ -55,7 +56,9 @@ class ModelledReplica:
             firsts, ended = self.engine.finish()
             for job in firsts:
                 self.queries += job.prompt.length // SHRINK
-                self.hits += job.cached_tokens // SHRINK
+                self.pool_hits += job.pool_hit_tokens // SHRINK
+                self.host_hits += (job.cached_tokens - job.pool_hit_tokens) // SHRINK
+                self.cache.offload(job.prompt.keys)
                 self._answers[job].cached_tokens.set_result(job.cached_tokens // SHRINK)
             for job in ended:
                 self._answers.pop(job).end.set_result(None)
