@@ -46,7 +46,7 @@ _PROGRAMS = {
 """The modelled fleet's speeds. The rest, and Dynamo's, is tuned for agent traffic.
 
 It counts a token for each 4 bytes of a prompt, and our words take 5.6. So its capacity stands for
-1.05 pools, and must be tuned again if the words change: a few per cent less costs it a lot.
+1.05 pools, and must be tuned again if the words change: a few per cent either way slows it.
 """
 _DYNAMO = (
     "DYN_LOG=error DYN_ROUTER_QUEUE_THRESHOLD=0 DYN_ROUTER_QUEUE_POLICY=wspt "
