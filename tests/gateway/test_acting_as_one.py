@@ -228,6 +228,7 @@ async def test_requests_a_minute_usage_and_stored_responses_are_one_across_proce
     assert tokens == sorted(set(tokens))
     assert (await deployment.client("a").delete(path)).status == 200
     assert await deployment.statuses(4, "a", "/v1/responses", body) == [404] * 4
+    await eventually(lambda: log.read_text().count("\n") >= 22)  # `stop` does not wind down
     for gateway in deployment.gateways:
         await gateway.stop()
     assert len(log.read_text().splitlines()) == 12 + 6 + 4
