@@ -15,8 +15,8 @@ import aiohttp
 import click
 
 from warmroute_core.bodies import Json
+from warmroute_loadtest.benchmarks import scale
 from warmroute_loadtest.benchmarks.processes import OWN_COMMAND, ServerProcess, running_command
-from warmroute_loadtest.benchmarks.routing import scale
 from warmroute_loadtest.benchmarks.stand_in import MODEL
 
 _FIRST_ANSWER_TRIES, _SETTLE_S = 200, 3.0

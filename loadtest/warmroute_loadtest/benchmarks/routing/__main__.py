@@ -16,7 +16,7 @@ from warmroute_core.errors import StartupError
 from warmroute_loadtest.benchmarks import peers
 from warmroute_loadtest.benchmarks.comparison import ROUNDS, compare
 from warmroute_loadtest.benchmarks.processes import ServerProcess, running_module
-from warmroute_loadtest.benchmarks.routing.scale import LENGTH_FIELD, SHRINK, WARP
+from warmroute_loadtest.benchmarks.scale import LENGTH_FIELD, SHRINK, WARP
 from warmroute_loadtest.benchmarks.stand_in import MODEL, load_tokenizer
 from warmroute_loadtest.replay.driver import ReplayConfig, replay
 from warmroute_loadtest.replay.payloads import PayloadBuilder

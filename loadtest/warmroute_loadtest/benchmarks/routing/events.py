@@ -8,7 +8,7 @@ import zmq
 
 from warmroute_core.bodies import Json
 from warmroute_core.events import BlockRemoved, BlockStored, KVEvent, Tier
-from warmroute_loadtest.benchmarks.routing.scale import BLOCK_SIZE
+from warmroute_loadtest.benchmarks.scale import BLOCK_SIZE
 
 
 class ModelledPublisher:

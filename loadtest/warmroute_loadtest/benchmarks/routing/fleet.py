@@ -12,9 +12,8 @@ from aiohttp import web
 
 from warmroute_core.bodies import Json
 from warmroute_core.web import json_response
-from warmroute_loadtest.benchmarks import stand_in
+from warmroute_loadtest.benchmarks import scale, stand_in
 from warmroute_loadtest.benchmarks.many_ports import ManyPorts
-from warmroute_loadtest.benchmarks.routing import scale
 from warmroute_loadtest.benchmarks.routing.replica import ModelledReplica
 from warmroute_loadtest.words import WORDS
 

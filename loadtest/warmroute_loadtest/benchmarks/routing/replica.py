@@ -12,7 +12,7 @@ from warmroute_core.scope import Scope
 from warmroute_gateway.routing.prompt import Prompt
 from warmroute_loadtest.benchmarks.routing.events import ModelledPublisher
 from warmroute_loadtest.benchmarks.routing.offloading import OffloadingCache
-from warmroute_loadtest.benchmarks.routing.scale import BLOCK_SIZE, POOL_BLOCKS, SHRINK, STOCK_VLLM
+from warmroute_loadtest.benchmarks.scale import BLOCK_SIZE, POOL_BLOCKS, SHRINK, STOCK_VLLM
 from warmroute_loadtest.simulation.engine import Job, SimulatedEngine
 
 
