@@ -94,7 +94,8 @@ async def test_modelled_fleets_events_tell_the_gateway_what_each_tier_holds(serv
 def test_routing_benchmark_gives_the_hit_rate_that_the_trace_allows(tmp_path):
     rows = [hashed(n, [*range(100 * (n % 2), 100 * (n % 2) + 8)], session=n % 2) for n in range(8)]
     figures = table_of(routing.main, write(tmp_path / "trace", rows), "warmroute", "--replicas=2")
-    assert (figures["hit rate"], figures["failed"]) == (pytest.approx(0.75 * 7 / 8, abs=0.002), 0)
+    hit_rate = 6 * 112 / (8 * 128 + 2)  # the fleet also counts two trial prompts of one token
+    assert (figures["hit rate"], figures["failed"]) == (pytest.approx(hit_rate, abs=0.0001), 0)
     assert 0 < figures["p50 TTFT, s"] <= figures["p99 TTFT, s"]
 
 

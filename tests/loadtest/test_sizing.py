@@ -101,11 +101,13 @@ def test_workload_is_sized_at_a_length_at_which_its_load_has_settled(workload):
         ("many-tenants", 3, 0.03),
     ],
 )
-def test_recommendation_holds_under_three_other_seeds_for_twice_as_long(workload, speed, target_s):
+@pytest.mark.parametrize("lengths", [1, 2])
+def test_recommendation_holds_under_three_other_seeds(workload, speed, target_s, lengths):
     asked = f"--speed={speed}", f"--ttft-target={target_s}", "--policy=auto"
     found = found_by("simulate", workload, *asked)
     advice, target = found["recommendation"], TtftTarget(target_s, 90, 0)
-    traces = [load_trace(TraceConfig(workload, 2 * found["requests"], speed, n)) for n in (1, 2, 3)]
+    requests = lengths * found["requests"]
+    traces = [load_trace(TraceConfig(workload, requests, speed, n)) for n in (1, 2, 3)]
     others = [cut_into_blocks(each, found["block_size"]) for each in traces]
 
     def is_met(replicas):
